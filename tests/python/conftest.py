@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from support.job import Job
+from support.setups import SETUPS
+
+
+@pytest.fixture(scope="session", params=SETUPS, ids=str)
+def job(request: pytest.FixtureRequest) -> Iterator[Job]:
+    """The ranks of one set-up. pytest groups the tests by set-up, so each job starts once."""
+    with Job(request.param) as shared_job:
+        yield shared_job
+
+
+@pytest.fixture
+def environment() -> dict[str, str]:
+    """Variables that the ranks of an `on_ranks` test see at `hvd.init()`. Parametrise it to set some."""
+    return {}
