@@ -1,0 +1,34 @@
+add_library(hvdcpp_ops STATIC
+  cpu/checksum.cpp
+  cpu/cores.cpp
+  cpu/kernels.cpp
+  cpu/workers.cpp
+  doorbell.cpp
+  file.cpp
+  rank_set.cpp
+  shm/host.cpp
+  shm/lifeline.cpp
+  shm/log.cpp
+  shm/rendezvous.cpp
+  shm/segment.cpp
+  shm/shm_backend.cpp
+  solo_backend.cpp
+  tensor.cpp
+  text.cpp)
+target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# A fused multiply-add would make the bits depend on the processor.
+set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# oneTBB is optional. Its wheels bring no CMake package that works from a build environment, so look for the files.
+find_path(HVDCPP_TBB_INCLUDE oneapi/tbb/task_arena.h)
+find_library(HVDCPP_TBB_LIBRARY NAMES libtbb.so.12 NAMES_PER_DIR)
+if(HVDCPP_TBB_INCLUDE AND HVDCPP_TBB_LIBRARY)
+  add_library(hvdcpp_tbb MODULE tbb/plugin.cpp)
+  target_include_directories(hvdcpp_tbb PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(hvdcpp_tbb SYSTEM PRIVATE ${HVDCPP_TBB_INCLUDE})
+  target_link_libraries(hvdcpp_tbb PRIVATE ${HVDCPP_TBB_LIBRARY})
+else()
+  message(STATUS "oneTBB not found: reductions will use one core a rank")
+endif()

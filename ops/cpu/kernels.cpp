@@ -1,0 +1,159 @@
+#include "ops/cpu/kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "ops/cpu/loops.h"
+
+namespace hvd::ops::cpu {
+namespace {
+
+struct PortableHalves {
+  static void widen(const Float16* in, float* out, size_t count) {
+    for (size_t i = 0; i < count; ++i) out[i] = static_cast<float>(in[i]);
+  }
+  static void narrow(const float* in, Float16* out, size_t count) {
+    for (size_t i = 0; i < count; ++i) out[i] = Float16(in[i]);
+  }
+};
+
+#if defined(__x86_64__)
+
+struct F16cHalves {
+  [[gnu::target("avx2,f16c")]] static void widen(const Float16* in, float* out, size_t count) {
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in + i))));
+    }
+    PortableHalves::widen(in + i, out + i, count - i);
+  }
+  [[gnu::target("avx2,f16c")]] static void narrow(const float* in, Float16* out, size_t count) {
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), halves);
+    }
+    PortableHalves::narrow(in + i, out + i, count - i);
+  }
+};
+
+template <class Kernel, class... Args>
+[[gnu::target("avx2,f16c"), gnu::flatten]] void run_avx2(const Args&... args) {
+  Kernel::template run<F16cHalves>(args...);
+}
+
+template <class Kernel, class... Args>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c"), gnu::flatten]] void run_avx512(
+    const Args&... args) {
+  Kernel::template run<F16cHalves>(args...);
+}
+
+/// `torch.set_flush_denormal` changes one thread's mode, and the bits must not depend on who reduces.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    if (is_special()) _mm_setcsr(saved_ & ~kModeBits);
+  }
+  ~DefaultFloatMode() {
+    if (is_special()) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kModeBits = _MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK | _MM_ROUND_MASK;
+  bool is_special() const { return (saved_ & kModeBits) != 0; }
+  unsigned saved_ = _mm_getcsr();
+};
+
+template <class Kernel, class... Args>
+void run(Isa isa, const Args&... args) {
+  const DefaultFloatMode mode;
+  switch (isa) {
+    case Isa::kAvx512: return run_avx512<Kernel>(args...);
+    case Isa::kAvx2: return run_avx2<Kernel>(args...);
+    case Isa::kPortable: return Kernel::template run<PortableHalves>(args...);
+  }
+}
+
+Isa detect_isa() {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return Isa::kAvx512;
+  }
+  return __builtin_cpu_supports("avx2") ? Isa::kAvx2 : Isa::kPortable;
+}
+
+#else
+
+template <class Kernel, class... Args>
+void run(Isa /*isa*/, const Args&... args) {
+  Kernel::template run<PortableHalves>(args...);
+}
+
+Isa detect_isa() { return Isa::kPortable; }
+
+#endif
+
+/// Calls `visit` with a value of the C++ type that stores `dtype`, or each part of a complex one.
+template <class Visit>
+void with_type(DType dtype, Visit visit) {
+  switch (real_part(dtype)) {
+    case DType::kBool: return visit(loops::Boolean{});
+    case DType::kUInt8: return visit(uint8_t{});
+    case DType::kUInt16: return visit(uint16_t{});
+    case DType::kUInt32: return visit(uint32_t{});
+    case DType::kUInt64: return visit(uint64_t{});
+    case DType::kInt8: return visit(int8_t{});
+    case DType::kInt16: return visit(int16_t{});
+    case DType::kInt32: return visit(int32_t{});
+    case DType::kInt64: return visit(int64_t{});
+    case DType::kFloat16: return visit(Float16{});
+    case DType::kBFloat16: return visit(BFloat16{});
+    case DType::kFloat32: return visit(float{});
+    default: return visit(double{});
+  }
+}
+
+template <class T>
+T identity(Combine combine) {
+  using A = loops::Accumulator<T>;
+  if (combine == Combine::kSum) return static_cast<T>(A{0});
+  if (combine == Combine::kProduct) return static_cast<T>(A{1});
+  const bool highest = combine == Combine::kMin;
+  if constexpr (std::is_floating_point_v<A>) {
+    return static_cast<T>((highest ? 1 : -1) * std::numeric_limits<A>::infinity());
+  } else if constexpr (std::is_integral_v<T>) {
+    return highest ? std::numeric_limits<T>::max() : std::numeric_limits<T>::min();
+  } else {
+    return T(highest ? 1 : 0);
+  }
+}
+
+}  // namespace
+
+Isa best_isa() {
+  static const Isa kBest = detect_isa();
+  return kBest;
+}
+
+void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
+            std::byte* out, size_t size, Isa isa) {
+  with_type(reduction.dtype,
+            [&]<class T>(T) { run<loops::Reduce<T>>(isa, reduction, sources, offset, out, size); });
+}
+
+void scale(DType dtype, const std::byte* in, std::byte* out, size_t size, double factor, Isa isa) {
+  if (factor == 1.0) return copy(in, out, size);
+  with_type(dtype, [&]<class T>(T) { run<loops::Scale<T>>(isa, in, out, size, factor); });
+}
+
+void fill_identity(DType dtype, Combine combine, std::byte* out, size_t size) {
+  with_type(dtype, [&]<class T>(T) {
+    auto* values = reinterpret_cast<T*>(out);
+    const size_t count = size / sizeof(T);
+    std::fill_n(values, count, identity<T>(combine));
+    for (size_t i = 1; is_complex(dtype) && i < count; i += 2) values[i] = identity<T>(Combine::kSum);
+  });
+}
+
+}  // namespace hvd::ops::cpu

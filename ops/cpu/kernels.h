@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstring>
+#include <span>
+
+#include "ops/reduction.h"
+
+/// Element-wise work on host memory. Sizes are in bytes. Every instruction set gives the same bits.
+namespace hvd::ops::cpu {
+
+enum class Isa : uint8_t { kPortable, kAvx2, kAvx512 };
+
+/// The widest instruction set of this processor.
+Isa best_isa();
+
+/// Combines `size` bytes from `offset` of two or more sources, in their order, then divides and
+/// postscales. The sources are prescaled already. `out` may be the very range read from one of them.
+void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
+            std::byte* out, size_t size, Isa isa = best_isa());
+
+/// `in` and `out` are the same or do not overlap.
+void scale(DType dtype, const std::byte* in, std::byte* out, size_t size, double factor,
+           Isa isa = best_isa());
+
+inline void copy(const std::byte* in, std::byte* out, size_t size) {
+  if (in != out && size > 0) std::memcpy(out, in, size);
+}
+
+/// Fills `out` with the value that leaves a reduction unchanged.
+void fill_identity(DType dtype, Combine combine, std::byte* out, size_t size);
+
+}  // namespace hvd::ops::cpu

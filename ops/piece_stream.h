@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace hvd::ops {
+
+/// A range of bytes.
+struct Extent {
+  size_t offset = 0;
+  size_t size = 0;
+
+  size_t end() const { return offset + size; }
+
+  /// The `index`th stretch of `length` bytes; short or empty at the end.
+  Extent chunk(size_t index, size_t length) const {
+    const size_t start = std::min(size, index * length);
+    return {offset + start, std::min(length, size - start)};
+  }
+
+  /// The `index`th of `parts` near-equal shares. They split no element and no cache line.
+  Extent share(size_t index, size_t parts) const { return chunk(index, share_length(parts)); }
+  size_t share_length(size_t parts) const { return (size + parts * 64 - 1) / (parts * 64) * 64; }
+
+  size_t chunk_count(size_t length) const { return (size + length - 1) / length; }
+};
+
+/// Pieces seen as one run of bytes, which is what fuses them: no copy joins them beforehand.
+class PieceStream {
+ public:
+  explicit PieceStream(std::span<const Piece> pieces) : pieces_(pieces) {
+    if (pieces.size() > 1) ends_.reserve(pieces.size());
+    for (const Piece& piece : pieces) {
+      size_ += piece.size;
+      if (pieces.size() > 1) ends_.push_back(size_);
+    }
+  }
+
+  Extent whole() const { return {0, size_}; }
+
+  /// Calls `visit(part, at)` for each part of a piece within `extent`; `at` counts from its start.
+  template <class Visit>
+  void for_each(Extent extent, Visit visit) const {
+    auto index = static_cast<size_t>(std::ranges::upper_bound(ends_, extent.offset) - ends_.begin());
+    size_t skip = extent.offset - (index == 0 ? 0 : ends_[index - 1]);
+    for (size_t at = 0; at < extent.size; ++index, skip = 0) {
+      const Piece& piece = pieces_[index];
+      const size_t size = std::min(piece.size - skip, extent.size - at);
+      if (size > 0) visit(Piece{piece.in + skip, piece.out + skip, size}, at);
+      at += size;
+    }
+  }
+
+ private:
+  std::span<const Piece> pieces_;
+  std::vector<size_t> ends_;  // Left empty for a single piece, which spares small calls an allocation.
+  size_t size_ = 0;
+};
+
+}  // namespace hvd::ops

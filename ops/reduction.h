@@ -1,0 +1,21 @@
+#pragma once
+
+#include "ops/dtype.h"
+
+namespace hvd::ops {
+
+enum class Combine : uint8_t { kSum, kMin, kMax, kProduct };
+
+/// out = combine(round(in * prescale) of each rank) / divisor * postscale, rounded once at the end.
+///
+/// 16-bit floats accumulate in float32 and narrow integers in wider ones. Integers are scaled in float64
+/// and cut toward zero. Only `prescale` may differ between ranks.
+struct Reduction {
+  DType dtype = DType::kFloat32;
+  Combine combine = Combine::kSum;
+  double prescale = 1.0;
+  int divisor = 1;
+  double postscale = 1.0;
+};
+
+}  // namespace hvd::ops

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/rank_set.h"
+#include "ops/shm/host.h"
+
+namespace hvd::ops::shm {
+
+/// Passes staging buffers between the members of one process set, with no barrier.
+///
+/// An operation is a series of numbered steps. In a step, a member may `acquire` a buffer of its own, fill it
+/// and `publish` it; each reader then `await`s and `release`s it. A rank's buffers serve all its process
+/// sets, so its memory does not grow with their number. A step reuses the buffer of `kSlotCount` steps
+/// before.
+class Channel {
+ public:
+  /// Joins those of `ranks` that are on this host. `id` tells this channel from the others in use.
+  Channel(Host& host, const RankSet& ranks, int id) : host_(host), id_(static_cast<uint64_t>(id)) {
+    for (size_t position = 0; position < host.ranks().size(); ++position) {
+      if (position == host.self()) self_ = members_.size();
+      if (ranks.contains(host.ranks()[position])) members_.push_back(position);
+    }
+  }
+
+  size_t size() const { return members_.size(); }
+  size_t self() const { return self_; }
+
+  void next_operation() { ++operation_; }
+
+  std::byte* acquire(size_t step) {
+    const SlotHeader& own = header(self_, step);
+    host_.waiter().until([&] { return own.stamp.load() == 0; });
+    return buffer(self_, step);
+  }
+
+  /// `reads(member)` says which of the others will await this step.
+  template <class Reads>
+  void publish(size_t step, const Reads& reads) {
+    uint32_t readers = 0;
+    for_each_peer([&](size_t peer) { readers += reads(peer) ? 1 : 0; });
+    if (readers == 0) return;
+    SlotHeader& own = header(self_, step);
+    own.readers.store(readers, std::memory_order_relaxed);
+    own.stamp.store(stamp(step));
+    for_each_peer([&](size_t peer) { doorbell(peer).nudge(); });
+  }
+
+  void publish(size_t step) {
+    publish(step, [](size_t) { return true; });
+  }
+
+  /// A member may read its own buffer this way too, until it acquires that buffer again.
+  const std::byte* await(size_t member, size_t step) {
+    const SlotHeader& theirs = header(member, step);
+    const uint64_t expected = stamp(step);
+    if (member != self_) host_.waiter().until([&] { return theirs.stamp.load() == expected; });
+    return buffer(member, step);
+  }
+
+  void release(size_t member, size_t step) {
+    SlotHeader& theirs = header(member, step);
+    if (member == self_ || theirs.readers.fetch_sub(1) != 1) return;
+    theirs.stamp.store(0);
+    doorbell(member).nudge();
+  }
+
+  /// Starts behind this member, so that not all turn to the same peer at once.
+  template <class Visit>
+  void for_each_peer(const Visit& visit) const {
+    for (size_t peer = self_ + 1; peer < size(); ++peer) visit(peer);
+    for (size_t peer = 0; peer < self_; ++peer) visit(peer);
+  }
+
+ private:
+  /// The fields may wrap: a stamp is cleared after use, so it need only differ from those of its time.
+  uint64_t stamp(size_t step) const {
+    return (id_ << 40) | ((operation_ & 0x7ffff) << 21) | ((step & 0xfffff) << 1) | 1;
+  }
+  size_t slot(size_t step) const { return (operation_ + step) % kSlotCount; }
+  SlotHeader& header(size_t member, size_t step) const {
+    return host_.member(members_[member]).slots[slot(step)];
+  }
+  std::byte* buffer(size_t member, size_t step) const {
+    return host_.segment().slot(members_[member], slot(step));
+  }
+  Doorbell& doorbell(size_t member) const { return host_.member(members_[member]).doorbell; }
+
+  Host& host_;
+  std::vector<size_t> members_;  // Their positions on the host.
+  size_t self_ = 0;
+  uint64_t id_;
+  uint64_t operation_ = 0;
+};
+
+}  // namespace hvd::ops::shm

@@ -1,0 +1,201 @@
+#include "ops/shm/rendezvous.h"
+
+#include <poll.h>
+
+#include <array>
+#include <cstring>
+#include <optional>
+#include <thread>
+
+#include "ops/error.h"
+#include "ops/rank_set.h"
+#include "ops/shm/segment.h"
+#include "ops/unix_socket.h"
+
+// A guest sends "<position> <size> <version>", gets the memory, says that it has entered, and is told when
+// all have. In place of any answer the leader may send a refusal, which is the text of an error.
+namespace hvd::ops::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view kOk = "ok";
+
+struct Packet {
+  std::string text;  ///< Empty once the peer has hung up.
+  File file;
+};
+
+struct alignas(cmsghdr) FileSpace : std::array<char, CMSG_SPACE(sizeof(int))> {};
+
+File new_socket() {
+  File socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket.is_open()) fail_system("create a socket");
+  return socket;
+}
+
+bool is_same_user(const File& socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+/// A peer that has gone shows at the next `receive`.
+void send(const File& socket, std::string_view text, const File& file = File()) {
+  iovec body{const_cast<char*>(text.data()), text.size()};
+  msghdr message{.msg_iov = &body, .msg_iovlen = 1};
+  FileSpace space{};
+  if (file.is_open()) {
+    message.msg_control = space.data();
+    message.msg_controllen = space.size();
+    cmsghdr* header = CMSG_FIRSTHDR(&message);
+    *header = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    const int descriptor = file.get();
+    std::memcpy(CMSG_DATA(header), &descriptor, sizeof(descriptor));
+  }
+  sendmsg(socket.get(), &message, MSG_NOSIGNAL);
+}
+
+class Attendee {
+ public:
+  explicit Attendee(const Meeting& meeting)
+      : meeting_(meeting),
+        address_(cat("hvdcpp.", geteuid(), ".", meeting.job)),
+        patience_(meeting.timeout) {}
+
+  void lead(const std::function<void(const File&)>& enter) {
+    std::vector<File> guests(meeting_.ranks.size());
+    try {
+      admit(guests);
+      const File memory = Segment::create(static_cast<int>(guests.size()));
+      enter(memory);
+      for (size_t i = 1; i < guests.size(); ++i) send(guests[i], kOk, memory);
+      for (size_t i = 1; i < guests.size(); ++i) expect_ok(guests[i], i);
+      for (size_t i = 1; i < guests.size(); ++i) send(guests[i], kOk);
+    } catch (const Error& error) {
+      for (const File& guest : guests) send(guest, error.what());
+      throw;
+    }
+  }
+
+  void follow(const std::function<void(const File&)>& enter) {
+    const File leader = connect_to_leader();
+    send(leader, cat(meeting_.self, " ", meeting_.ranks.size(), " ", HVDCPP_VERSION));
+    patience_ = meeting_.timeout + 1s;  // The leader knows who is missing, so let it time out first.
+    enter(expect_ok(leader, 0));
+    send(leader, kOk);
+    expect_ok(leader, 0);
+  }
+
+ private:
+  /// Waits a moment for `socket`, if any, to be readable. Only time spent here counts toward the timeout,
+  /// so a job that is suspended and resumed does not run out of it.
+  bool pause(const File& socket, const RankSet& awaited, std::chrono::milliseconds moment = 50ms) {
+    pollfd readable{.fd = socket.get(), .events = POLLIN};
+    if (poll(&readable, 1, static_cast<int>(moment.count())) > 0) return true;
+    if (meeting_.check) meeting_.check();
+    if ((patience_ -= moment) > 0s) return false;
+    fail(ErrorCode::kPeerLost, awaited.to_string(), " did not reach init() within ",
+         std::chrono::duration<double>(meeting_.timeout).count(),
+         " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "
+         "HOROVOD_START_TIMEOUT.");
+  }
+
+  Packet receive(const File& socket, const RankSet& sender) {
+    while (!pause(socket, sender)) continue;
+    std::array<char, 1024> text{};
+    iovec body{text.data(), text.size()};
+    FileSpace space{};
+    msghdr message{
+        .msg_iov = &body, .msg_iovlen = 1, .msg_control = space.data(), .msg_controllen = space.size()};
+    const ssize_t size = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+    if (size <= 0) return {};
+    int descriptor = -1;
+    if (const cmsghdr* header = CMSG_FIRSTHDR(&message)) {
+      std::memcpy(&descriptor, CMSG_DATA(header), sizeof(descriptor));
+    }
+    return {std::string(text.data(), static_cast<size_t>(size)), File(descriptor)};
+  }
+
+  File expect_ok(const File& socket, size_t position) {
+    const int peer = meeting_.ranks[position];
+    Packet packet = receive(socket, {peer});
+    if (packet.text.empty())
+      throw Error(ErrorCode::kPeerLost, cat("rank ", peer, " ended during init()"), peer);
+    if (packet.text != kOk) throw Error(ErrorCode::kPeerLost, packet.text);
+    return std::move(packet.file);
+  }
+
+  /// The listener closes before any guest is let go, so a later init() never reaches this one.
+  void admit(std::vector<File>& guests) {
+    const File listener = new_socket();
+    if (bind(listener.get(), address_.get(), address_.size()) != 0 ||
+        listen(listener.get(), SOMAXCONN) != 0) {
+      fail_system(cat("open the meeting place of job '", meeting_.job, "' (do two processes claim rank ",
+                      meeting_.ranks[0], "?)"));
+    }
+    for (RankSet missing(std::span(meeting_.ranks).subspan(1)); !missing.empty();) {
+      if (!pause(listener, missing)) continue;
+      File guest(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!guest.is_open()) fail_system("accept a rank's connection");
+      if (!is_same_user(guest)) continue;
+      const std::string hello = receive(guest, missing).text;
+      if (hello.empty()) continue;
+      const size_t position = std::strtoul(hello.c_str(), nullptr, 10);
+      if (const auto refusal = objection(hello, position, guests)) {
+        send(guest, *refusal);
+        throw Error(ErrorCode::kMismatch, *refusal);
+      }
+      guests[position] = std::move(guest);
+      missing = missing.without({meeting_.ranks[position]});
+    }
+  }
+
+  std::optional<std::string> objection(const std::string& hello, size_t position,
+                                       const std::vector<File>& guests) const {
+    const auto fields = split(hello, ' ');
+    if (fields.size() != 3 || fields[1] != cat(guests.size()) || position >= guests.size()) {
+      return cat("rank ", meeting_.ranks[0], " expects ", guests.size(),
+                 " ranks on this host, but local rank ", position,
+                 " expects another number. Start all ranks with one launcher command.");
+    }
+    const int rank = meeting_.ranks[position];
+    if (fields[2] != HVDCPP_VERSION) {
+      return cat("rank ", meeting_.ranks[0], " runs hvdcpp ", HVDCPP_VERSION, ", but rank ", rank, " runs ",
+                 fields[2], ". Install the same version for all ranks.");
+    }
+    if (position == 0 || guests[position].is_open()) {
+      return cat("two processes claim rank ", rank, ". A rank's child processes must not call init().");
+    }
+    return std::nullopt;
+  }
+
+  File connect_to_leader() {
+    for (auto moment = 1ms;; moment = std::min(moment + 1ms, 20ms)) {
+      File socket = new_socket();
+      if (connect(socket.get(), address_.get(), address_.size()) == 0) {
+        if (is_same_user(socket)) return socket;
+        fail(ErrorCode::kSystem, "another user holds the meeting place of job '", meeting_.job,
+             "'. Start the job again with hvdrun, which picks a name that cannot be guessed.");
+      }
+      pause(File(), {meeting_.ranks[0]}, moment);
+    }
+  }
+
+  const Meeting& meeting_;
+  AbstractAddress address_;
+  Duration patience_;
+};
+
+}  // namespace
+
+void meet(const Meeting& meeting, const std::function<void(const File&)>& enter) {
+  Attendee attendee(meeting);
+  if (meeting.self == 0) {
+    attendee.lead(enter);
+  } else {
+    attendee.follow(enter);
+  }
+}
+
+}  // namespace hvd::ops::shm

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ops/file.h"
+#include "ops/waiter.h"
+
+namespace hvd::ops::shm {
+
+struct Meeting {
+  /// The same on all ranks of a job, and on no other job of this host.
+  std::string job;
+  /// The global ranks on this host, in order. The first is the host's leader.
+  std::vector<int> ranks;
+  /// This process's position in `ranks`.
+  int self = 0;
+  Duration timeout = std::chrono::seconds(30);
+  Check check;
+};
+
+/// Meets the host's other ranks on a Unix socket named after the job, and calls `enter` with the file of
+/// their shared memory. Returns once every rank's `enter` has. Processes of other users are turned away.
+void meet(const Meeting& meeting, const std::function<void(const File&)>& enter);
+
+}  // namespace hvd::ops::shm

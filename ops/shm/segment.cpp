@@ -1,0 +1,31 @@
+#include "ops/shm/segment.h"
+
+#include <sys/mman.h>
+
+#include "ops/error.h"
+
+namespace hvd::ops::shm {
+
+size_t Segment::size_for(size_t members) {
+  return members * (kSlotCount * kSlotSize + sizeof(Member)) + sizeof(Commons);
+}
+
+File Segment::create(int members) {
+  File file(memfd_create("hvdcpp", MFD_CLOEXEC));
+  if (!file.is_open() || ftruncate(file.get(), static_cast<off_t>(size_for(members))) != 0) {
+    fail_system("create shared memory");
+  }
+  return file;
+}
+
+Segment::Segment(const File& file, int members) : count_(members) {
+  void* memory = mmap(nullptr, size_for(count_), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) fail_system("map shared memory");
+  // Forked workers must neither keep the memory alive nor be able to damage it.
+  madvise(memory, size_for(count_), MADV_DONTFORK);
+  base_ = static_cast<std::byte*>(memory);
+}
+
+Segment::~Segment() { munmap(base_, size_for(count_)); }
+
+}  // namespace hvd::ops::shm

@@ -1,0 +1,218 @@
+#include "ops/shm/shm_backend.h"
+
+#include "ops/cpu/kernels.h"
+
+namespace hvd::ops::shm {
+namespace {
+
+constexpr size_t kKiB = 1024;
+
+/// Up to here one round of waiting beats two, although each member then reads everything.
+constexpr size_t kWholeLimit = 8 * kKiB;
+
+size_t chunk_size_for(const Host& host) {
+  if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
+  // Where ranks take turns on the cores, each step costs a round of context switches.
+  if (const char* e = getenv("CHUNK")) return atoi(e) * kKiB;
+  return host.crowded() ? 256 * kKiB : 64 * kKiB;
+}
+
+size_t part_size_for(size_t chunk_size, size_t members) {
+  const size_t wanted = std::max(chunk_size / (members - 1), 16 * kKiB);
+  return std::min(wanted, kSlotSize / members) / 64 * 64;
+}
+
+template <class Buffers>
+Extent longest(const Buffers& buffers) {
+  return {0, std::ranges::max(buffers, {}, [](const auto& buffer) { return buffer.size(); }).size()};
+}
+
+template <class Buffer>
+Buffer chunk_of(Buffer buffer, size_t index, size_t length) {
+  const Extent chunk = Extent{0, buffer.size()}.chunk(index, length);
+  return buffer.subspan(chunk.offset, chunk.size);
+}
+
+/// Runs `send` one step ahead of `receive`, so that a member has work while its last buffer is being read.
+template <class Send, class Receive>
+void pipeline(size_t steps, const Send& send, const Receive& receive) {
+  for (size_t step = 0; step <= steps; ++step) {
+    if (step < steps) send(step);
+    if (step > 0) receive(step - 1);
+  }
+}
+
+}  // namespace
+
+ShmBackend::ShmBackend(Host& host, const RankSet& members, int id)
+    : channel_(host, members, id),
+      workers_(host.workers()),
+      chunk_size_(chunk_size_for(host)),
+      part_size_(part_size_for(chunk_size_, channel_.size())),
+      sources_(channel_.size()) {}
+
+void ShmBackend::stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction) {
+  std::byte* buffer = channel_.acquire(step);
+  workers_.spread(chunk, [&](Extent share) {
+    stream.for_each(share, [&](Piece part, size_t at) {
+      cpu::scale(reduction.dtype, part.in, buffer + (share.offset - chunk.offset) + at, part.size,
+                 reduction.prescale);
+    });
+  });
+  channel_.publish(step);
+}
+
+void ShmBackend::stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction,
+                             bool own_too) {
+  std::byte* buffer = channel_.acquire(step);
+  const auto part_for = [&](size_t member) { return chunk_of(in[member], step, part_size_); };
+  const auto fill = [&](size_t member) {
+    const ConstBytes part = part_for(member);
+    cpu::scale(reduction.dtype, part.data(), buffer + member * part_size_, part.size(), reduction.prescale);
+  };
+  channel_.for_each_peer(fill);
+  channel_.publish(step, [&](size_t member) { return !part_for(member).empty(); });
+  if (own_too) fill(channel_.self());
+}
+
+template <class Use>
+void ShmBackend::with_sources(size_t step, const Use& use) {
+  for (size_t member = 0; member < sources_.size(); ++member) sources_[member] = channel_.await(member, step);
+  use();
+  channel_.for_each_peer([&](size_t peer) { channel_.release(peer, step); });
+}
+
+void ShmBackend::reduce_sources(const Reduction& reduction, size_t offset, Bytes out) {
+  workers_.spread({0, out.size()}, [&](Extent share) {
+    cpu::reduce(reduction, sources_, offset + share.offset, out.data() + share.offset, share.size);
+  });
+}
+
+void ShmBackend::unstage(const std::byte* buffer, const PieceStream& stream, Extent chunk) {
+  workers_.spread(chunk, [&](Extent share) {
+    stream.for_each(share, [&](Piece part, size_t at) {
+      cpu::copy(buffer + (share.offset - chunk.offset) + at, part.out, part.size);
+    });
+  });
+}
+
+void ShmBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
+  channel_.next_operation();
+  const PieceStream stream(pieces);
+  if (channel_.size() == 2 || stream.whole().size <= kWholeLimit) {
+    allreduce_whole(stream, reduction);
+  } else {
+    allreduce_in_shares(stream, reduction);
+  }
+}
+
+/// Every member reduces every chunk.
+void ShmBackend::allreduce_whole(const PieceStream& stream, const Reduction& reduction) {
+  const auto chunk = [&](size_t step) { return stream.whole().chunk(step, chunk_size_); };
+  const auto send = [&](size_t step) { stage(step, stream, chunk(step), reduction); };
+  const auto receive = [&](size_t step) {
+    with_sources(step, [&] {
+      workers_.spread(chunk(step), [&](Extent share) {
+        stream.for_each(share, [&](Piece part, size_t at) {
+          cpu::reduce(reduction, sources_, share.offset - chunk(step).offset + at, part.out, part.size);
+        });
+      });
+    });
+  };
+  pipeline(stream.whole().chunk_count(chunk_size_), send, receive);
+}
+
+/// Every member reduces its share of each chunk and copies the other shares. Chunk i travels in step 2i, and
+/// its reduced shares in step 2i + 1.
+void ShmBackend::allreduce_in_shares(const PieceStream& stream, const Reduction& reduction) {
+  const size_t members = channel_.size();
+  const size_t length = part_size_ * members;
+  const auto chunk = [&](size_t index) { return stream.whole().chunk(index, length); };
+  const auto reduce_share = [&](size_t index) {
+    const Extent share = chunk(index).share(channel_.self(), members);
+    std::byte* reduced = channel_.acquire(2 * index + 1);
+    with_sources(2 * index, [&] {
+      reduce_sources(reduction, share.offset - chunk(index).offset, {reduced, share.size});
+    });
+    channel_.publish(2 * index + 1);
+    unstage(reduced, stream, share);
+  };
+  const auto collect_shares = [&](size_t index) {
+    channel_.for_each_peer([&](size_t peer) {
+      unstage(channel_.await(peer, 2 * index + 1), stream, chunk(index).share(peer, members));
+      channel_.release(peer, 2 * index + 1);
+    });
+  };
+  const size_t count = stream.whole().chunk_count(length);
+  for (size_t index = 0; index < count + 2; ++index) {
+    if (index < count) stage(2 * index, stream, chunk(index), reduction);
+    if (index >= 1 && index <= count) reduce_share(index - 1);
+    if (index >= 2) collect_shares(index - 2);
+  }
+}
+
+void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
+  channel_.next_operation();
+  const auto send = [&](size_t step) { stage_parts(step, in, reduction, /*own_too=*/true); };
+  const auto receive = [&](size_t step) {
+    const Bytes part = chunk_of(out, step, part_size_);
+    if (!part.empty())
+      with_sources(step, [&] { reduce_sources(reduction, channel_.self() * part_size_, part); });
+  };
+  pipeline(longest(in).chunk_count(part_size_), send, receive);
+}
+
+void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
+  channel_.next_operation();
+  const size_t self = channel_.self();
+  const auto send = [&](size_t step) { stage_parts(step, in, {}, /*own_too=*/false); };
+  const auto receive = [&](size_t step) {
+    channel_.for_each_peer([&](size_t peer) {
+      const Bytes part = chunk_of(out[peer], step, part_size_);
+      if (part.empty()) return;
+      cpu::copy(channel_.await(peer, step) + self * part_size_, part.data(), part.size());
+      channel_.release(peer, step);
+    });
+  };
+  pipeline(std::max(longest(in).chunk_count(part_size_), longest(out).chunk_count(part_size_)), send,
+           receive);
+  cpu::copy(in[self].data(), out[self].data(), in[self].size());
+}
+
+void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
+  channel_.next_operation();
+  const auto send = [&](size_t step) {
+    const ConstBytes chunk = chunk_of(in, step, chunk_size_);
+    if (chunk.empty()) return;
+    cpu::copy(chunk.data(), channel_.acquire(step), chunk.size());
+    channel_.publish(step);
+    cpu::copy(chunk.data(), chunk_of(out[channel_.self()], step, chunk_size_).data(), chunk.size());
+  };
+  const auto receive = [&](size_t step) {
+    channel_.for_each_peer([&](size_t peer) {
+      const Bytes chunk = chunk_of(out[peer], step, chunk_size_);
+      if (chunk.empty()) return;
+      cpu::copy(channel_.await(peer, step), chunk.data(), chunk.size());
+      channel_.release(peer, step);
+    });
+  };
+  pipeline(longest(out).chunk_count(chunk_size_), send, receive);
+}
+
+void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
+  channel_.next_operation();
+  const PieceStream stream(pieces);
+  const auto sender = static_cast<size_t>(root);
+  for (size_t step = 0; step < stream.whole().chunk_count(chunk_size_); ++step) {
+    const Extent chunk = stream.whole().chunk(step, chunk_size_);
+    if (channel_.self() == sender) {
+      stage(step, stream, chunk, {});
+      stream.for_each(chunk, [](Piece part, size_t) { cpu::copy(part.in, part.out, part.size); });
+    } else {
+      unstage(channel_.await(sender, step), stream, chunk);
+      channel_.release(sender, step);
+    }
+  }
+}
+
+}  // namespace hvd::ops::shm

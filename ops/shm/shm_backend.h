@@ -1,0 +1,44 @@
+#pragma once
+
+#include "ops/backend.h"
+#include "ops/piece_stream.h"
+#include "ops/shm/channel.h"
+
+namespace hvd::ops::shm {
+
+/// Collectives between ranks of one host. Data passes through staging chunks that stay in the cache, so
+/// main memory sees each tensor read once and written once. Sums run in rank order, so their bits depend on
+/// neither timing nor fusion.
+class ShmBackend final : public Backend {
+ public:
+  /// `members` are two or more ranks of the host, this one among them.
+  ShmBackend(Host& host, const RankSet& members, int id);
+
+  void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
+  void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override;
+  void allgather(ConstBytes in, std::span<const Bytes> out) override;
+  void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override;
+  void broadcast(std::span<const Piece> pieces, int root) override;
+
+ private:
+  void allreduce_whole(const PieceStream& stream, const Reduction& reduction);
+  void allreduce_in_shares(const PieceStream& stream, const Reduction& reduction);
+
+  /// Publishes the prescaled `chunk` of the stream to all.
+  void stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction);
+  /// Publishes one part for each member: the `step`th chunk of `in[member]`, prescaled.
+  void stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction, bool own_too);
+  /// Calls `use` while `sources_` holds every member's buffer of this step.
+  template <class Use>
+  void with_sources(size_t step, const Use& use);
+  void reduce_sources(const Reduction& reduction, size_t offset, Bytes out);
+  void unstage(const std::byte* buffer, const PieceStream& stream, Extent chunk);
+
+  Channel channel_;
+  cpu::Workers& workers_;
+  size_t chunk_size_;  // What a step carries to all members.
+  size_t part_size_;   // What a step carries to each member, where each gets something else.
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace hvd::ops::shm
