@@ -1,0 +1,19 @@
+add_library(hvdcpp_core STATIC
+  collective.cpp
+  coordinator.cpp
+  executor.cpp
+  launch.cpp
+  ledger.cpp
+  negotiation/codec.cpp
+  negotiation/fusion.cpp
+  negotiation/negotiator.cpp
+  negotiation/request.cpp
+  negotiation/validation.cpp
+  options.cpp
+  reducer/gradient_reducer.cpp
+  reducer/reducer_group.cpp
+  runtime.cpp
+  transport/host_transport.cpp
+  transport/probe.cpp
+  transport/transport.cpp)
+target_link_libraries(hvdcpp_core PUBLIC hvdcpp_ops)

@@ -1,0 +1,270 @@
+#include "core/coordinator.h"
+
+#include <algorithm>
+
+#include "ops/solo_backend.h"
+#include "ops/thread.h"
+
+namespace hvd::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kCheckInterval = ops::Waiter::kCheckInterval;
+/// How long a shutdown waits for a peer that has stopped in the middle of a transfer.
+constexpr Duration kShutdownPatience = 1s;
+/// An interrupt in the middle of a transfer ends the runtime, so it is heard only in one that is stuck.
+constexpr int kChecksBeforeInterrupt = 10;
+
+Handle operation_for(Request request) {
+  auto operation = std::make_shared<Operation>();
+  operation->key.request = std::make_shared<const Request>(std::move(request));
+  return operation;
+}
+
+}  // namespace
+
+/// The driver's seat. Taking it needs the lock, which is released for as long as the seat is held.
+class Coordinator::Driver {
+ public:
+  Driver(Coordinator& coordinator, std::unique_lock<std::mutex>& lock, const Check* interrupt)
+      : self_(coordinator), lock_(lock) {
+    self_.driver_ = std::this_thread::get_id();
+    self_.interrupt_ = interrupt;
+    lock_.unlock();
+    self_.waiter_.doorbell().attend();
+  }
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+
+  ~Driver() {
+    ops::Doorbell& doorbell = self_.waiter_.doorbell();
+    lock_.lock();
+    doorbell.leave();
+    // With nothing open, no news can be for this rank, and the background thread may sleep on.
+    if (self_.ledger_.open_count() > 0 && !self_.closed_) {
+      const bool is_caller = self_.interrupt_ != nullptr;
+      if (self_.has_work() || (is_caller && self_.transport_->sleep_limit() < kCheckInterval))
+        doorbell.summon();
+    }
+    self_.driver_ = {};
+    self_.changed_.notify_all();
+  }
+
+ private:
+  Coordinator& self_;
+  std::unique_lock<std::mutex>& lock_;
+};
+
+Coordinator::Coordinator(std::unique_ptr<Transport> transport, size_t fusion_threshold)
+    : transport_(std::move(transport)),
+      placement_(transport_->placement()),
+      fusion_threshold_(fusion_threshold),
+      waiter_(transport_->waiter()),
+      ledger_(placement_.rank, placement_.size) {
+  waiter_.set_check([this] { check_in_transfer(); });
+  if (placement_.size > 1)
+    background_ = ops::start_thread("hvd-coordinator", [this] { run_in_background(); });
+}
+
+void Coordinator::enqueue(const Handle& operation) {
+  ledger_.admit(operation);
+  queued_ = true;
+}
+
+Handle Coordinator::submit(Collective collective, Start start) {
+  Handle operation = with_ledger([&](const Ledger& ledger) {
+    const RankSet& members = ledger.members_for_submission(collective.set);
+    Handle prepared = prepare(std::move(collective), members);
+    enqueue(prepared);
+    return prepared;
+  });
+  if (start == Start::kOnWait) return operation;
+  if (placement_.size == 1) {
+    wait(*operation, {});
+  } else {
+    waiter_.doorbell().ring();
+  }
+  return operation;
+}
+
+Handle Coordinator::submit(Request request) {
+  Handle operation = operation_for(std::move(request));
+  const std::scoped_lock lock(mutex_);
+  ledger_.members_for_submission(operation->key.request->set);
+  enqueue(operation);
+  return operation;
+}
+
+void Coordinator::wait(const Operation& operation, const Check& interrupt) {
+  while (!operation.is_done()) {
+    std::unique_lock lock(mutex_);
+    if (driver_ == std::this_thread::get_id()) {
+      fail(ErrorCode::kUnsupported, operation.key.label(),
+           ": a signal handler cannot wait while the code that it interrupted is in a transfer. Set a flag "
+           "there, and act on it in the training loop.");
+    }
+    const auto can_go_on = [&] { return operation.is_done() || driver_ == std::thread::id(); };
+    if (!can_go_on()) {
+      waiter_.doorbell().nudge();
+      changed_.wait_for(lock, kCheckInterval, can_go_on);
+    }
+    if (!operation.is_done() && driver_ == std::thread::id()) {
+      const Driver seat(*this, lock, &interrupt);
+      drive_for(operation);
+    }
+    lock.unlock();
+    if (!operation.is_done() && interrupt) interrupt();
+  }
+}
+
+void Coordinator::drive_for(const Operation& operation) try {
+  const auto has_work = [this] { return this->has_work(); };
+  std::optional<Clock::time_point> due;
+  for (bool lingered = false; !operation.is_done();) {
+    if (step() || (!lingered && waiter_.linger(has_work))) {
+      // Others' news may never end, and the caller's interrupt must still be heard.
+      lingered = false;
+      if (operation.is_done() || !due || Clock::now() < *due) continue;
+    }
+    lingered = true;
+    const auto now = Clock::now();
+    if (!due) due = now + kCheckInterval;
+    if (now >= *due) return check_health();
+    waiter_.doorbell().nap(has_work, std::min<Duration>(*due - now, transport_->sleep_limit()));
+  }
+} catch (...) {
+  break_down();
+}
+
+void Coordinator::run_in_background() {
+  for (Duration sleep = 0s; !closed_; waiter_.doorbell().await_summons(sleep)) {
+    std::unique_lock lock(mutex_);
+    sleep = kCheckInterval;
+    if (driver_ != std::thread::id()) continue;
+    {
+      const Driver seat(*this, lock, nullptr);
+      try {
+        while (step()) continue;
+        if (with_ledger([](const Ledger& ledger) { return ledger.open_count() > 0; })) check_health();
+      } catch (...) {
+        break_down();
+      }
+    }
+    sleep = std::min<Duration>(transport_->sleep_limit(), ledger_.open_count() > 0 ? kCheckInterval : 1h);
+    if (closed_) return;
+  }
+}
+
+bool Coordinator::step() {
+  if (closed_) return false;
+  if (queued_) {
+    with_ledger([&](Ledger& ledger) {
+      queued_ = false;
+      ledger.take_queued(announcements_);
+    });
+    transport_->announce(announcements_);
+  }
+  if (!transport_->receive(batch_)) return false;
+  for (const FusedGroup& decisions : plan_fusion(batch_, fusion_threshold_)) {
+    if (!closed_) run(decisions);
+  }
+  return true;
+}
+
+/// Null if this rank is no member. Only the driver changes the sets, so it may read them without the lock.
+const Group* Coordinator::group_for(int set) {
+  if (const auto known = groups_.find(set); known != groups_.end()) return &known->second;
+  const RankSet* members = ledger_.sets().find(set);
+  if (members == nullptr || !members->contains(placement_.rank)) return nullptr;
+  auto backend = members->size() == 1 ? ops::make_solo_backend() : transport_->make_backend(set, *members);
+  return &groups_.emplace(set, Group{*members, placement_.rank, std::move(backend)}).first->second;
+}
+
+void Coordinator::run(const FusedGroup& decisions) {
+  const Decision& first = *decisions[0];
+  const Request& request = *first.key.request;
+  const Group* group = group_for(request.set);
+  if (group == nullptr) return;
+  if (request.kind == Kind::kLeave && first.value == placement_.rank) {
+    return close(Error(ErrorCode::kNotRunning, "Horovod has been shut down on this rank."), /*orderly=*/true);
+  }
+  const bool is_holder = request.kind != Kind::kLeave && !first.absent.contains(placement_.rank);
+  running_.clear();
+  tasks_.clear();
+  std::unique_lock lock(mutex_);
+  for (const Decision* decision : decisions) {
+    const Handle& operation = running_.emplace_back(is_holder ? ledger_.find_open(decision->key) : nullptr);
+    auto pending = Operation::State::kPending;
+    const bool has_data =
+        operation && operation->state.compare_exchange_strong(pending, Operation::State::kRunning);
+    tasks_.push_back({decision, has_data ? operation.get() : nullptr});
+  }
+  if (first.objection.empty() && moves_tensors(request.kind)) {
+    lock.unlock();
+    checks_in_transfer_ = 0;
+    execute(tasks_, *group);
+    lock.lock();
+  }
+  for (const Handle& operation : running_) {
+    if (!operation) continue;
+    operation->value = first.value;
+    operation->absent = first.absent.size();
+    ledger_.complete(*operation, first.objection.empty() ? std::nullopt
+                                                         : std::optional(Error(first.code, first.objection)));
+  }
+  ledger_.apply(first);
+  if (request.kind == Kind::kRemoveSet && first.objection.empty()) groups_.erase(request.target);
+  changed_.notify_all();
+}
+
+void Coordinator::check_health() {
+  if (closed_) return;
+  transport_->check_peers();
+  if (Clock::now() > give_up_at_.load()) {
+    fail(ErrorCode::kNotRunning, "Horovod has been shut down on this rank, while another did not respond.");
+  }
+}
+
+void Coordinator::check_in_transfer() {
+  check_health();
+  if (++checks_in_transfer_ >= kChecksBeforeInterrupt && interrupt_ != nullptr && *interrupt_)
+    (*interrupt_)();
+}
+
+void Coordinator::break_down() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    close(error, /*orderly=*/error.peer() >= 0);
+  } catch (const std::bad_alloc&) {
+    close(Error(ErrorCode::kSystem, "the runtime ran out of memory."), /*orderly=*/false);
+  } catch (...) {
+    close(Error(ErrorCode::kNotRunning, "Horovod has been shut down: a transfer was interrupted halfway."),
+          /*orderly=*/false);
+    if (interrupt_ != nullptr) throw;
+  }
+}
+
+void Coordinator::close(const Error& reason, bool orderly) {
+  if (closed_.exchange(true)) return;
+  transport_->close(orderly);
+  with_ledger([&](Ledger& ledger) { ledger.close(reason); });
+  changed_.notify_all();
+}
+
+void Coordinator::shutdown() {
+  std::call_once(shut_down_, [&] {
+    give_up_at_ = Clock::now() + kShutdownPatience;
+    const Handle leave = operation_for({.kind = Kind::kLeave});
+    const bool is_open = with_ledger([&](const Ledger& ledger) {
+      if (!ledger.closing_reason()) enqueue(leave);
+      return !ledger.closing_reason();
+    });
+    if (is_open) wait(*leave, {});
+    waiter_.doorbell().summon();
+    if (background_.joinable()) background_.join();
+  });
+}
+
+}  // namespace hvd::core

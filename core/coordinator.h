@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "core/collective.h"
+#include "core/executor.h"
+#include "core/ledger.h"
+#include "core/negotiation/fusion.h"
+#include "core/transport/transport.h"
+
+namespace hvd::core {
+
+/// When a submitted operation gets under way.
+enum class Start : uint8_t {
+  kNow,     ///< The background thread is woken for it.
+  kOnWait,  ///< The caller is about to wait and will do the work itself, which saves two thread switches.
+};
+
+/// Announces this rank's operations, follows the job's order and runs each entry. Thread-safe.
+///
+/// One thread at a time, the driver, does that work: a caller that waits, or else the background thread.
+class Coordinator {
+ public:
+  Coordinator(std::unique_ptr<Transport> transport, size_t fusion_threshold);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+  ~Coordinator() { shutdown(); }
+
+  const Placement& placement() const { return placement_; }
+
+  Handle submit(Collective collective, Start start);
+  /// For the kinds that move no tensor. The caller is about to wait.
+  Handle submit(Request request);
+  /// Returns when the operation is done. If `interrupt` throws, the operation stays pending.
+  void wait(const Operation& operation, const Check& interrupt);
+
+  /// Calls `use(ledger)` under the lock.
+  template <class Use>
+  auto with_ledger(const Use& use) {
+    const std::scoped_lock lock(mutex_);
+    return use(ledger_);
+  }
+
+  /// Runs what was decided before this rank left, and fails the rest.
+  void shutdown();
+
+ private:
+  class Driver;
+
+  void enqueue(const Handle& operation);
+  void run_in_background();
+  /// Drives until the operation is done or a check is due.
+  void drive_for(const Operation& operation);
+  /// Returns false if there was nothing to run.
+  bool step();
+  void run(const FusedGroup& decisions);
+  const Group* group_for(int set);
+  bool has_work() { return queued_.load() || transport_->has_news(); }
+  void check_health();
+  void check_in_transfer();
+  /// Turns the exception in flight into the end of the runtime.
+  void break_down();
+  void close(const Error& reason, bool orderly);
+
+  const std::unique_ptr<Transport> transport_;
+  const Placement placement_;
+  const size_t fusion_threshold_;
+  ops::Waiter& waiter_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;  // An operation is done, or the driver's seat is free.
+  Ledger ledger_;
+  std::thread::id driver_;
+  std::atomic<bool> queued_ = false;
+  std::atomic<bool> closed_ = false;
+  std::atomic<Clock::time_point> give_up_at_ = Clock::time_point::max();
+
+  // The driver's own.
+  std::map<int, Group> groups_;
+  std::vector<Announcement> announcements_;
+  Batch batch_;
+  std::vector<Handle> running_;
+  std::vector<Task> tasks_;
+  const Check* interrupt_ = nullptr;
+  int checks_in_transfer_ = 0;
+
+  std::once_flag shut_down_;
+  std::thread background_;
+};
+
+}  // namespace hvd::core

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+
+#include "core/operation.h"
+#include "ops/backend.h"
+
+namespace hvd::core {
+
+/// A decided request, and this rank's data for it.
+struct Task {
+  const Decision* decision = nullptr;
+  /// Null if this rank takes part with nothing: it adds the op's identity and drops the result.
+  Operation* operation = nullptr;
+};
+
+/// A process set as one of its members sees it.
+struct Group {
+  RankSet members;
+  int rank = 0;  ///< This process's global rank.
+  std::unique_ptr<ops::Backend> backend;
+};
+
+/// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.
+void execute(std::span<const Task> tasks, const Group& group);
+
+}  // namespace hvd::core

@@ -1,0 +1,103 @@
+#include "core/ledger.h"
+
+namespace hvd::core {
+
+std::optional<Error> Ledger::obstacle_for(int set) const {
+  if (closing_reason_) return closing_reason_;
+  const RankSet* members = sets_.find(set);
+  if (members == nullptr) {
+    return Error(ErrorCode::kInvalidArgument,
+                 cat("process set ", set, " has been removed or was never added. Use add_process_set()."));
+  }
+  const int departed = sets_.first_to_leave(*members);
+  if (departed < 0) return std::nullopt;
+  return Error(ErrorCode::kPeerLost,
+               cat("Horovod has been shut down: rank ", departed,
+                   " has left the job. If it raised, its own output says why. If it only ran out of data "
+                   "first, call join() at the end of the loop on every rank."),
+               departed);
+}
+
+const RankSet& Ledger::members_for_submission(int set) const {
+  if (const auto obstacle = obstacle_for(set)) throw Error(*obstacle);
+  const RankSet& members = *sets_.find(set);
+  if (members.contains(rank_)) return members;
+  fail(ErrorCode::kInvalidArgument, "rank ", rank_, " is not a member of the provided process set (",
+       members.to_string(), "). Call this only where process_set.included() is true.");
+}
+
+void Ledger::admit(const Handle& operation) {
+  Key& key = operation->key;
+  if (key.request->name.empty()) key.serial = serials_[{key.request->set, key.scope()}]++;
+  if (!operations_.emplace(key, operation).second) {
+    fail(ErrorCode::kInvalidArgument, key.label(),
+         " has the same name as another tensor that is still pending. Synchronize that one first, or pick "
+         "another name.");
+  }
+  operation->forgotten = operation->forgotten || key.request->name.empty();
+  queue_.push_back(key);
+  ++open_count_;
+}
+
+void Ledger::take_queued(std::vector<Announcement>& announcements) {
+  announcements.clear();
+  for (Key& key : queue_) announcements.push_back({std::move(key), {rank_}});
+  queue_.clear();
+}
+
+Handle Ledger::find_open(const Key& key) const {
+  const auto entry = operations_.find(key);
+  return entry == operations_.end() || entry->second->is_done() ? nullptr : entry->second;
+}
+
+void Ledger::complete(Operation& operation, std::optional<Error> error) {
+  operation.error = std::move(error);
+  --open_count_;
+  if (operation.forgotten) operations_.erase(operation.key);
+  operation.state.store(Operation::State::kDone);
+}
+
+void Ledger::release(Operation& operation) {
+  if (operation.is_done() && !operation.forgotten) operations_.erase(operation.key);
+  operation.forgotten = true;
+}
+
+template <class ErrorFor>
+void Ledger::fail_open(const ErrorFor& error_for) {
+  std::vector<Handle> open;
+  for (const auto& [key, operation] : operations_) {
+    if (!operation->is_done()) open.push_back(operation);
+  }
+  for (const Handle& operation : open) {
+    if (const std::optional<Error> error = error_for(*operation->key.request)) {
+      complete(*operation,
+               Error(error->code(), cat(operation->key.label(), ": ", error->what()), error->peer()));
+    }
+  }
+}
+
+void Ledger::apply(const Decision& decision) {
+  const Request& request = *decision.key.request;
+  sets_.apply(decision);
+  if (request.kind == Kind::kJoin) {
+    // Ranks that joined early made fewer calls, so all count from zero again.
+    serials_.clear();
+    ++join_count_;
+  }
+  if (request.kind == Kind::kRemoveSet && decision.objection.empty()) {
+    std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == request.target; });
+  }
+  if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave) {
+    fail_open([&](const Request& open) {
+      return open.kind == Kind::kLeave ? std::nullopt : obstacle_for(open.set);
+    });
+  }
+}
+
+void Ledger::close(const Error& reason) {
+  if (!closing_reason_) closing_reason_ = reason;
+  queue_.clear();
+  fail_open([&](const Request&) { return closing_reason_; });
+}
+
+}  // namespace hvd::core

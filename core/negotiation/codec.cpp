@@ -1,0 +1,143 @@
+#include "core/negotiation/codec.h"
+
+namespace hvd::core {
+namespace {
+
+constexpr size_t kCacheBytes = size_t{256} << 10;
+
+/// What precedes a request: how to treat the description that follows, or else the number of a cached one.
+enum Tag : size_t { kUncached, kCache, kClearAndCache, kFirstNumber };
+
+void write_request(wire::Writer& out, const Request& request) {
+  out.number(request.kind);
+  out.number(request.set);
+  out.text(request.name);
+  out.list(request.tensors, [&](const TensorSpec& tensor) {
+    out.number(tensor.dtype);
+    out.number(tensor.device);
+    out.list(tensor.shape, [&](int64_t size) { out.number(size - kAnyRows); });
+    out.list(tensor.strides, [&](int64_t stride) { out.number(stride); });
+  });
+  out.number(request.op);
+  out.factor(request.prescale);
+  out.factor(request.postscale);
+  out.number(request.target);
+  out.ranks(request.members);
+  out.list(request.terms, [&](const Term& term) {
+    out.text(term.subject);
+    out.text(term.value);
+  });
+  out.number(request.fusable);
+  out.number(request.joinable);
+}
+
+TensorSpec read_tensor(wire::Reader& in) {
+  TensorSpec tensor{.dtype = in.number(DType::kComplex128),
+                    .device = in.number(Device::kCuda),
+                    .shape = in.list([&] { return in.number<int64_t>() + kAnyRows; }),
+                    .strides = in.list([&] { return in.number<int64_t>(); })};
+  wire::Reader::require(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size());
+  return tensor;
+}
+
+Request read_request(wire::Reader& in) {
+  return {.kind = in.number(Kind::kLeave),
+          .set = in.number<int>(),
+          .name = std::string(in.text()),
+          .tensors = in.list([&] { return read_tensor(in); }),
+          .op = in.number(ReduceOp::kProduct),
+          .prescale = in.factor(),
+          .postscale = in.factor(),
+          .target = in.number<int>(),
+          .members = in.ranks(),
+          .terms = in.list([&] {
+            return Term{std::string(in.text()), std::string(in.text())};
+          }),
+          .fusable = in.number<bool>(),
+          .joinable = in.number<bool>()};
+}
+
+}  // namespace
+
+void Encoder::write_key(wire::Writer& out, const Key& key) {
+  out.number(key.serial);
+  description_.clear();
+  wire::Writer description(description_);
+  write_request(description, *key.request);
+  if (const auto known = numbers_.find(description_); known != numbers_.end()) {
+    out.number(kFirstNumber + known->second);
+    return;
+  }
+  Tag tag = capacity_ == 0 || description_.size() > kCacheBytes / 2 ? kUncached : kCache;
+  if (tag == kCache) {
+    if (numbers_.size() == capacity_ || cached_bytes_ + description_.size() > kCacheBytes) {
+      tag = kClearAndCache;
+      numbers_.clear();
+      cached_bytes_ = 0;
+    }
+    numbers_.emplace(description_, numbers_.size());
+    cached_bytes_ += description_.size();
+  }
+  out.number(tag);
+  message_ += description_;
+}
+
+Key Decoder::read_key(wire::Reader& in) {
+  const uint64_t serial = in.number();
+  const auto tag = in.number<size_t>();
+  if (tag >= kFirstNumber) {
+    wire::Reader::require(tag - kFirstNumber < cache_.size());
+    return {cache_[tag - kFirstNumber], serial};
+  }
+  auto request = std::make_shared<const Request>(read_request(in));
+  if (tag == kClearAndCache) cache_.clear();
+  if (tag != kUncached) cache_.push_back(request);
+  return {std::move(request), serial};
+}
+
+std::string_view Encoder::encode(std::span<const Announcement> announcements) {
+  message_.clear();
+  wire::Writer out(message_);
+  out.list(announcements, [&](const Announcement& announcement) {
+    write_key(out, announcement.key);
+    out.ranks(announcement.ranks);
+  });
+  return message_;
+}
+
+std::vector<Announcement> Decoder::decode_announcements(std::string_view message) {
+  wire::Reader in(message);
+  auto announcements = in.list([&] { return Announcement{read_key(in), in.ranks()}; });
+  wire::Reader::require(in.at_end());
+  return announcements;
+}
+
+std::string_view Encoder::encode(std::span<const Decision> decisions) {
+  message_.clear();
+  wire::Writer out(message_);
+  out.list(decisions, [&](const Decision& decision) {
+    write_key(out, decision.key);
+    out.ranks(decision.absent);
+    out.number(decision.same_layout);
+    out.number(decision.value);
+    out.number(decision.code);
+    out.text(decision.objection);
+  });
+  return message_;
+}
+
+Batch Decoder::decode_decisions(std::string_view message) {
+  wire::Reader in(message);
+  Batch batch = in.list([&] {
+    return Decision{.key = read_key(in),
+                    .absent = in.ranks(),
+                    .same_layout = in.number<bool>(),
+                    .value = in.number<int64_t>(),
+                    .code = in.number(ErrorCode::kSystem),
+                    .objection = std::string(in.text())};
+  });
+  wire::Reader::require(in.at_end());
+  return batch;
+}
+
+}  // namespace hvd::core

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/negotiation/process_sets.h"
+#include "core/negotiation/request.h"
+
+namespace hvd::core {
+
+/// Turns announcements into the job's order of decisions: a request is decided when the last member of its
+/// set announces it. Pure and deterministic, so copies that are fed the same announcements agree.
+class Negotiator {
+ public:
+  explicit Negotiator(int size) : size_(size), sets_(size) {}
+
+  /// Appends what this makes ready to `decided`.
+  void receive(Announcement announcement, Batch& decided);
+
+  const ProcessSets& sets() const { return sets_; }
+
+ private:
+  struct Pending {
+    uint64_t arrival = 0;
+    int count = 0;
+    /// One for each different version of the request.
+    std::vector<Announcement> claims;
+
+    RankSet holders() const;
+  };
+  using Table = std::unordered_map<Key, Pending, Key::Hash>;
+
+  void join(const Announcement& announcement, Batch& decided);
+  void decide_if_ready(Table::iterator entry, Batch& decided);
+  void judge(const Pending& pending, Decision& decision);
+  void record(Decision decision, Batch& decided);
+
+  int size_;
+  ProcessSets sets_;
+  Table pending_;
+  RankSet joined_;
+  uint64_t arrivals_ = 0;
+  int64_t sets_added_ = 0;
+  int64_t agreements_ = 0;
+};
+
+}  // namespace hvd::core

@@ -1,0 +1,32 @@
+#include "core/negotiation/request.h"
+
+#include <array>
+
+namespace hvd::core {
+
+std::string_view name_of(Kind kind) {
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "agreement",
+       "add_process_set", "remove_process_set", "join", "shutdown"});
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string_view name_of(ReduceOp op) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"Average", "Sum", "Adasum", "Min", "Max", "Product"});
+  return kNames.at(static_cast<size_t>(op));
+}
+
+std::string Key::label() const {
+  std::string text(name_of(request->kind));
+  if (request->kind == Kind::kAgreement) {
+    text = request->name;
+  } else if (!request->name.empty()) {
+    text += cat(" '", request->name, "'");
+  } else if (moves_tensors(request->kind)) {
+    text += cat(" 'noname.", serial, "'");
+  }
+  return request->set == kGlobalSet ? text : cat(text, " on process set ", request->set);
+}
+
+}  // namespace hvd::core

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/types.h"
+
+namespace hvd::core {
+
+enum class Kind : uint8_t {
+  kAllreduce,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kReducescatter,
+  kBarrier,
+  kAgreement,  ///< A barrier that compares `terms`.
+  kAddSet,
+  kRemoveSet,
+  kJoin,
+  kLeave,
+};
+
+/// Numbered as in Horovod.
+enum class ReduceOp : uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
+inline constexpr int kGlobalSet = 0;
+/// Stands for a first dimension that may differ between ranks.
+inline constexpr int64_t kAnyRows = -1;
+
+constexpr bool moves_tensors(Kind kind) { return kind <= Kind::kReducescatter; }
+std::string_view name_of(Kind kind);
+std::string_view name_of(ReduceOp op);
+
+struct TensorSpec {
+  DType dtype = DType::kFloat32;
+  Device device = Device::kCpu;
+  Shape shape;
+  /// The dense layout that this rank would like to send in. Ranks may differ in it.
+  Shape strides;
+
+  bool operator==(const TensorSpec&) const = default;
+};
+
+/// Something that must be the same on all ranks, in words that can go into an error.
+struct Term {
+  std::string subject;
+  std::string value;
+
+  bool operator==(const Term&) const = default;
+};
+
+/// What a rank asks for: all that the others must agree with, and no data.
+struct Request {
+  Kind kind = Kind::kAllreduce;
+  int set = kGlobalSet;
+  /// If empty, requests match by their order within the set.
+  std::string name;
+  std::vector<TensorSpec> tensors;
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  /// The global rank of a broadcast's root; the id of the set that kRemoveSet removes.
+  int target = 0;
+  /// The ranks of the set that kAddSet adds.
+  RankSet members;
+  std::vector<Term> terms;
+  bool fusable = true;
+  /// Whether a rank in join() may take part with nothing.
+  bool joinable = false;
+
+  bool operator==(const Request&) const = default;
+};
+
+/// Identifies a pending request. Equal keys on different ranks are matched with each other.
+struct Key {
+  std::shared_ptr<const Request> request;
+  /// Counts the unnamed requests of a set and scope. It is kept apart so that they can be cached too.
+  uint64_t serial = 0;
+
+  /// Unnamed collectives share one scope, so that a mix-up of their kinds is an error and no hang.
+  Kind scope() const {
+    return request->name.empty() && moves_tensors(request->kind) ? Kind::kAllreduce : request->kind;
+  }
+
+  /// "allreduce 'loss'", as errors name it.
+  std::string label() const;
+
+  bool operator==(const Key& other) const {
+    return serial == other.serial && request->set == other.request->set && scope() == other.scope() &&
+           request->name == other.request->name;
+  }
+
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      return std::hash<std::string>()(key.request->name) + key.serial * 31 + key.request->set;
+    }
+  };
+};
+
+/// "These ranks hold this request."
+struct Announcement {
+  Key key;
+  RankSet ranks;
+};
+
+/// One entry of the job's order: a request that all ranks of its set hold.
+struct Decision {
+  Key key;
+  /// Members that are in join() and do not hold it.
+  RankSet absent;
+  /// Whether all ranks asked for the same strides. If not, tensors travel row-major.
+  bool same_layout = true;
+  /// The rank that joined last or left; the id of an added set; a number for an agreement, unique in the job.
+  int64_t value = 0;
+  /// If there is an `objection`, nothing runs, and the request fails with it.
+  ErrorCode code = ErrorCode::kMismatch;
+  std::string objection;
+};
+
+/// Decisions that every rank gets together, and may therefore fuse.
+using Batch = std::vector<Decision>;
+
+}  // namespace hvd::core

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/negotiation/request.h"
+
+namespace hvd::core {
+
+/// A request of this rank, with its data and its outcome.
+///
+/// The submitter keeps the tensors' memory alive until `is_done`. After that, the results are the
+/// submitter's.
+struct Operation {
+  enum class State : uint8_t {
+    kPending,
+    kDetached,  ///< Will take part like a rank in join(), and touch no tensor.
+    kRunning,
+    kDone,
+  };
+
+  Key key;
+  std::vector<Tensor> inputs;
+  /// Of an all-reduce or a broadcast. Empty if it works in place.
+  std::vector<Tensor> outputs;
+  /// Of an alltoall: the rows for each member.
+  std::vector<int64_t> splits;
+
+  /// Of an allgather, an alltoall or a reducescatter.
+  std::vector<ops::OwnedTensor> results;
+  std::vector<int64_t> received_splits;
+  /// As in Decision.
+  int64_t value = 0;
+  /// How many members were in join().
+  int absent = 0;
+  std::optional<Error> error;
+
+  std::atomic<State> state{State::kPending};
+  /// Nobody will ask for the outcome, so the name is free as soon as it is done. Guarded by the coordinator.
+  bool forgotten = false;
+
+  bool is_done() const { return state.load(std::memory_order_acquire) == State::kDone; }
+  const Tensor& output(size_t index) const { return outputs.empty() ? inputs[index] : outputs[index]; }
+};
+
+using Handle = std::shared_ptr<Operation>;
+
+}  // namespace hvd::core

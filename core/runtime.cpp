@@ -1,0 +1,135 @@
+#include "core/runtime.h"
+
+#include <pthread.h>
+
+namespace hvd::core {
+namespace {
+
+/// How many forks lie between the first caller's process and this one. Cheaper to ask than getpid().
+uint64_t fork_depth() {
+  static std::atomic<uint64_t> depth = 0;
+  [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth.load(std::memory_order_relaxed);
+}
+
+}  // namespace
+
+template <class Call>
+auto Runtime::reporting_loss(const Call& call) {
+  try {
+    return call();
+  } catch (const Error& error) {
+    if (error.peer() >= 0 && !reported_loss_.exchange(true)) report_lost_peer(placement_.rank, error.peer());
+    throw;
+  }
+}
+
+Runtime::Runtime(const Launch& launch, const Options& options, const Check& interrupt)
+    : options_(options), forks_at_start_(fork_depth()), placement_{.rank = launch.rank} {
+  coordinator_ = std::make_unique<Coordinator>(
+      reporting_loss([&] { return connect(launch, options, interrupt); }), options.fusion_threshold);
+  placement_ = coordinator_->placement();
+  agree("init()", {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)}}, kGlobalSet, interrupt);
+}
+
+Runtime::~Runtime() {
+  // The child has neither the threads nor the shared memory, and a lock may be held for good.
+  if (is_forked()) static_cast<void>(coordinator_.release());
+}
+
+bool Runtime::is_forked() const { return fork_depth() != forks_at_start_; }
+
+Coordinator& Runtime::coordinator() {
+  if (!is_forked()) return *coordinator_;
+  fail(ErrorCode::kNotRunning,
+       "this process was forked from a rank, as a DataLoader worker is, and cannot take part in collectives. "
+       "Call them in the rank's main process.");
+}
+
+Handle Runtime::submit(Collective collective, Start start) {
+  return reporting_loss([&] { return coordinator().submit(std::move(collective), start); });
+}
+
+bool Runtime::poll(Operation& operation) {
+  Coordinator& owner = coordinator();
+  if (!operation.is_done()) return false;
+  owner.with_ledger([&](Ledger& ledger) { ledger.release(operation); });
+  return true;
+}
+
+void Runtime::wait(Operation& operation, const Check& interrupt) {
+  Coordinator& owner = coordinator();
+  const auto release = [&] { owner.with_ledger([&](Ledger& ledger) { ledger.release(operation); }); };
+  try {
+    owner.wait(operation, interrupt);
+  } catch (...) {
+    release();
+    throw;
+  }
+  release();
+  if (operation.error) reporting_loss([&] { throw Error(*operation.error); });
+}
+
+void Runtime::detach(Operation& operation) {
+  if (is_forked()) return;
+  auto state = Operation::State::kPending;
+  if (!operation.state.compare_exchange_strong(state, Operation::State::kDetached) &&
+      state == Operation::State::kRunning) {
+    coordinator_->wait(operation, {});
+  }
+  coordinator_->with_ledger([&](Ledger& ledger) { ledger.release(operation); });
+}
+
+int64_t Runtime::perform(Request request, const Check& interrupt) {
+  const Handle operation = reporting_loss([&] { return coordinator().submit(std::move(request)); });
+  wait(*operation, interrupt);
+  return operation->value;
+}
+
+void Runtime::barrier(int set, const Check& interrupt) {
+  perform({.kind = Kind::kBarrier, .set = set, .joinable = true}, interrupt);
+}
+
+int64_t Runtime::agree(std::string topic, std::vector<Term> terms, int set, const Check& interrupt) {
+  return perform({.kind = Kind::kAgreement,
+                  .set = set,
+                  .name = std::move(topic),
+                  .terms = std::move(terms),
+                  .joinable = true},
+                 interrupt);
+}
+
+int Runtime::join(const Check& interrupt) {
+  return static_cast<int>(perform({.kind = Kind::kJoin}, interrupt));
+}
+
+uint64_t Runtime::join_count() {
+  return coordinator().with_ledger([](const Ledger& ledger) { return ledger.join_count(); });
+}
+
+int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
+  if (members.empty() || !members.without(RankSet::range(0, placement_.size)).empty()) {
+    fail(ErrorCode::kInvalidArgument, "a process set needs one or more ranks from 0 to ", placement_.size - 1,
+         ", but this one has ", members.to_string(), ".");
+  }
+  return static_cast<int>(perform({.kind = Kind::kAddSet, .members = members}, interrupt));
+}
+
+void Runtime::remove_process_set(int set, const Check& interrupt) {
+  if (set <= kGlobalSet)
+    fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
+  perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
+}
+
+RankSet Runtime::members(int set) {
+  return reporting_loss([&] {
+    return coordinator().with_ledger(
+        [&](const Ledger& ledger) { return ledger.members_for_submission(set); });
+  });
+}
+
+void Runtime::shutdown() {
+  if (!is_forked()) coordinator_->shutdown();
+}
+
+}  // namespace hvd::core

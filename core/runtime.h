@@ -1,0 +1,69 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/coordinator.h"
+
+namespace hvd::core {
+
+/// One rank's part in a job. It owns all state; several may live in one process. Thread-safe.
+///
+/// Every blocking call takes an `interrupt`, which is called now and then and may throw to give the wait up.
+/// In a forked child only `placement` works, and destruction leaves the parent's runtime alone.
+class Runtime {
+ public:
+  /// Blocks until all ranks have arrived.
+  Runtime(const Launch& launch, const Options& options, const Check& interrupt = {});
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  const Placement& placement() const { return placement_; }
+  const Options& options() const { return options_; }
+
+  Handle submit(Collective collective, Start start = Start::kNow);
+  /// Never blocks. Once it has said true, the name is free again.
+  bool poll(Operation& operation);
+  /// Frees the name, and throws the operation's error if it has one.
+  void wait(Operation& operation, const Check& interrupt = {});
+  /// Gives up an all-reduce's result, and returns as soon as its tensors are no longer used. The request
+  /// stays announced: if it has not run yet, this rank will add the op's identity.
+  void detach(Operation& operation);
+
+  void barrier(int set = kGlobalSet, const Check& interrupt = {});
+  /// Throws on every member, naming the first difference, unless all pass the same terms. Returns a number
+  /// that is the same on all of them and unique in the job.
+  int64_t agree(std::string topic, std::vector<Term> terms, int set = kGlobalSet,
+                const Check& interrupt = {});
+  /// Serves the others' all-reduces until all ranks have called it. Returns the last one.
+  int join(const Check& interrupt = {});
+  uint64_t join_count();
+
+  /// All ranks call these two, members or not.
+  int add_process_set(const RankSet& members, const Check& interrupt = {});
+  void remove_process_set(int set, const Check& interrupt = {});
+  /// Throws unless this rank is a member.
+  RankSet members(int set);
+
+  /// Tells the other ranks, and fails what is pending. May be called twice.
+  void shutdown();
+
+ private:
+  Coordinator& coordinator();
+  bool is_forked() const;
+  int64_t perform(Request request, const Check& interrupt);
+  /// Calls `call`, and tells the launcher before an error about a lost peer goes on to the user.
+  template <class Call>
+  auto reporting_loss(const Call& call);
+
+  const Options options_;
+  const uint64_t forks_at_start_;
+  Placement placement_;
+  std::unique_ptr<Coordinator> coordinator_;
+  std::atomic<bool> reported_loss_ = false;
+};
+
+}  // namespace hvd::core

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "core/launch.h"
+#include "core/negotiation/request.h"
+#include "core/options.h"
+#include "ops/backend.h"
+
+namespace hvd::core {
+
+/// Where a rank is. The cross group is the ranks with its local rank, one on each host.
+struct Placement {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  int cross_rank = 0;
+  int cross_size = 1;
+};
+
+/// How the ranks of a job reach each other: it carries announcements, delivers the one order of decisions
+/// and makes backends. One thread at a time uses it, and no call but a backend's waits for another rank.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual Placement placement() const = 0;
+  /// Its doorbell rings when there is news for this rank.
+  virtual ops::Waiter& waiter() = 0;
+
+  virtual void announce(std::span<const Announcement> announcements) = 0;
+  /// Takes the next batch of the job's order, if it is there.
+  virtual bool receive(Batch& batch) = 0;
+  /// Whether `receive` may have something to do.
+  virtual bool has_news() = 0;
+  /// How long this rank may sleep, if nobody rings, before `receive` needs calling again.
+  virtual Duration sleep_limit() const = 0;
+
+  /// For a set of two or more ranks, this one among them. Does not communicate.
+  virtual std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) = 0;
+
+  /// Throws if a rank is known to have died.
+  virtual void check_peers() = 0;
+  /// The last call. `orderly`: the others have been told that this rank leaves, or why the job ends.
+  virtual void close(bool orderly) = 0;
+};
+
+/// Picks the transport that suits the launch, and blocks until all ranks have arrived.
+std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt);
+
+}  // namespace hvd::core

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ops/error.h"
+#include "ops/rank_set.h"
+#include "ops/tensor.h"
+#include "ops/waiter.h"
+
+/// The vocabulary that core/ shares with ops/.
+namespace hvd::core {
+
+using ops::Check;
+using ops::Clock;
+using ops::Device;
+using ops::DType;
+using ops::Duration;
+using ops::Error;
+using ops::ErrorCode;
+using ops::fail;
+using ops::RankSet;
+using ops::Shape;
+using ops::Tensor;
+
+}  // namespace hvd::core
