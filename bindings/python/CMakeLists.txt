@@ -1,0 +1,28 @@
+find_package(Python 3.9 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+  OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_native NO_EXTRAS native/capsules.cpp native/module.cpp native/reducer.cpp native/session.cpp)
+target_link_libraries(_native PRIVATE hvdcpp_core)
+# pybind11 is most of the time that an install takes, so compile it once. Tools want a command for each file.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+endif()
+target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
+
+# A private C++ library, hidden with all else, lets the module load beside any torch's own.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ HVDCPP_HAS_STATIC_LIBSTDCXX)
+if(HVDCPP_HAS_STATIC_LIBSTDCXX)
+  target_link_options(_native PRIVATE -static-libstdc++)
+endif()
+target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map
+  LINKER:--gc-sections)
+
+install(TARGETS _native LIBRARY DESTINATION hvdcpp COMPONENT python)
+if(TARGET hvdcpp_tbb)
+  # The tbb wheel installs into the prefix's lib, which is not on the loader's path.
+  set_target_properties(hvdcpp_tbb PROPERTIES INSTALL_RPATH "$ORIGIN/../../..")
+  install(TARGETS hvdcpp_tbb LIBRARY DESTINATION hvdcpp COMPONENT python)
+endif()

@@ -1,0 +1,169 @@
+"""The process's one runtime: starting it, ending it, and asking where this rank is."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from hvdcpp import _native
+from hvdcpp._native import HorovodInternalError
+from hvdcpp._process_sets import ProcessSet, global_process_set
+
+_NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
+
+_session: _native.Session | None = None
+_process_sets: list[ProcessSet] = []
+_shutdown_callbacks: list[Callable[[], None]] = []
+_lifecycle = threading.RLock()
+
+
+def session() -> _native.Session:
+    if _session is None:
+        raise HorovodInternalError(_NOT_INITIALIZED)
+    return _session
+
+
+def _placement() -> _native.Session:
+    if _session is None:
+        raise ValueError(_NOT_INITIALIZED)
+    return _session
+
+
+def on_shutdown(callback: Callable[[], None]) -> None:
+    """Has every shutdown call `callback`, to drop what belonged to that runtime."""
+    _shutdown_callbacks.append(callback)
+
+
+def init(
+    comm: None = None,
+    process_sets: Iterable[ProcessSet | Iterable[int]] | Literal["dynamic"] | None = None,
+) -> None:
+    """Meet the job's other ranks. With no launcher the job has one rank. A second call does nothing.
+
+    `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
+    """
+    global _session
+    if comm is not None:
+        raise ValueError("init: comm is not supported. Pass process_sets to work with some of the ranks.")
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f"init: process_sets is {process_sets!r}. Pass a list of ProcessSet, or 'dynamic'.")
+    static_sets = [] if process_sets is None or isinstance(process_sets, str) else list(process_sets)
+    with _lifecycle:
+        if _session is not None:
+            return
+        _session = _native.Session()
+        global_process_set.ranks = list(range(_session.size))
+        _register(global_process_set, 0)
+        try:
+            _session.agree("init()", [("the number of process sets", str(len(static_sets)))], 0)
+            for process_set in static_sets:
+                add_process_set(process_set)
+        except BaseException:
+            shutdown()
+            raise
+
+
+@atexit.register
+def shutdown() -> None:
+    """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it."""
+    global _session
+    with _lifecycle:
+        if _session is None:
+            return
+        _session.shutdown()
+        _session = None
+        for callback in _shutdown_callbacks:
+            callback()
+        while _process_sets:
+            _process_sets.pop()._unregister()
+
+
+def _reset_lock() -> None:
+    global _lifecycle
+    _lifecycle = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` not since."""
+    return _session is not None
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return _placement().rank
+
+
+def size() -> int:
+    """The number of ranks in the job."""
+    return _placement().size
+
+
+def local_rank() -> int:
+    """This process's number on its host."""
+    return _placement().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return _placement().local_size
+
+
+def cross_rank() -> int:
+    """This process's number among the ranks with its local rank, one on each host."""
+    return _placement().cross_rank
+
+
+def cross_size() -> int:
+    """The number of ranks with this local rank."""
+    return _placement().cross_size
+
+
+def _register(process_set: ProcessSet, number: int) -> None:
+    process_set._register(number, rank())
+    _process_sets.append(process_set)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set of ranks and return it. Every rank calls this, member or not."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    _register(process_set, _placement().add_process_set(process_set.ranks))
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set; every rank calls this. False for the global set and for one that is not registered."""
+    if not process_set.process_set_id:
+        return False
+    _placement().remove_process_set(process_set.process_set_id)
+    _process_sets[:] = [known for known in _process_sets if known is not process_set]
+    process_set._unregister()
+    return True
+
+
+def id_of(process_set: ProcessSet) -> int:
+    number = process_set.process_set_id
+    if number is None:
+        session()
+        raise ValueError(f"{process_set} is not registered. Pass it to hvd.init() or hvd.add_process_set().")
+    return number
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every member has called this. It does not wait for earlier asynchronous calls."""
+    session().barrier(id_of(process_set))
+
+
+def join(device: int = -1) -> int:
+    """Declare that this rank has no more data, and wait until all have. Returns the last rank to join.
+
+    Meanwhile this rank adds nothing to the others' all-reduces, and Average still divides by the full size.
+    `device` is accepted for Horovod's sake.
+    """
+    return session().join()

@@ -1,0 +1,119 @@
+"""Data-parallel training for PyTorch, with Horovod's API: `import hvdcpp.torch as hvd`."""
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "hvdcpp.torch needs PyTorch 2.4 or later. Install it with: pip install torch", name="torch"
+    ) from None
+
+if _torch.__version__ < "2.4.0.dev0":
+    raise ImportError(
+        f"hvdcpp.torch needs PyTorch 2.4 or later, not {_torch.__version__}. Run: pip install --upgrade torch"
+    )
+
+from hvdcpp._native import HorovodInternalError
+from hvdcpp._process_sets import ProcessSet, global_process_set
+from hvdcpp._runtime import (
+    add_process_set,
+    barrier,
+    cross_rank,
+    cross_size,
+    init,
+    is_initialized,
+    join,
+    local_rank,
+    local_size,
+    rank,
+    remove_process_set,
+    shutdown,
+    size,
+)
+from hvdcpp.torch._allreduce import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+)
+from hvdcpp.torch._alltoall import alltoall, alltoall_async
+from hvdcpp.torch._broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
+from hvdcpp.torch._compression import Compression
+from hvdcpp.torch._gather_scatter import (
+    allgather,
+    allgather_async,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from hvdcpp.torch._objects import allgather_object, broadcast_object
+from hvdcpp.torch._optimizer import DistributedOptimizer
+from hvdcpp.torch._requests import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
+from hvdcpp.torch._sparse import sparse_allreduce_async
+from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
+from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "Compression",
+    "DistributedOptimizer",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "SyncBatchNorm",
+    "add_process_set",
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "cross_rank",
+    "cross_size",
+    "global_process_set",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "init",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "poll",
+    "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
+    "shutdown",
+    "size",
+    "sparse_allreduce_async",
+    "synchronize",
+]

@@ -1,0 +1,219 @@
+"""Shows an optimizer's gradients to the reducer in core/, whose `Gradients` interface documents the methods."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+from torch.utils.hooks import RemovableHandle
+
+from hvdcpp import _native
+from hvdcpp._process_sets import ProcessSet
+from hvdcpp.torch._allreduce import allreduce_
+from hvdcpp.torch._backward import passes
+from hvdcpp.torch._compression import Compression, Compressor
+from hvdcpp.torch._requests import Sum, resolved
+from hvdcpp.torch._sparse import sparse_allreduce_async
+
+_NONE, _DENSE = -1, 0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How an optimizer's gradients are reduced."""
+
+    op: int
+    predivide: float
+    compression: Compressor
+    sparse_as_dense: bool
+    process_set: ProcessSet
+
+
+def _storage_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+# Versions of torch differ in what they count besides the tensor itself.
+_SOLE_USER = _storage_users(torch.empty(1, device="cpu"))
+
+
+@contextlib.contextmanager
+def _hookable(parameter: Tensor) -> Iterator[Tensor]:
+    """A frozen parameter refuses new hooks, but keeps them for when it is unfrozen."""
+    trainable = parameter.requires_grad
+    try:
+        yield parameter.requires_grad_(True)
+    finally:
+        parameter.requires_grad_(trainable)
+
+
+class _Loan:
+    def __init__(self, gradients: list[Tensor], compression: Compressor) -> None:
+        self._compression = compression
+        self._stand_ins: list[tuple[Tensor, Tensor, Any]] = []
+        if compression is not Compression.none:
+            pairs = [compression.compress(gradient.detach()) for gradient in gradients]
+            self._stand_ins = [(gradient, *pair) for gradient, pair in zip(gradients, pairs)]
+            gradients = [stand_in for stand_in, _ in pairs]
+        self.capsules = [to_dlpack(gradient) for gradient in gradients]
+
+    def settle(self) -> None:
+        for gradient, stand_in, ctx in self._stand_ins:
+            gradient.detach().copy_(self._compression.decompress(stand_in, ctx))
+
+
+class Gradients:
+    """The gradients of a fixed list of parameters, and the autograd hooks that report them."""
+
+    def __init__(self, parameters: Sequence[Tensor], settings: Settings) -> None:
+        self.parameters = parameters
+        self._settings = settings
+        self._reducer: _native.Reducer | None = None
+        self._hooks: dict[int, RemovableHandle] = {}
+        self._guards: dict[int, RemovableHandle] = {}
+        self._wants_guard: set[int] = set()
+        self._owned = [False] * len(parameters)
+        self._aside: dict[int, Tensor | None] = {}
+        self._remembered: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+
+    def report_to(self, reducer: _native.Reducer, owns: Callable[[Tensor], bool]) -> None:
+        """Hooks the parameters that `owns` accepts, and ignores the others from now on."""
+        self._reducer = reducer
+        self._owned = [owns(parameter) for parameter in self.parameters]
+        for index, parameter in enumerate(self.parameters):
+            if not self._owned[index]:
+                self._unhook(index)
+            elif index not in self._hooks and parameter.is_leaf:
+                with _hookable(parameter):
+                    self._hooks[index] = parameter.register_post_accumulate_grad_hook(_report(reducer, index))  # type: ignore[no-untyped-call]
+        self.guard(list(self._wants_guard))
+
+    def close(self) -> None:
+        """Removes the hooks, and with them cycles that run through C++, where the collector cannot see them."""
+        for index in list(self._hooks):
+            self._unhook(index)
+        self._reducer = None
+
+    def _unhook(self, index: int) -> None:
+        for handles in (self._hooks, self._guards):
+            if index in handles:
+                handles.pop(index).remove()
+
+    def forms(self, indices: list[int]) -> list[int]:
+        parameters, owned = self.parameters, self._owned
+        gradients = [parameters[i].grad if owned[i] else None for i in indices]
+        return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
+
+    def lend(self, indices: list[int], in_pass: bool) -> _Loan:
+        # Autograd may hand one block of memory to several gradients, and still read it further on.
+        needs_own_memory = in_pass or self._settings.op == Sum
+        gradients = []
+        for index in indices:
+            parameter = self.parameters[index]
+            gradient = parameter.grad
+            if gradient is None:
+                gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+            elif gradient.is_sparse:
+                gradient = parameter.grad = gradient.to_dense()
+            elif (
+                gradient.is_conj()
+                or gradient.is_neg()
+                or (needs_own_memory and _storage_users(gradient) > _SOLE_USER)
+            ):
+                gradient = parameter.grad = gradient.clone()
+            gradients.append(gradient)
+        return _Loan(gradients, self._settings.compression)
+
+    def reduce_sparse(self, index: int, sparse_dims: int, name: str) -> None:
+        parameter, settings = self.parameters[index], self._settings
+        gradient = parameter.grad
+        if gradient is None:
+            indices = parameter.new_empty((sparse_dims, 0), dtype=torch.int64)
+            values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
+            gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        if settings.sparse_as_dense:
+            dense = allreduce_(
+                gradient.detach().to_dense(), name=name, op=settings.op, process_set=settings.process_set
+            )
+            parameter.grad = dense.to_sparse(sparse_dims)
+        else:
+            wait = sparse_allreduce_async(
+                gradient.detach().coalesce(), name, settings.op, settings.process_set
+            )
+            parameter.grad = wait().coalesce()
+
+    def guard(self, indices: list[int]) -> None:
+        self._wants_guard.update(indices)
+        for index in indices:
+            if self._reducer is not None and index in self._hooks and index not in self._guards:
+                with _hookable(self.parameters[index]) as parameter:
+                    self._guards[index] = parameter.register_hook(_guard(self._reducer, index))  # type: ignore[no-untyped-call]
+
+    def set_aside(self, index: int) -> None:
+        parameter = self.parameters[index]
+        self._aside[index], parameter.grad = parameter.grad, None
+
+    def put_back(self, index: int) -> None:
+        parameter = self.parameters[index]
+        first, second = self._aside.pop(index), parameter.grad
+        if first is not None:
+            if second is not None:
+                first.detach().add_(second.detach())
+            parameter.grad = first
+
+    def scale(self, index: int, factor: float) -> None:
+        gradient = self.parameters[index].grad
+        if gradient is not None:
+            (gradient._values() if gradient.is_sparse else gradient).detach().mul_(factor)
+
+    def checksum(self) -> int:
+        gradients = (parameter.grad for parameter in self.parameters)
+        values = (g._values() if g.is_sparse else g for g in gradients if g is not None)
+        return _native.checksum([to_dlpack(resolved(tensor).cpu()) for tensor in values])
+
+    def remember(self) -> None:
+        gradients = enumerate(parameter.grad for parameter in self.parameters)
+        self._remembered = {index: (weakref.ref(g), g._version) for index, g in gradients if g is not None}
+
+    def is_remembered(self, index: int) -> bool:
+        gradient = self.parameters[index].grad
+        if gradient is None or index not in self._remembered:
+            return False
+        reference, version = self._remembered[index]
+        return reference() is gradient and version == gradient._version
+
+
+def _gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def _report(reducer: _native.Reducer, index: int) -> Callable[[Tensor], None]:
+    on_ready = reducer.on_ready
+
+    def hook(_: Tensor) -> None:
+        if not passes.is_watched:
+            passes.watch()
+        on_ready(index)
+
+    return hook
+
+
+def _guard(reducer: _native.Reducer, index: int) -> Callable[[Tensor], None]:
+    def hook(_: Tensor) -> None:
+        if not reducer.needs_preparation(index):
+            return
+
+        def prepare(_: object) -> None:
+            handle.remove()
+            reducer.before_accumulation(index)
+
+        # A tensor's hook fires under autograd.grad too; its node's fires only if the gradient is accumulated.
+        handle = torch._C._current_autograd_node().register_prehook(prepare)
+
+    return hook

@@ -1,0 +1,153 @@
+"""Hands tensors to the runtime, and keeps the handles of asynchronous calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from hvdcpp import _native
+from hvdcpp._process_sets import ProcessSet
+from hvdcpp._runtime import id_of, on_shutdown, session
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+
+# The form of a call, as flags: whether it waits, writes into its inputs, and yields one tensor, not a list.
+ASYNC, WAIT, IN_PLACE, SINGLE = 0, 1, 2, 4
+
+# Turns what the runtime hands back into the caller's result.
+Finish = Callable[[list[Any]], Any]
+
+_FLOAT8 = frozenset(
+    dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
+    if dtype.itemsize == 1
+)  # fmt: skip
+
+_handles: dict[int, tuple[_native.Pending, Finish]] = {}
+_handle_numbers = itertools.count(1)
+on_shutdown(_handles.clear)
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is a conjugate or negative view: DLPack would drop that bit in silence."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"expected a tensor, not {type(tensor).__name__}. Use torch.as_tensor().")
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
+
+
+def _export(tensor: Tensor, kind: int) -> Any:
+    if tensor.dtype in _FLOAT8 and kind not in (_native.ALLREDUCE, _native.REDUCESCATTER):
+        tensor = tensor.detach().view(torch.uint8)
+    try:
+        return to_dlpack(tensor)
+    except (RuntimeError, BufferError, ValueError) as error:
+        if tensor.layout != torch.strided:
+            raise ValueError(
+                f"this collective takes dense tensors, not {tensor.layout}. Use sparse_allreduce_async(), or "
+                "call to_dense() first."
+            ) from None
+        raise ValueError(
+            f"cannot send a {tensor.dtype} tensor on {tensor.device}. Cast it or move it to the CPU."
+        ) from error
+
+
+def submit(
+    form: int,
+    finish: Finish,
+    kind: int,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor] | None,
+    name: str | None,
+    process_set: ProcessSet,
+    op: int = Sum,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    root: int = 0,
+    splits: Sequence[int] | None = None,
+    tolerates_join: bool = False,
+) -> Any:
+    """Starts a collective on resolved tensors. Returns its result if the form says to wait, and else a handle."""
+    if not (name is None or isinstance(name, str)):
+        raise ValueError(f"name must be a string or None, not {name!r}.")
+    outcome = session().submit(
+        bool(form & WAIT),
+        kind,
+        [_export(tensor, kind) for tensor in inputs],
+        None if outputs is None else [_export(tensor, kind) for tensor in outputs],
+        name or "",
+        id_of(process_set),
+        op,
+        prescale,
+        postscale,
+        root,
+        splits,
+        tolerates_join,
+    )
+    if form & WAIT:
+        return finish(outcome)
+    handle = next(_handle_numbers)
+    _handles[handle] = (outcome, finish)
+    return handle
+
+
+def submit_overwriting(
+    form: int,
+    kind: int,
+    tensors: Iterable[Tensor],
+    name: str | None,
+    process_set: ProcessSet,
+    op: int = Sum,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    root: int = 0,
+) -> Any:
+    """Starts a collective whose results have its inputs' shapes."""
+    originals = list(tensors)
+    inputs = [resolved(tensor) for tensor in originals]
+    outputs = None if form & IN_PLACE else [torch.empty_like(tensor) for tensor in inputs]
+
+    def finish(_: list[Any]) -> Tensor | list[Tensor]:
+        if outputs is not None:
+            return outputs[0] if form & SINGLE else outputs
+        for original, written in zip(originals, inputs):
+            if written is not original:
+                original.detach().copy_(written)
+            elif not original.is_inference():
+                increment_version(original)  # Autograd does not see a write through a pointer.
+        return originals[0] if form & SINGLE else originals
+
+    return submit(form, finish, kind, inputs, outputs, name, process_set, op, prescale, postscale, root)
+
+
+def adopt(capsule: Any, dtype: torch.dtype) -> Tensor:
+    """A tensor that the runtime made."""
+    tensor = from_dlpack(capsule)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once. Never blocks."""
+    entry = _handles.get(handle)
+    return entry is None or entry[0].poll()
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for an asynchronous call and return its result; None if the handle is unknown or spent."""
+    entry = _handles.get(handle)
+    if entry is None:
+        return None
+    pending, finish = entry
+    try:
+        results = pending.wait()
+    except (_native.HorovodInternalError, ValueError):
+        # An interrupt leaves the handle, so that the caller can wait again.
+        _handles.pop(handle, None)
+        raise
+    return None if _handles.pop(handle, None) is None else finish(results)

@@ -1,0 +1,57 @@
+#include <pybind11/stl.h>
+
+#include "bindings/python/native/capsules.h"
+#include "bindings/python/native/session.h"
+#include "core/transport/probe.h"
+#include "ops/cpu/checksum.h"
+
+namespace hvd::python {
+namespace {
+
+void bind_errors(py::module_& module) {
+  // Never released: a translation may be needed until the interpreter ends.
+  static PyObject* internal_error = PyErr_NewExceptionWithDoc(
+      "hvdcpp._native.HorovodInternalError", "A collective failed: ranks disagreed, or one of them is gone.",
+      PyExc_RuntimeError, nullptr);
+  module.attr("HorovodInternalError") = py::handle(internal_error);
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const core::Error& error) {
+      const bool is_misuse = error.code() == core::ErrorCode::kInvalidArgument;
+      py::set_error(is_misuse ? PyExc_ValueError : internal_error, error.what());
+    }
+  });
+}
+
+uint64_t checksum(const py::list& capsules) {
+  uint64_t sum = 0;
+  for (const ops::Tensor& tensor : view_capsules(capsules)) sum = ops::cpu::checksum(tensor, sum);
+  return sum;
+}
+
+py::list probe_backends() {
+  py::list rows;
+  for (const core::Finding& finding : core::probe_backends()) {
+    rows.append(py::make_tuple(finding.name, finding.available, finding.detail));
+  }
+  return rows;
+}
+
+}  // namespace
+}  // namespace hvd::python
+
+PYBIND11_MODULE(_native, module) {
+  using hvd::core::Kind;
+  hvd::python::bind_errors(module);
+  hvd::python::bind_session(module);
+  hvd::python::bind_reducer(module);
+  module.def("checksum", &hvd::python::checksum);
+  module.def("probe_backends", &hvd::python::probe_backends);
+  module.attr("ALLREDUCE") = static_cast<int>(Kind::kAllreduce);
+  module.attr("ALLGATHER") = static_cast<int>(Kind::kAllgather);
+  module.attr("BROADCAST") = static_cast<int>(Kind::kBroadcast);
+  module.attr("ALLTOALL") = static_cast<int>(Kind::kAlltoall);
+  module.attr("REDUCESCATTER") = static_cast<int>(Kind::kReducescatter);
+}

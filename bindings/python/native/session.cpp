@@ -1,0 +1,166 @@
+#include "bindings/python/native/session.h"
+
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "bindings/python/native/capsules.h"
+
+namespace hvd::python {
+
+const core::Check& check_signals() {
+  static const core::Check kCheck = [] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+  return kCheck;
+}
+
+Session::Session() {
+  const auto launch = core::Launch::from_environment();
+  const auto options = core::Options::from_environment();
+  const py::gil_scoped_release no_gil;
+  runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
+}
+
+Session::~Session() = default;
+
+void Session::wait(core::Operation& operation) {
+  const py::gil_scoped_release no_gil;
+  runtime_->wait(operation, check_signals());
+}
+
+void Session::keep_alive(core::Handle operation, py::object tensors) {
+  // Releasing a tensor can run any Python code, so the list is not changed while that happens.
+  auto earlier = std::exchange(orphans_, {});
+  for (auto& orphan : earlier) {
+    if (!orphan.first->is_done()) orphans_.push_back(std::move(orphan));
+  }
+  orphans_.emplace_back(std::move(operation), std::move(tensors));
+}
+
+void Session::shutdown() {
+  {
+    const py::gil_scoped_release no_gil;
+    runtime_->shutdown();
+  }
+  std::exchange(orphans_, {});
+}
+
+namespace {
+
+/// A submitted collective, and the capsules that keep its tensors alive.
+class Pending {
+ public:
+  Pending(std::shared_ptr<Session> session, core::Collective collective, py::list inputs, py::object outputs,
+          core::Start start)
+      : session_(std::move(session)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {
+    collective.inputs = view_capsules(inputs_);
+    if (!outputs_.is_none()) collective.outputs = view_capsules(outputs_);
+    operation_ = session_->runtime().submit(std::move(collective), start);
+  }
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+
+  ~Pending() {  // NOLINT(bugprone-exception-escape): out of memory here, nothing could be kept safe.
+    if (!operation_->is_done()) session_->keep_alive(operation_, py::make_tuple(inputs_, outputs_));
+  }
+
+  bool poll() { return session_->runtime().poll(*operation_); }
+
+  /// The capsules of the tensors that the runtime made. An alltoall's received splits follow as a list.
+  py::list wait() {
+    session_->wait(*operation_);
+    py::list results;
+    for (ops::OwnedTensor& result : std::exchange(operation_->results, {})) {
+      results.append(to_capsule(std::move(result)));
+    }
+    if (!operation_->received_splits.empty()) results.append(operation_->received_splits);
+    return results;
+  }
+
+ private:
+  std::shared_ptr<Session> session_;
+  py::list inputs_;
+  py::object outputs_;
+  core::Handle operation_;
+};
+
+/// Starts a collective. With `wait` it returns what Pending::wait does, and else the Pending.
+py::object submit(std::shared_ptr<Session> session, bool wait, int kind, py::list inputs, py::object outputs,
+                  std::string name, int set, int op, double prescale, double postscale, int root,
+                  std::optional<std::vector<int64_t>> splits, bool tolerates_join) {
+  if (op < 0 || op > static_cast<int>(core::ReduceOp::kProduct)) {
+    fail(core::ErrorCode::kInvalidArgument, "op is ", op, ". Use Average, Sum, Min, Max or Product.");
+  }
+  core::Collective collective{.kind = static_cast<core::Kind>(kind),
+                              .name = std::move(name),
+                              .set = set,
+                              .op = static_cast<core::ReduceOp>(op),
+                              .prescale = prescale,
+                              .postscale = postscale,
+                              .root = root,
+                              .splits = std::move(splits),
+                              .tolerates_join = tolerates_join};
+  if (wait) {
+    return Pending(std::move(session), std::move(collective), std::move(inputs), std::move(outputs),
+                   core::Start::kOnWait)
+        .wait();
+  }
+  return py::cast(std::make_unique<Pending>(std::move(session), std::move(collective), std::move(inputs),
+                                            std::move(outputs), core::Start::kNow));
+}
+
+void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
+  const auto field = [&](const char* name, int core::Placement::*member) {
+    session.def_property_readonly(name,
+                                  [member](Session& self) { return self.runtime().placement().*member; });
+  };
+  field("rank", &core::Placement::rank);
+  field("size", &core::Placement::size);
+  field("local_rank", &core::Placement::local_rank);
+  field("local_size", &core::Placement::local_size);
+  field("cross_rank", &core::Placement::cross_rank);
+  field("cross_size", &core::Placement::cross_size);
+}
+
+}  // namespace
+
+std::vector<core::Term> to_terms(const Terms& pairs) {
+  std::vector<core::Term> terms;
+  terms.reserve(pairs.size());
+  for (const auto& [subject, value] : pairs) terms.push_back({subject, value});
+  return terms;
+}
+
+void bind_session(py::module_& module) {
+  py::class_<Pending>(module, "Pending").def("poll", &Pending::poll).def("wait", &Pending::wait);
+
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
+  bind_placement(session);
+  session.def(py::init<>())
+      .def("shutdown", &Session::shutdown)
+      .def("submit", &submit)
+      .def(
+          "barrier", [](Session& self, int set) { self.runtime().barrier(set, check_signals()); }, no_gil)
+      .def(
+          "join", [](Session& self) { return self.runtime().join(check_signals()); }, no_gil)
+      .def(
+          "agree",
+          [](Session& self, std::string topic, const Terms& terms, int set) {
+            self.runtime().agree(std::move(topic), to_terms(terms), set, check_signals());
+          },
+          no_gil)
+      .def(
+          "add_process_set",
+          [](Session& self, const std::vector<int>& ranks) {
+            return self.runtime().add_process_set(core::RankSet(ranks), check_signals());
+          },
+          no_gil)
+      .def(
+          "remove_process_set",
+          [](Session& self, int set) { self.runtime().remove_process_set(set, check_signals()); }, no_gil);
+}
+
+}  // namespace hvd::python

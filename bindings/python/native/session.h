@@ -1,0 +1,45 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+#include <vector>
+
+#include "core/runtime.h"
+
+namespace hvd::python {
+
+namespace py = pybind11;
+
+/// Runs Python's signal handlers, so that Ctrl-C ends a wait. Call it without the GIL.
+const core::Check& check_signals();
+
+/// A runtime, and the tensors that it still uses although Python has dropped their operations.
+/// Python objects are only ever released here, on a thread that holds the GIL.
+class Session {
+ public:
+  Session();
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  core::Runtime& runtime() { return *runtime_; }
+
+  /// Waits without the GIL.
+  void wait(core::Operation& operation);
+  /// Holds `tensors` until the operation is done.
+  void keep_alive(core::Handle operation, py::object tensors);
+  void shutdown();
+
+ private:
+  std::vector<std::pair<core::Handle, py::object>> orphans_;
+  std::unique_ptr<core::Runtime> runtime_;
+};
+
+using Terms = std::vector<std::pair<std::string, std::string>>;
+std::vector<core::Term> to_terms(const Terms& pairs);
+
+void bind_session(py::module_& module);
+void bind_reducer(py::module_& module);
+
+}  // namespace hvd::python

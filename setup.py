@@ -1,0 +1,48 @@
+"""Builds the native module with CMake. The package's metadata is in pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+def tbb_prefixes() -> list[str]:
+    """Where the tbb-devel wheel put its headers: the root of pip's build environment."""
+    try:
+        files = metadata.files("tbb-devel") or []
+    except metadata.PackageNotFoundError:
+        return []
+    headers = (file for file in files if file.match("include/oneapi/tbb.h"))
+    return [str(Path(header.locate()).resolve().parents[2]) for header in headers]
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        package_parent = Path(self.get_ext_fullpath(ext.name)).resolve().parent.parent
+        build = Path(self.build_temp).resolve()
+        # A cache left by an earlier install names tools in a build environment that is gone.
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+        settings = [
+            "-DHVDCPP_PYTHON=ON",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-DCMAKE_PREFIX_PATH={';'.join(tbb_prefixes())}",
+        ]
+        for arguments in (
+            ["-S", str(Path(__file__).resolve().parent), "-B", str(build), "-G", "Ninja", *settings],
+            ["--build", str(build), "--parallel", jobs],
+            ["--install", str(build), "--prefix", str(package_parent), "--component", "python", "--strip"],
+        ):
+            subprocess.run(["cmake", *arguments], check=True)
+
+
+if sys.platform != "linux":
+    sys.exit("hvdcpp runs on Linux only. On Windows use WSL; on macOS, a Linux container.")
+
+setup(ext_modules=[Extension("hvdcpp._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
