@@ -15,6 +15,7 @@ import types
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import cloudpickle
 
@@ -47,7 +48,7 @@ def end(process: subprocess.Popen) -> None:
 
 class _Pickler(cloudpickle.Pickler):
     # cloudpickle drops the file name of code, without which a traceback shows no source lines.
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[ChainMap] = ChainMap(
         {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
         cloudpickle.Pickler.dispatch_table,
     )

@@ -55,12 +55,14 @@ def serve(connection: Connection) -> None:
             result = run_call(connection, call)
         # Plain pickle, because `send` would pass a tensor as shared memory.
         connection.send(("finished", pickle.dumps(result)))
+        # What survives is mostly torch, which later collections need not walk again.
+        gc.collect()
+        gc.freeze()
 
 
 def main() -> None:
     faulthandler.enable()
     torch.set_num_threads(1)
-    # Tests that call gc.collect() need not walk all of torch.
     gc.freeze()
     # The first init() also waits for the slowest rank's imports.
     with watchdog(60):
