@@ -105,7 +105,7 @@ void ReducerGroup::serve(Errand errand, std::span<GradientReducer* const> reduce
   std::vector<std::shared_ptr<GradientReducer>> served;
   Roll roll;
   do {
-    roll = call_roll(errand, reducers, due);
+    roll = call_roll(errand, reducers, due, !served.empty());
     if (roll.next == 0) continue;
     served.push_back(find(roll.next));
     served.back()->stop_watching();
@@ -121,7 +121,7 @@ void ReducerGroup::serve(Errand errand, std::span<GradientReducer* const> reduce
 }
 
 ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientReducer* const> reducers,
-                                           std::span<const int64_t> due) {
+                                           std::span<const int64_t> due, bool has_served) {
   // Only the highest vote survives, so a lowest value travels negated.
   enum : size_t {
     kHighestDue,
@@ -147,12 +147,13 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
   poll_.take_highest("hvdcpp.roll_call", std::span<int64_t>(votes));
 
   if (votes[kEdited] != 0) {
-    fail(ErrorCode::kMismatch, poll_.who(edited).to_string(),
-         " changed the gradients after backward(), by clipping, unscaling or a skipped step, while a rank "
-         "that "
-         "ran fewer backward passes was already waiting and could not follow. Run the same passes on every "
-         "rank, "
-         "or call optimizer.synchronize() on every rank before gradients are changed.");
+    const RankSet editors = poll_.who(edited);
+    const RankSet waiting = poll_.who(has_served);
+    fail(ErrorCode::kMismatch, editors.to_string(),
+         " changed the gradients after backward(), by clipping, unscaling or a skipped step, but ",
+         waiting.to_string(),
+         " ran fewer backward passes and could not follow. Run the same passes on every "
+         "rank, or call optimizer.synchronize() on every rank before gradients are changed.");
   }
   if (votes[kHighestStep] != 0 && votes[kHighestStep] != -votes[kLowestStep]) {
     fail(ErrorCode::kMismatch, poll_.who(stepping == votes[kHighestStep]).to_string(),

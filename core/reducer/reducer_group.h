@@ -40,7 +40,8 @@ class ReducerGroup {
   std::vector<std::shared_ptr<GradientReducer>> live();
   void attend(Errand errand, std::span<GradientReducer* const> reducers);
   void serve(Errand errand, std::span<GradientReducer* const> reducers);
-  Roll call_roll(Errand errand, std::span<GradientReducer* const> reducers, std::span<const int64_t> due);
+  Roll call_roll(Errand errand, std::span<GradientReducer* const> reducers, std::span<const int64_t> due,
+                 bool has_served);
   std::shared_ptr<GradientReducer> find(int64_t id);
 
   Poll poll_;

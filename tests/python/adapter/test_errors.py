@@ -33,6 +33,12 @@ def on_rank_0(value, elsewhere):
     return value if hvd.rank() == 0 else elsewhere
 
 
+def shown(kind, rows, *rest):
+    """A shape as an error shows it: with a star where ranks may differ."""
+    sizes = ["*" if kind in ("allgather", "alltoall") else rows, *rest]
+    return re.escape(f"[{', '.join(map(str, sizes))}]")
+
+
 def check_disagreement(call, fragment, rank_0_said, others_said):
     """All ranks get the same text, which tells who said what, and can go on."""
     with pytest.raises(hvd.HorovodInternalError, match=fragment) as raised:
@@ -55,7 +61,7 @@ def test_internal_errors_are_runtime_errors():
 def test_shapes_differ_though_their_element_counts_match(kind):
     tensor = torch.ones(on_rank_0([2, 3], [3, 2]))
     fragment = f"Mismatched {kind.upper()} tensor shapes"
-    check_disagreement(lambda: COLLECTIVES[kind](tensor), fragment, r"\[2, 3\]", r"\[3, 2\]")
+    check_disagreement(lambda: COLLECTIVES[kind](tensor), fragment, shown(kind, 2, 3), shown(kind, 3, 2))
 
 
 @with_every_kind
@@ -63,7 +69,7 @@ def test_shapes_differ_though_their_element_counts_match(kind):
 def test_numbers_of_dimensions_differ(kind):
     tensor = torch.ones(on_rank_0([6], [6, 1]))
     fragment = f"Mismatched {kind.upper()} tensor shapes"
-    check_disagreement(lambda: COLLECTIVES[kind](tensor), fragment, r"\[6\]", r"\[6, 1\]")
+    check_disagreement(lambda: COLLECTIVES[kind](tensor), fragment, shown(kind, 6), shown(kind, 6, 1))
 
 
 @pytest.mark.parametrize("kind", ["allreduce", "broadcast", "reducescatter"])

@@ -6,10 +6,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hvdcpp.torch as hvd
+from support.job import on_ranks
+from support.tensors import assert_runtime_works
 from support.training import (
     FEATURES,
     batch,
     batch_loss,
+    compare_with_one_process,
     gradients,
     matches_one_process,
     momentum_sgd,
@@ -290,8 +293,7 @@ def test_all_ranks_drop_the_batches_whose_backward_raised(run, op, set_to_none):
     return model.state_dict()
 
 
-@matches_one_process
-def test_one_rank_retries_a_backward_that_raised(run):
+def one_rank_retries_a_backward_that_raised(run):
     model = nn.Sequential(network(), network())
     optimizer = run.sgd(model)
     for step in range(4):
@@ -302,3 +304,16 @@ def test_one_rank_retries_a_backward_that_raised(run):
         run.backward(model, step)
         optimizer.step()
     return model.state_dict()
+
+
+@on_ranks
+def test_one_rank_can_retry_a_backward_that_raised_before_any_bucket_left():
+    compare_with_one_process(one_rank_retries_a_backward_that_raised)
+
+
+@pytest.mark.parametrize("environment", [{"HOROVOD_FUSION_THRESHOLD": "64"}], ids=["tiny-buckets"])
+@on_ranks
+def test_a_retry_on_one_rank_after_a_bucket_left_is_an_error_on_all():
+    with pytest.raises(hvd.HorovodInternalError, match=r"backward\(\) raised on rank 1 but not"):
+        compare_with_one_process(one_rank_retries_a_backward_that_raised)
+    assert_runtime_works()

@@ -43,7 +43,9 @@ def resolved(tensor: Tensor) -> Tensor:
 
 
 def _export(tensor: Tensor, kind: int) -> Any:
-    if tensor.dtype in _FLOAT8 and kind not in (_native.ALLREDUCE, _native.REDUCESCATTER):
+    if tensor.dtype in _FLOAT8:
+        if kind in (_native.ALLREDUCE, _native.REDUCESCATTER):
+            raise ValueError(f"{tensor.dtype} cannot be reduced. Cast it to a wider dtype.")
         tensor = tensor.detach().view(torch.uint8)
     try:
         return to_dlpack(tensor)
