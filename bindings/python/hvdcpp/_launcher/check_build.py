@@ -1,0 +1,49 @@
+"""`hvdrun --check-build`: what this installation can use, and how to get the rest."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+from collections.abc import Sequence
+
+from .. import __version__
+from .cluster.mpirun import find_mpirun
+from .errors import LaunchError
+
+Row = tuple[str, bool, str]  # name, available, what was found or else why not
+
+
+def build_report() -> str:
+    return f"hvdcpp {__version__}\n\n" + format_rows([_pytorch(), *_backends(), _mpi_launcher()])
+
+
+def format_rows(rows: Sequence[Row]) -> str:
+    width = max(len(name) for name, _, _ in rows)
+    lines = []
+    for name, is_available, detail in rows:
+        start = f"[{'X' if is_available else ' '}] {name:<{width}}  "
+        lines.append(start + detail.replace("\n", "\n" + " " * len(start)))
+    return "\n".join(lines)
+
+
+def _pytorch() -> Row:
+    try:
+        return "PyTorch", True, importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "PyTorch", False, "not installed; run `pip install torch`"
+
+
+def _backends() -> list[Row]:
+    try:
+        native = importlib.import_module("hvdcpp._native")
+    except ImportError as error:
+        return [("runtime", False, f"cannot be loaded ({error}); reinstall hvdcpp")]
+    return list(native.probe_backends())
+
+
+def _mpi_launcher() -> Row:
+    try:
+        mpirun = find_mpirun()
+    except LaunchError as error:
+        return "MPI launcher", False, str(error)
+    return "MPI launcher", True, f"{mpirun.description} ({mpirun.path})"

@@ -1,0 +1,36 @@
+"""How many cores this process may use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    return max(1, int(min([cores, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])))
+
+
+def cgroup_quotas(membership: Path, mount: Path) -> Iterator[float]:
+    """The CPU quota, in cores, of each enclosing cgroup that has one."""
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for ancestor in (relative, *relative.parents):
+            if controllers:
+                directory = mount / "cpu" / ancestor
+                limit = [_read(directory / "cpu.cfs_quota_us"), _read(directory / "cpu.cfs_period_us")]
+            else:
+                limit = _read(mount / ancestor / "cpu.max").split()
+            if len(limit) == 2 and all(number.isdigit() for number in limit):
+                yield int(limit[0]) / int(limit[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""

@@ -1,0 +1,56 @@
+"""Starts the agents of a job that runs on this host alone."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import subprocess
+import time
+
+from .entry import helper_command
+from .errors import LaunchError
+from .job import Job
+from .protocol import Channel, Link
+from .verdict import History, Verdict
+
+_EXIT_SECONDS = 0.3
+
+
+class LocalStarter:
+    relays_stdin = False
+
+    def __init__(self) -> None:
+        self._agents: list[subprocess.Popen[bytes]] = []
+
+    def start(self, job: Job) -> None:
+        for slot in job.unstarted_slots():
+            try:
+                link = self._start_agent()
+            except OSError as error:
+                raise LaunchError(
+                    f"cannot start rank {slot.rank}: {error.strerror}; see `ulimit -a`"
+                ) from None
+            job.attach(slot.rank, link)
+
+    def finish(self) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for agent in self._agents:
+                agent.wait(deadline - time.monotonic())
+
+    def explain(self, history: History) -> Verdict | None:
+        return None
+
+    def _start_agent(self) -> Link:
+        control, agent_control = socket.socketpair()
+        streams, agent_streams = socket.socketpair()
+        with agent_control, agent_streams:
+            agent_control.set_inheritable(True)
+            agent_streams.set_inheritable(True)
+            agent = subprocess.Popen(
+                helper_command("agent", str(agent_control.fileno()), str(agent_streams.fileno())),
+                close_fds=False,  # The command may name one of hvdrun's, as in `<(...)`.
+                start_new_session=True,  # Signals from the terminal go to hvdrun alone.
+            )
+        self._agents.append(agent)
+        return Link(Channel(control), Channel(streams))

@@ -1,0 +1,109 @@
+"""What hvdrun and an agent say to each other.
+
+They share two connections. Messages have one to themselves, so that a pager that holds up the
+output delays neither the news of a failure nor a signal.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import struct
+from typing import Literal, NamedTuple, Union
+
+STDOUT, STDERR = 1, 2
+CHUNK_BYTES = 1 << 16
+
+
+class Start(NamedTuple):
+    """To the agent, first of all: the rank to run."""
+
+    command: list[str]
+    directory: str
+    variables: dict[str, str]
+    stdin: Literal["inherit", "relay", "empty"]
+
+
+class Signal(NamedTuple):
+    """To the agent: pass this signal on."""
+
+    number: int
+
+
+class StartFailed(NamedTuple):
+    reason: str
+    exit_code: int
+
+
+class PeerLost(NamedTuple):
+    """A request of the agent's rank failed because `peer` died or left."""
+
+    peer: int
+
+
+class Exited(NamedTuple):
+    """`returncode` is negative for a signal. `ended_by` is "others" if the agent was signalled too."""
+
+    returncode: int
+    ended_by: Literal["itself", "hvdrun", "others"] = "itself"
+
+
+Message = Union[Start, Signal, StartFailed, PeerLost, Exited]
+
+_MESSAGE_TYPES: tuple[type[Message], ...] = (Start, Signal, StartFailed, PeerLost, Exited)
+_HEADER = struct.Struct("!BI")  # kind, length
+
+
+class Channel:
+    """Frames on a stream socket, for one sending and one receiving thread.
+
+    Sending to a peer that is gone does nothing; the receiver is the one to notice.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+
+    def send_frame(self, kind: int, payload: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.sendall(_HEADER.pack(kind, len(payload)) + payload)
+
+    def receive_frame(self) -> tuple[int, bytes] | None:
+        """None once the connection has ended."""
+        try:
+            kind, length = _HEADER.unpack(receive_exactly(self.socket, _HEADER.size))
+            return kind, receive_exactly(self.socket, length)
+        except OSError:
+            return None
+
+    def send(self, message: Message) -> None:
+        self.send_frame(_MESSAGE_TYPES.index(type(message)), json.dumps(message).encode())
+
+    def receive(self) -> Message | None:
+        frame = self.receive_frame()
+        return None if frame is None else _MESSAGE_TYPES[frame[0]](*json.loads(frame[1]))
+
+    def finish_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+
+class Link(NamedTuple):
+    """`control` carries messages, and its end tells the agent to leave.
+
+    `streams` carries the rank's output one way, in frames of kind STDOUT or STDERR, and its input
+    the other way.
+    """
+
+    control: Channel
+    streams: Channel
+
+
+def receive_exactly(connection: socket.socket, size: int) -> bytes:
+    received = bytearray()
+    while len(received) < size:
+        part = connection.recv(size - len(received))
+        if not part:
+            raise ConnectionError("the connection was closed")
+        received += part
+    return bytes(received)
