@@ -31,6 +31,7 @@ class Coordinator::Driver {
       : self_(coordinator), lock_(lock) {
     self_.driver_ = std::this_thread::get_id();
     self_.interrupt_ = interrupt;
+    self_.deferral_.reset();
     lock_.unlock();
     self_.waiter_.doorbell().attend();
   }
@@ -72,14 +73,26 @@ void Coordinator::enqueue(const Handle& operation) {
   queued_ = true;
 }
 
+bool Coordinator::schedule(const Operation& operation, Start start) {
+  const bool defers =
+      start == Start::kOnSpareCore && transport_->takes_compute_time() &&
+      (deferral_ || ledger_.open_count() == 1) &&
+      std::ranges::all_of(operation.inputs, [](const Tensor& t) { return t.device == Device::kCpu; });
+  if (defers && deferral_) return false;
+  deferral_ = defers ? std::optional(IdleMeter()) : std::nullopt;
+  return start != Start::kOnWait;
+}
+
 Handle Coordinator::submit(Collective collective, Start start) {
+  bool wakes = false;
   Handle operation = with_ledger([&](const Ledger& ledger) {
     const RankSet& members = ledger.members_for_submission(collective.set);
     Handle prepared = prepare(std::move(collective), members);
     enqueue(prepared);
+    wakes = schedule(*prepared, start);
     return prepared;
   });
-  if (start == Start::kOnWait) return operation;
+  if (!wakes) return operation;
   if (placement_.size == 1) {
     wait(*operation, {});
   } else {
@@ -142,6 +155,10 @@ void Coordinator::run_in_background() {
     std::unique_lock lock(mutex_);
     sleep = kCheckInterval;
     if (driver_ != std::thread::id()) continue;
+    if (deferral_ && !deferral_->has_idled()) {
+      sleep = IdleMeter::kWindow;
+      continue;
+    }
     {
       const Driver seat(*this, lock, nullptr);
       try {

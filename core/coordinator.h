@@ -8,6 +8,7 @@
 
 #include "core/collective.h"
 #include "core/executor.h"
+#include "core/idle_meter.h"
 #include "core/ledger.h"
 #include "core/negotiation/fusion.h"
 #include "core/transport/transport.h"
@@ -18,6 +19,8 @@ namespace hvd::core {
 enum class Start : uint8_t {
   kNow,     ///< The background thread is woken for it.
   kOnWait,  ///< The caller is about to wait and will do the work itself, which saves two thread switches.
+  /// As kNow if that takes no core from the caller's computing; else once the process waits or falls idle.
+  kOnSpareCore,
 };
 
 /// Announces this rank's operations, follows the job's order and runs each entry. Thread-safe.
@@ -52,6 +55,8 @@ class Coordinator {
   class Driver;
 
   void enqueue(const Handle& operation);
+  /// Returns whether the background thread needs waking.
+  bool schedule(const Operation& operation, Start start);
   void run_in_background();
   /// Drives until the operation is done or a check is due.
   void drive_for(const Operation& operation);
@@ -75,6 +80,7 @@ class Coordinator {
   std::condition_variable changed_;  // An operation is done, or the driver's seat is free.
   Ledger ledger_;
   std::thread::id driver_;
+  std::optional<IdleMeter> deferral_;  // Set while all open operations wait for a spare core.
   std::atomic<bool> queued_ = false;
   std::atomic<bool> closed_ = false;
   std::atomic<Clock::time_point> give_up_at_ = Clock::time_point::max();

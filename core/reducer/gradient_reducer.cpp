@@ -129,7 +129,7 @@ void GradientReducer::on_ready(size_t parameter) {
   if (state.arrivals > 1 || !state.early || --bucket.missing > 0 || !pass_reduces_ || abandoned_) return;
   const std::vector<int> forms = gradients_->forms(bucket.early);
   if (std::ranges::all_of(forms, [](int form) { return form == Gradients::kDense; })) {
-    bucket.flight = send(bucket.early, cat("bucket.", state.bucket), Start::kNow);
+    bucket.flight = send(bucket.early, cat("bucket.", state.bucket), Start::kOnSpareCore);
   }
 }
 

@@ -47,6 +47,8 @@ class HostTransport final : public Transport {
     return log_.has_unsent() ? std::chrono::microseconds(200) : Duration::max();
   }
 
+  bool takes_compute_time() const override { return !host_.has_spare_cores(); }
+
   std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
     return std::make_unique<ops::shm::ShmBackend>(host_, members, set);
   }

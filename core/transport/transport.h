@@ -38,6 +38,9 @@ class Transport {
   /// How long this rank may sleep, if nobody rings, before `receive` needs calling again.
   virtual Duration sleep_limit() const = 0;
 
+  /// Whether a transfer of CPU tensors is all processor work, on cores that the ranks' computing would fill.
+  virtual bool takes_compute_time() const { return false; }
+
   /// For a set of two or more ranks, this one among them. Does not communicate.
   virtual std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) = 0;
 
