@@ -138,7 +138,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Unregister a set; every rank calls this. False for the global set and for one that is not registered."""
+    """Unregister a set; every rank calls this. False for the global set and for an unregistered one."""
     if not process_set.process_set_id:
         return False
     _placement().remove_process_set(process_set.process_set_id)

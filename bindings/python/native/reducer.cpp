@@ -56,6 +56,32 @@ class PythonGradients final : public core::Gradients {
   py::object self_;
 };
 
+/// The autograd hook that reports one gradient. It runs for every parameter in every pass, so it is a bare C
+/// function: a Python frame and pybind11's dispatch would double what a hook costs.
+struct ReadyHook {
+  std::shared_ptr<GradientReducer> reducer;
+  size_t parameter;
+  py::object passes;
+
+  static PyObject* call(PyObject* capsule, PyObject* /*parameter*/) try {
+    static PyObject* const kIsWatched = PyUnicode_InternFromString("is_watched");
+    const auto& self = *static_cast<ReadyHook*>(PyCapsule_GetPointer(capsule, nullptr));
+    if (self.passes.attr(kIsWatched).ptr() != Py_True) self.passes.attr("watch")();
+    self.reducer->on_ready(self.parameter);
+    Py_RETURN_NONE;
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+
+  static py::object make(std::shared_ptr<GradientReducer> reducer, size_t parameter, py::object passes) {
+    static PyMethodDef definition{"report_gradient", call, METH_O, nullptr};
+    const py::capsule state(new ReadyHook{std::move(reducer), parameter, std::move(passes)},
+                            [](void* hook) { delete static_cast<ReadyHook*>(hook); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, state.ptr()));
+  }
+};
+
 std::unique_ptr<ReducerGroup> make_group(const std::shared_ptr<Session>& session, int set) {
   // Every copy of the poll shares the session, and so keeps the runtime that it refers to.
   const auto wait = [session](core::Operation& operation) { session->wait(operation); };
@@ -86,7 +112,7 @@ void bind_reducer(py::module_& module) {
       .def("on_zero_grad", &GradientReducer::on_zero_grad)
       .def("needs_preparation", &GradientReducer::needs_preparation)
       .def("before_accumulation", &GradientReducer::before_accumulation)
-      .def("on_ready", &GradientReducer::on_ready);
+      .def("ready_hook", &ReadyHook::make);
 
   using Reducers = const std::vector<GradientReducer*>&;
   py::class_<ReducerGroup>(module, "ReducerGroup")

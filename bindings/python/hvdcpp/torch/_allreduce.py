@@ -1,7 +1,7 @@
 """All-reduce in its blocking, asynchronous, in-place and grouped forms.
 
-Ranks match calls by `name`; unnamed calls match by their order within the process set. Leave the tensors of an
-asynchronous call alone until `synchronize` returns.
+Ranks match calls by `name`; unnamed calls match by their order within the process set. Leave the tensors of
+an asynchronous call alone until `synchronize` returns.
 """
 
 from __future__ import annotations

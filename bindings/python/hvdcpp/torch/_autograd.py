@@ -27,5 +27,5 @@ class _Collective(torch.autograd.Function):
 def differentiable(forward: Step, backward: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
     """`forward(tensors)`, with `backward` as its gradient if any of them needs one."""
     if torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors):
-        return list(_Collective.apply(forward, backward, *tensors))  # type: ignore[no-untyped-call]
+        return list(_Collective.apply(forward, backward, *tensors))
     return list(forward(tensors))

@@ -1,4 +1,4 @@
-"""Shows an optimizer's gradients to the reducer in core/, whose `Gradients` interface documents the methods."""
+"""Shows an optimizer's gradients to the reducer. core/reducer/gradients.h documents the methods."""
 
 from __future__ import annotations
 
@@ -90,12 +90,13 @@ class Gradients:
             if not self._owned[index]:
                 self._unhook(index)
             elif index not in self._hooks and parameter.is_leaf:
+                hook = reducer.ready_hook(index, passes)
                 with _hookable(parameter):
-                    self._hooks[index] = parameter.register_post_accumulate_grad_hook(_report(reducer, index))  # type: ignore[no-untyped-call]
+                    self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
         self.guard(list(self._wants_guard))
 
     def close(self) -> None:
-        """Removes the hooks, and with them cycles that run through C++, where the collector cannot see them."""
+        """Removes the hooks, and with them cycles through C++ that the collector cannot see."""
         for index in list(self._hooks):
             self._unhook(index)
         self._reducer = None
@@ -153,7 +154,7 @@ class Gradients:
         for index in indices:
             if self._reducer is not None and index in self._hooks and index not in self._guards:
                 with _hookable(self.parameters[index]) as parameter:
-                    self._guards[index] = parameter.register_hook(_guard(self._reducer, index))  # type: ignore[no-untyped-call]
+                    self._guards[index] = parameter.register_hook(_guard(self._reducer, index))
 
     def set_aside(self, index: int) -> None:
         parameter = self.parameters[index]
@@ -191,17 +192,6 @@ class Gradients:
 
 def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
-def _report(reducer: _native.Reducer, index: int) -> Callable[[Tensor], None]:
-    on_ready = reducer.on_ready
-
-    def hook(_: Tensor) -> None:
-        if not passes.is_watched:
-            passes.watch()
-        on_ready(index)
-
-    return hook
 
 
 def _guard(reducer: _native.Reducer, index: int) -> Callable[[Tensor], None]:

@@ -135,7 +135,7 @@ class WrappedOptimizer(Optimizer):
         self._reduction.restart(self.backward_passes_per_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, or an unpickled optimizer, is a plain one: it has other parameters, and no part in the job."""
+        """A copy, or an unpickled optimizer, is a plain one: it has no part in the job."""
         return copyreg._reconstructor, (self._plain_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
 
@@ -170,20 +170,20 @@ def _checked_names(
     pairs = list(named_parameters)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError(
-            "named_parameters should be a sequence of tuples (name, parameter). Pass model.named_parameters()."
+            "named_parameters should be a sequence of tuples (name, parameter). Use model.named_parameters()."
         )
     repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
     if repeated:
         raise ValueError(
-            f"Parameter names in named_parameters must be unique. Found duplicates: {', '.join(map(str, repeated))}. "
+            f"Parameter names in named_parameters must be unique. Found duplicates: {repeated}. "
             "Give each model a prefix: named_parameters(prefix=...)."
         )
     names = {parameter: name for name, parameter in pairs}
     unnamed = [p for group in optimizer.param_groups for p in group["params"] if p not in names]
     if unnamed:
         raise ValueError(
-            f"named_parameters was specified, but {len(unnamed)} of the optimizer's parameters were not named; "
-            f"the first has shape {list(unnamed[0].shape)}. Name them all, or leave named_parameters out."
+            f"named_parameters was specified, but {len(unnamed)} of the optimizer's parameters were not "
+            f"named; the first has shape {list(unnamed[0].shape)}. Name them all, or pass no names."
         )
     return names
 
@@ -247,7 +247,7 @@ def DistributedOptimizer(
     if isinstance(optimizer, WrappedOptimizer):
         optimizer._close_reduction()
     else:
-        optimizer.__class__ = _wrapped_class(type(optimizer))
+        optimizer.__class__ = _wrapped_class(cast(type, type(optimizer)))
         if "step" in optimizer.__dict__:
             _intercept_scheduler_step(wrapped)
     wrapped._reduction = reduction

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedParameter
 
 from hvdcpp import _native
 from hvdcpp._runtime import id_of, on_shutdown, session
@@ -51,7 +51,7 @@ on_shutdown(_close_all)
 
 
 def _can_have_gradient(parameter: Tensor) -> bool:
-    is_lazy = isinstance(parameter, UninitializedTensorMixin)
+    is_lazy = isinstance(parameter, UninitializedParameter)
     return not is_lazy and (parameter.is_floating_point() or parameter.is_complex())
 
 
@@ -89,7 +89,7 @@ class Reduction:
         for dropped in set(self._held).difference(held):
             del self.names[dropped]
         self._session, self._held = session(), held
-        self._lazy = [parameter for parameter in held if isinstance(parameter, UninitializedTensorMixin)]
+        self._lazy = [parameter for parameter in held if isinstance(parameter, UninitializedParameter)]
 
     def _connect(self, parameters: list[Tensor]) -> None:
         settings, old = self.settings, self._connection

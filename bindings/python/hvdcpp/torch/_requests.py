@@ -75,7 +75,7 @@ def submit(
     splits: Sequence[int] | None = None,
     tolerates_join: bool = False,
 ) -> Any:
-    """Starts a collective on resolved tensors. Returns its result if the form says to wait, and else a handle."""
+    """Starts a collective on resolved tensors. Returns its result if the form waits, else a handle."""
     if not (name is None or isinstance(name, str)):
         raise ValueError(f"name must be a string or None, not {name!r}.")
     outcome = session().submit(

@@ -31,8 +31,8 @@ def _broadcast_all(tensors: Iterable[Tensor], root_rank: int, name: str) -> None
 def _named_tensors(params: object) -> list[tuple[str, Tensor]]:
     if isinstance(params, Tensor) or not isinstance(params, Iterable):
         raise ValueError(
-            f"broadcast_parameters: invalid params of type {type(params).__name__}. Pass model.state_dict() or "
-            "model.named_parameters()."
+            f"broadcast_parameters: invalid params of type {type(params).__name__}. Pass model.state_dict() "
+            "or model.named_parameters()."
         )
     items = sorted(params.items(), key=lambda item: str(item[0])) if isinstance(params, Mapping) else params
     named = []
@@ -40,8 +40,8 @@ def _named_tensors(params: object) -> list[tuple[str, Tensor]]:
         name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (position, item)
         if not isinstance(tensor, Tensor):
             raise ValueError(
-                f"broadcast_parameters: {name!r} is a {type(tensor).__name__}, not a tensor. Leave it out, and "
-                "send it with broadcast_object()."
+                f"broadcast_parameters: {name!r} is a {type(tensor).__name__}, not a tensor. Leave it out, "
+                "and send it with broadcast_object()."
             )
         named.append((str(name), tensor))
     return named

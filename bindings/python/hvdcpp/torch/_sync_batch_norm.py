@@ -74,10 +74,10 @@ class _Normalize(torch.autograd.Function):
 
 
 class SyncBatchNorm(_BatchNorm):
-    """BatchNorm of any dimension, with the statistics of all ranks' batches together, which may differ in size.
+    """BatchNorm of any dimension, with the statistics of all ranks' batches, which may differ in size.
 
-    Weight and bias gradients stay local, for the optimizer to average. Evaluation with running statistics does
-    not communicate.
+    Weight and bias gradients stay local, for the optimizer to average. Evaluation with running statistics
+    does not communicate.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class SyncBatchNorm(_BatchNorm):
             if self.training and self.track_running_stats:
                 self._track(mean, variance * count / (count - 1))
         statistics = (value.to(precision) for value in (count, mean, variance))
-        output: Tensor = _Normalize.apply(input, self.weight, self.bias, *statistics, self.eps)  # type: ignore[no-untyped-call]
+        output: Tensor = _Normalize.apply(input, self.weight, self.bias, *statistics, self.eps)
         return output
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
