@@ -13,6 +13,7 @@ import selectors
 import signal
 import socket
 import subprocess
+import time
 
 from . import processes
 from .cores import usable_cores
@@ -26,6 +27,7 @@ THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 # multiprocessing's tracker removes its files.
 _TERMINATE_LEFTOVERS_SECONDS = 0.15
 _KILL_LEFTOVERS_SECONDS = 0.5
+_LINGER_SECONDS = 0.3
 
 # The rank's children do not get these: a DataLoader whose worker dies raises in mid-checkpoint.
 _SIGNALS_FOR_THE_RANK_ALONE = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -118,6 +120,10 @@ class _Agent:
             while not self._is_dismissed:
                 for key, _ in selector.select(self._timers.run(blocking=False)):
                     key.data()
+        if self._rank.returncode is None:
+            # hvdrun is gone. When one agent exits mpirun may kill the rest, so let them clear up first.
+            processes.kill_descendants()
+            time.sleep(_LINGER_SECONDS)
 
     def _obey(self) -> None:
         message = self._control.receive()

@@ -71,6 +71,8 @@ class Job:
                 for rank in self._ranks:
                     rank.dismiss()
                 self._starter.finish()
+                for rank in self._ranks:
+                    rank.close()
         verdict = self._verdict or self._judge()
         self.console.close(verdict.render())
         return verdict.exit_code

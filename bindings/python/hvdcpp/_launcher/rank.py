@@ -41,6 +41,10 @@ class Rank:
         if self._link:
             self._link.control.finish_sending()
 
+    def close(self) -> None:
+        for channel in self._link or ():
+            channel.socket.close()
+
     def stderr_tail(self) -> list[bytes]:
         return self._streams[STDERR].tail()
 

@@ -55,6 +55,7 @@ def prepare(options: Options, hosts: Sequence[Host], local_name: str | None) -> 
     wording = mpirun.word(
         Launch(
             program=helper_command("cluster.joining", mpirun.rank_variable, *where),
+            extra_arguments=options.mpi_arguments,
             hosts=hosts,
             own_address=addresses[0] if addresses else None,
             variable_names=[name for name in (SECRET_VARIABLE, "LD_LIBRARY_PATH") if name in environment],
@@ -63,7 +64,7 @@ def prepare(options: Options, hosts: Sequence[Host], local_name: str | None) -> 
             is_oversubscribed=_is_oversubscribed(hosts, facts),
         )
     )
-    command = [mpirun.path, *options.mpi_arguments, *wording.arguments]
+    command = [mpirun.path, *wording.arguments]
     return MpiStarter(command, {**wording.variables, **environment}, listener, options.start_seconds())
 
 

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
     """What to ask of mpirun, whatever its kind."""
 
     program: Sequence[str]
+    extra_arguments: Sequence[str]
     hosts: Sequence[Host]
     own_address: str | None  # Where the other hosts reach this one; None if there are none.
     variable_names: Sequence[str]  # What `program` needs of the environment.
@@ -80,8 +81,11 @@ def _version_output(path: str) -> str:
 
 def _open_mpi(launch: Launch, parameters: dict[str, str]) -> Wording:
     """Parameters go in variables, which both --mpi-args and the user's own variables override."""
-    exports = [word for name in launch.variable_names for word in ("-x", name)]
-    arguments = ["--allow-run-as-root"]
+    # An -x holds for its own section only, so those of the user are repeated too.
+    extra = launch.extra_arguments
+    names = [*launch.variable_names, *(name for flag, name in zip(extra, extra[1:]) if flag == "-x")]
+    exports = [word for name in names for word in ("-x", name)]
+    arguments = ["--allow-run-as-root", *extra]
     # One section for each host: given a single list, Open MPI 4 moves its own host to the front.
     for name, slots in launch.hosts:
         arguments += ["-n", str(slots), "-H", f"{name}:{slots}", *exports, *launch.program, ":"]
@@ -97,6 +101,8 @@ def _open_mpi_4(launch: Launch) -> Wording:
         "OMPI_MCA_hwloc_base_binding_policy": "none",
         "OMPI_MCA_rmaps_base_mapping_policy": "slot:OVERSUBSCRIBE",
         "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
+        # The agents end the ranks. mpirun would sleep between signals to processes that are gone.
+        "OMPI_MCA_odls_base_sigkill_timeout": "0",
         "OMPI_MCA_plm_rsh_args": " ".join(launch.ssh_options),
         # The preflight has only shown that this host can log in to the others.
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -123,7 +129,7 @@ def _hydra(launch: Launch) -> Wording:
     """Hydra neither binds nor counts cores, and forwards every variable."""
     hosts = ",".join(f"{name}:{slots}" for name, slots in launch.hosts)
     size = sum(host.slots for host in launch.hosts)
-    arguments = ["-launcher", "ssh", "-hosts", hosts]
+    arguments = [*launch.extra_arguments, "-launcher", "ssh", "-hosts", hosts]
     if launch.interfaces:
         arguments += ["-iface", launch.interfaces[0]]
     elif launch.own_address:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
 from ..job import Job
 from ..loop import start_thread
-from ..processes import die_with_parent
 from ..protocol import STDERR
 from ..verdict import History, Verdict, quote
 from .listener import Listener
@@ -43,7 +41,8 @@ class MpiStarter:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=die_with_parent(signal.SIGTERM),
+            # If hvdrun is killed, mpirun must outlive this pipe: it ends with the agents, and tidies up.
+            restore_signals=False,
         )
         self._listener.start(functools.partial(job.loop.post, job.attach))
         start_thread(self._watch, self._mpirun, job)
@@ -74,11 +73,12 @@ class MpiStarter:
     def _read_output(self, mpirun: subprocess.Popen[bytes], job: Job) -> None:
         assert mpirun.stdout
         stream = job.console.open_stream(STDERR, _TAG)
-        for line in mpirun.stdout:
-            self._tail.append(_TAG.encode() + line.rstrip())
-            # Once hvdrun is ending the job, mpirun only complains about that.
-            if not job.is_stopping:
-                stream.feed(line)
+        with mpirun.stdout as output:
+            for line in output:
+                self._tail.append(_TAG.encode() + line.rstrip())
+                # Once hvdrun is ending the job, mpirun only complains about that.
+                if not job.is_stopping:
+                    stream.feed(line)
 
     def _check_started(self, job: Job, when: str) -> None:
         if slots := job.unstarted_slots():
