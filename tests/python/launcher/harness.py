@@ -1,0 +1,110 @@
+"""Runs hvdrun as a user would, on small scripts."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+HVDRUN = [sys.executable, "-m", "hvdcpp._launcher"]
+PATIENCE = 30
+
+_PRELUDE = """\
+import os, signal, socket, subprocess, sys, time
+from pathlib import Path
+rank = int(os.environ["HOROVOD_RANK"])
+
+def meet():
+    Path(f"ready.{rank}").touch()
+    while len(list(Path().glob("ready.*"))) < int(os.environ["HOROVOD_SIZE"]):
+        time.sleep(0.01)
+
+def report_lost(peer):
+    address = "\\0" + os.environ["HVDCPP_REPORT_SOCKET"]
+    socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(f"lost {rank} {peer}".encode(), address)
+
+def detach_grandchild():
+    command = ["sh", "-c", "trap '' TERM INT; sleep 100 &"]
+    subprocess.run(command, start_new_session=True)
+
+"""
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.01)
+
+
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+class Workspace:
+    """A directory to run jobs in. Its processes are known by having it as their working directory."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self._started = []
+
+    def script(self, body):
+        (self.directory / "rank.py").write_text(_PRELUDE + textwrap.dedent(body))
+        return "rank.py"
+
+    def start(self, *arguments, prefix=(), **options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [*prefix, *HVDRUN, *arguments]
+        self._started.append(subprocess.Popen(command, cwd=self.directory, **{**streams, **options}))
+        return self._started[-1]
+
+    def run(self, *arguments, input=b"", **options):
+        process = self.start(*arguments, stdin=subprocess.PIPE, **options)
+        return finish(process, input)
+
+    def await_meeting(self, size):
+        wait_until(lambda: len(list(self.directory.glob("ready.*"))) == size)
+
+    def seconds_since_meeting(self):
+        return time.time() - max(path.stat().st_mtime for path in self.directory.glob("ready.*"))
+
+    def processes(self):
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.readlink(entry / "cwd") == str(self.directory):
+                    found.append(int(entry.name))
+        return found
+
+    def close(self):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+
+
+def finish(process, input=None):
+    outputs = process.communicate(input, timeout=PATIENCE)
+    stdout, stderr = ((output or b"").decode(errors="surrogateescape") for output in outputs)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def sorted_lines(done):
+    assert done.returncode == 0, done.stderr
+    return sorted(done.stdout.splitlines())
+
+
+def last_line(done):
+    return done.stderr.splitlines()[-1]
+
+
+def only_line(done):
+    """The message of a refusal, which must be a single line."""
+    assert done.returncode != 0
+    assert done.stdout == ""
+    assert done.stderr.count("\n") == 1, done.stderr
+    return done.stderr
