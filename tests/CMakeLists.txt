@@ -1,0 +1,56 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+if(NOT TARGET hvdcpp_tbb)
+  message(FATAL_ERROR "The tests need oneTBB: install libtbb-dev.")
+endif()
+
+# Makes the executable hvdcpp_<label>_tests, whose cases carry the ctest label <label>.
+function(hvdcpp_add_tests label)
+  set(target hvdcpp_${label}_tests)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE hvdcpp_core GTest::gmock_main)
+  add_dependencies(${target} hvdcpp_tbb)
+  # Optimising the tests themselves costs far more time than it saves.
+  target_compile_options(${target} PRIVATE -O0)
+  # A unity build parses GoogleTest once, so a target's files need distinct helper names. clang-tidy needs
+  # one compile command for each file.
+  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES LABELS ${label} TIMEOUT 60)
+endfunction()
+
+hvdcpp_add_tests(pure
+  core/codec_test.cpp
+  core/ledger_test.cpp
+  core/negotiator_test.cpp
+  core/planning_test.cpp
+  core/settings_test.cpp
+  core/validation_test.cpp
+  ops/cores_test.cpp
+  ops/kernels_test.cpp
+  ops/rank_set_test.cpp
+  ops/tensor_test.cpp)
+
+hvdcpp_add_tests(threaded
+  core/coordinator_test.cpp
+  core/reducer_test.cpp
+  core/runtime_test.cpp
+  ops/log_test.cpp
+  ops/rendezvous_test.cpp
+  ops/shm_backend_test.cpp
+  support/shared_mapping.cpp)
+target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+if(HVDCPP_SANITIZE MATCHES thread)
+  target_sources(hvdcpp_threaded_tests PRIVATE support/visible_workers.cpp)
+  target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=dlsym)
+endif()
+
+find_package(benchmark CONFIG QUIET)
+if(benchmark_FOUND)
+  add_executable(hvdcpp_benchmarks EXCLUDE_FROM_ALL benchmarks.cpp)
+  target_link_libraries(hvdcpp_benchmarks PRIVATE hvdcpp_core benchmark::benchmark_main)
+  add_dependencies(hvdcpp_benchmarks hvdcpp_tbb)
+endif()

@@ -1,0 +1,174 @@
+#include "core/negotiation/negotiator.h"
+
+#include <gmock/gmock.h>
+
+#include <map>
+#include <numeric>
+
+#include "core/negotiation/codec.h"
+#include "tests/support/random.h"
+#include "tests/support/requests.h"
+
+namespace hvd::test {
+namespace {
+
+using namespace core;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+/// What the announcement makes ready.
+Batch announce(Negotiator& negotiator, const RankSet& ranks, const Request& request, uint64_t serial = 0) {
+  Batch decided;
+  negotiator.receive({key_of(request, serial), ranks}, decided);
+  return decided;
+}
+
+Decision add_set(Negotiator& negotiator, const RankSet& members) {
+  return announce(negotiator, *negotiator.sets().find(kGlobalSet),
+                  {.kind = Kind::kAddSet, .members = members})
+      .at(0);
+}
+
+TEST(Negotiator, OrdersRequestsByWhenTheLastRankAnnounces) {
+  Negotiator negotiator(2);
+  EXPECT_TRUE(announce(negotiator, {0}, allreduce("a")).empty());
+  EXPECT_TRUE(announce(negotiator, {0}, allreduce("b")).empty());
+  EXPECT_THAT(names(announce(negotiator, {1}, allreduce("b"))), ElementsAre("b"));
+  EXPECT_THAT(names(announce(negotiator, {1}, allreduce("a"))), ElementsAre("a"));
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("a")).empty());
+}
+
+TEST(Negotiator, MatchesUnnamedCollectivesByTheirNumberWhateverTheirKind) {
+  Negotiator negotiator(2);
+  announce(negotiator, {0}, allreduce(""), 0);
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce(""), 1).empty());
+  EXPECT_TRUE(announce(negotiator, {1}, {.kind = Kind::kBarrier}, 0).empty());
+  EXPECT_THAT(announce(negotiator, {1}, {.kind = Kind::kBroadcast}, 0).at(0).objection,
+              HasSubstr("the kind of operation"));
+}
+
+TEST(Negotiator, AMismatchIsDecidedAndTheNameWorksAgain) {
+  Negotiator negotiator(3);
+  announce(negotiator, {0}, allreduce("a", kGlobalSet, {4}));
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("a", kGlobalSet, {5})).empty());
+  EXPECT_THAT(announce(negotiator, {2}, allreduce("a")).at(0).objection, HasSubstr("ranks 0, 2: [4]"));
+  EXPECT_EQ(announce(negotiator, {0, 1, 2}, allreduce("a")).at(0).objection, "");
+}
+
+TEST(Negotiator, DifferentStridesAreNoErrorButChangeTheLayout) {
+  Negotiator negotiator(2);
+  Request transposed = allreduce("a", kGlobalSet, {2, 3});
+  announce(negotiator, {0}, transposed);
+  transposed.tensors[0].strides = {1, 2};
+  const Decision decision = announce(negotiator, {1}, transposed).at(0);
+  EXPECT_EQ(decision.objection, "");
+  EXPECT_FALSE(decision.same_layout);
+  EXPECT_TRUE(announce(negotiator, {0, 1}, transposed).at(0).same_layout);
+}
+
+TEST(Negotiator, RandomOrdersOnOverlappingSetsAreDecidedByTheLastRankAndCopiesAgree) {
+  for (int seed = 0; seed < 30; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const int size = 2 + random.below(40);
+    Negotiator negotiator(size);
+    Negotiator copy(size);  // Hears everything through the codec.
+    for (int tries = 0; tries < 4; ++tries) {
+      RankSet members;
+      for (int picks = 1 + random.below(size); picks > 0; --picks) members.add(random.below(size));
+      add_set(negotiator, members);
+      add_set(copy, members);
+    }
+    std::vector<Announcement> announcements;
+    std::map<std::string, int> missing;
+    for (const auto& [set, members] : negotiator.sets().all()) {
+      for (int tensor = 0; tensor < 5; ++tensor) {
+        const Key key = key_of(allreduce(cat("t", tensor), set));
+        missing[key.label()] = members.size();
+        for (const int rank : members.to_vector()) announcements.push_back({key, {rank}});
+      }
+    }
+    random.shuffle(announcements);
+    Encoder encoder(random.below(30));
+    Decoder decoder;
+    for (const Announcement& announcement : announcements) {
+      Batch decided;
+      negotiator.receive(announcement, decided);
+      copy.receive(decoder.decode_announcements(encoder.encode({&announcement, 1})).at(0), decided);
+      const std::string label = announcement.key.label();
+      ASSERT_EQ(decided.size(), --missing[label] == 0 ? 2U : 0U);
+      for (const Decision& decision : decided) ASSERT_EQ(decision.key.label() + decision.objection, label);
+    }
+  }
+}
+
+TEST(Negotiator, NamesTheOddOneAmong4096Ranks) {
+  Negotiator negotiator(4096);
+  std::vector<int> ranks(4096);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  Random(1).shuffle(ranks);
+  Batch decided;
+  for (const int rank : ranks) {
+    ASSERT_TRUE(decided.empty());
+    decided = announce(negotiator, {rank}, allreduce("w", kGlobalSet, {rank == 3000 ? 7 : 8}));
+  }
+  EXPECT_THAT(decided.at(0).objection,
+              HasSubstr("  ranks 0-2999, 3001-4095: [8]\n  rank 3000:               [7]\n"));
+}
+
+TEST(Negotiator, JoinReleasesWaitingRequestsInTheirOrderAndEndsWithTheLastRank) {
+  Negotiator negotiator(3);
+  for (const char* name : {"c", "a", "d", "b"}) announce(negotiator, {1}, allreduce(name));
+  EXPECT_TRUE(announce(negotiator, {0}, {.kind = Kind::kJoin}).empty());
+  const Batch released = announce(negotiator, {2}, {.kind = Kind::kJoin});
+  EXPECT_THAT(names(released), ElementsAre("c", "a", "d", "b"));
+  EXPECT_EQ(released.at(0).absent.to_string(), "ranks 0, 2");
+  EXPECT_EQ(announce(negotiator, {1}, {.kind = Kind::kJoin}).at(0).value, 1);
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("after")).empty());
+}
+
+TEST(Negotiator, ARankThatAnnouncedBeforeItJoinedIsNotAbsent) {
+  Negotiator negotiator(2);
+  announce(negotiator, {0}, allreduce("a"));
+  EXPECT_TRUE(announce(negotiator, {0}, {.kind = Kind::kJoin}).empty());
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("a")).at(0).absent.empty());
+}
+
+TEST(Negotiator, RefusesWhatAJoinedRankCannotServe) {
+  Negotiator negotiator(2);
+  announce(negotiator, {1}, {.kind = Kind::kJoin});
+  const Decision decision = announce(negotiator, {0}, {.kind = Kind::kBroadcast}).at(0);
+  EXPECT_EQ(decision.code, ErrorCode::kUnsupported);
+  EXPECT_THAT(decision.objection, HasSubstr("rank 1 called join()"));
+}
+
+TEST(Negotiator, ADepartureEndsOnlyTheSetsOfThatRank) {
+  Negotiator negotiator(3);
+  add_set(negotiator, {0, 1});
+  announce(negotiator, {0}, allreduce("pair", 1));
+  announce(negotiator, {0, 2}, allreduce("all"));
+  EXPECT_EQ(announce(negotiator, {2}, {.kind = Kind::kLeave}).at(0).value, 2);
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("all")).empty());
+  EXPECT_THAT(names(announce(negotiator, {1}, allreduce("pair", 1))), ElementsAre("pair"));
+}
+
+TEST(Negotiator, ADepartureEndsAJoin) {
+  Negotiator negotiator(3);
+  add_set(negotiator, {0, 1});
+  announce(negotiator, {0}, {.kind = Kind::kJoin});
+  announce(negotiator, {2}, {.kind = Kind::kLeave});
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("pair", 1)).empty());
+}
+
+TEST(Negotiator, RefusesADuplicateSetAndNeverReusesAnId) {
+  Negotiator negotiator(3);
+  EXPECT_EQ(add_set(negotiator, {0, 1}).value, 1);
+  EXPECT_THAT(add_set(negotiator, {0, 1}).objection, HasSubstr("process set 1 already holds ranks 0-1"));
+  announce(negotiator, {0}, allreduce("a", 1));
+  announce(negotiator, {0, 1, 2}, {.kind = Kind::kRemoveSet, .target = 1});
+  EXPECT_TRUE(announce(negotiator, {1}, allreduce("a", 1)).empty());
+  EXPECT_EQ(add_set(negotiator, {0, 1}).value, 2);
+}
+
+}  // namespace
+}  // namespace hvd::test
