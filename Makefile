@@ -25,10 +25,10 @@ test: test-cpp test-oldest-torch test-python
 test-cpp: system-packages build/stamps/dev
 	$(CMAKE) -B build/address -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=address,undefined
 	cmake --build build/address --parallel $(JOBS)
-	ctest --test-dir build/address --output-on-failure --no-tests=error
+	ctest --parallel $(JOBS) --test-dir build/address --output-on-failure --no-tests=error
 	$(CMAKE) -B build/thread -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=thread
 	cmake --build build/thread --parallel $(JOBS) --target hvdcpp_threaded_tests
-	ctest --test-dir build/thread --output-on-failure --no-tests=error -L threaded
+	ctest --parallel $(JOBS) --test-dir build/thread --output-on-failure --no-tests=error -L threaded
 
 test-python: system-packages build/stamps/dev build/stamps/installed build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich
 	pytest -q

@@ -88,7 +88,7 @@ Handle prepare(Collective collective, const RankSet& members) {
   }
   auto operation = std::make_shared<Operation>();
   if (kind == Kind::kAlltoall) operation->splits = checked_splits(collective, members.size());
-  if (collective.detached) operation->state = Operation::State::kDetached;
+  if (collective.detached && kind == Kind::kAllreduce) operation->state = Operation::State::kDetached;
   operation->inputs = std::move(collective.inputs);
   operation->outputs = std::move(collective.outputs);
 
@@ -99,7 +99,7 @@ Handle prepare(Collective collective, const RankSet& members) {
   request->op = collective.op;
   request->prescale = collective.prescale;
   request->postscale = collective.postscale;
-  request->target = collective.root;
+  request->target = kind == Kind::kBroadcast ? collective.root : 0;
   request->fusable = collective.fusable;
   request->joinable = kind == Kind::kAllreduce || (kind == Kind::kAllgather && collective.tolerates_join);
   request->tensors.reserve(operation->inputs.size());

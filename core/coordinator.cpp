@@ -45,8 +45,9 @@ class Coordinator::Driver {
     // With nothing open, no news can be for this rank, and the background thread may sleep on.
     if (self_.ledger_.open_count() > 0 && !self_.closed_) {
       const bool is_caller = self_.interrupt_ != nullptr;
-      if (self_.has_work() || (is_caller && self_.transport_->sleep_limit() < kCheckInterval))
-        doorbell.summon();
+      const bool needs_timer =
+          !self_.background_checks_ || self_.transport_->sleep_limit(true) < kCheckInterval;
+      if (self_.has_work() || (is_caller && needs_timer)) doorbell.summon();
     }
     self_.driver_ = {};
     self_.changed_.notify_all();
@@ -138,13 +139,15 @@ void Coordinator::drive_for(const Operation& operation) try {
     if (step() || (!lingered && waiter_.linger(has_work))) {
       // Others' news may never end, and the caller's interrupt must still be heard.
       lingered = false;
-      if (operation.is_done() || !due || Clock::now() < *due) continue;
+      if (operation.is_done()) return;
+      if (!due) due = Clock::now() + kCheckInterval;
+      if (Clock::now() < *due) continue;
     }
     lingered = true;
     const auto now = Clock::now();
     if (!due) due = now + kCheckInterval;
     if (now >= *due) return check_health();
-    waiter_.doorbell().nap(has_work, std::min<Duration>(*due - now, transport_->sleep_limit()));
+    waiter_.doorbell().nap(has_work, std::min<Duration>(*due - now, transport_->sleep_limit(true)));
   }
 } catch (...) {
   break_down();
@@ -153,7 +156,8 @@ void Coordinator::drive_for(const Operation& operation) try {
 void Coordinator::run_in_background() {
   for (Duration sleep = 0s; !closed_; waiter_.doorbell().await_summons(sleep)) {
     std::unique_lock lock(mutex_);
-    sleep = kCheckInterval;
+    sleep = std::clamp<Duration>(sleep, 5ms, kCheckInterval);
+    background_checks_ = true;
     if (driver_ != std::thread::id()) continue;
     if (deferral_ && !deferral_->has_idled()) {
       sleep = IdleMeter::kWindow;
@@ -168,8 +172,9 @@ void Coordinator::run_in_background() {
         break_down();
       }
     }
-    sleep = std::min<Duration>(transport_->sleep_limit(), ledger_.open_count() > 0 ? kCheckInterval : 1h);
     if (closed_) return;
+    const bool is_waiting = background_checks_ = ledger_.open_count() > 0;
+    sleep = std::min<Duration>(transport_->sleep_limit(is_waiting), is_waiting ? kCheckInterval : 1h);
   }
 }
 
@@ -204,10 +209,9 @@ void Coordinator::run(const FusedGroup& decisions) {
   const Group* group = group_for(request.set);
   if (group == nullptr) return;
   if (request.kind == Kind::kLeave && first.value == placement_.rank) {
-    return close(Error(ErrorCode::kNotRunning, "Horovod has been shut down on this rank."), /*orderly=*/true);
+    return close(Error(ErrorCode::kNotRunning, "Horovod has been shut down on this rank."), std::nullopt);
   }
   const bool is_holder = request.kind != Kind::kLeave && !first.absent.contains(placement_.rank);
-  running_.clear();
   tasks_.clear();
   std::unique_lock lock(mutex_);
   for (const Decision* decision : decisions) {
@@ -230,6 +234,7 @@ void Coordinator::run(const FusedGroup& decisions) {
     ledger_.complete(*operation, first.objection.empty() ? std::nullopt
                                                          : std::optional(Error(first.code, first.objection)));
   }
+  running_.clear();
   ledger_.apply(first);
   if (request.kind == Kind::kRemoveSet && first.objection.empty()) groups_.erase(request.target);
   changed_.notify_all();
@@ -253,19 +258,19 @@ void Coordinator::break_down() {
   try {
     throw;
   } catch (const Error& error) {
-    close(error, /*orderly=*/error.peer() >= 0);
+    close(error, error.peer() >= 0 ? error.peer() : placement_.rank);
   } catch (const std::bad_alloc&) {
-    close(Error(ErrorCode::kSystem, "the runtime ran out of memory."), /*orderly=*/false);
+    close(Error(ErrorCode::kSystem, "the runtime ran out of memory."), placement_.rank);
   } catch (...) {
     close(Error(ErrorCode::kNotRunning, "Horovod has been shut down: a transfer was interrupted halfway."),
-          /*orderly=*/false);
+          placement_.rank);
     if (interrupt_ != nullptr) throw;
   }
 }
 
-void Coordinator::close(const Error& reason, bool orderly) {
+void Coordinator::close(const Error& reason, std::optional<int> culprit) {
   if (closed_.exchange(true)) return;
-  transport_->close(orderly);
+  transport_->close(culprit);
   with_ledger([&](Ledger& ledger) { ledger.close(reason); });
   changed_.notify_all();
 }

@@ -31,7 +31,7 @@ class Coordinator {
   Coordinator(std::unique_ptr<Transport> transport, size_t fusion_threshold);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
-  ~Coordinator() { shutdown(); }
+  ~Coordinator() { shutdown(); }  // NOLINT(bugprone-exception-escape): a running thread must not outlive it.
 
   const Placement& placement() const { return placement_; }
 
@@ -69,7 +69,7 @@ class Coordinator {
   void check_in_transfer();
   /// Turns the exception in flight into the end of the runtime.
   void break_down();
-  void close(const Error& reason, bool orderly);
+  void close(const Error& reason, std::optional<int> culprit);
 
   const std::unique_ptr<Transport> transport_;
   const Placement placement_;
@@ -80,6 +80,7 @@ class Coordinator {
   std::condition_variable changed_;  // An operation is done, or the driver's seat is free.
   Ledger ledger_;
   std::thread::id driver_;
+  bool background_checks_ = true;      // The background thread will wake by itself to look for deaths.
   std::optional<IdleMeter> deferral_;  // Set while all open operations wait for a spare core.
   std::atomic<bool> queued_ = false;
   std::atomic<bool> closed_ = false;

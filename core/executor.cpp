@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "ops/cpu/kernels.h"
 
@@ -54,8 +55,7 @@ const Request& request_of(const Task& task) { return *task.decision->key.request
 
 ops::Reduction reduction_of(const Task& task, DType dtype, const Group& group) {
   const Request& request = request_of(task);
-  ops::Reduction reduction{.dtype = dtype, .postscale = request.postscale};
-  if (task.operation != nullptr) reduction.prescale = request.prescale;  // An identity must stay one.
+  ops::Reduction reduction{.dtype = dtype, .prescale = request.prescale, .postscale = request.postscale};
   if (request.op == ReduceOp::kAverage) reduction.divisor = group.members.size();
   if (request.op == ReduceOp::kMin) reduction.combine = ops::Combine::kMin;
   if (request.op == ReduceOp::kMax) reduction.combine = ops::Combine::kMax;
@@ -71,14 +71,22 @@ Piece piece_of(const Task& task, size_t index, Scratch& scratch) {
           input.size_bytes()};
 }
 
+/// Where only some of the tasks have data, their pieces are prescaled here, and the identities are not.
+Piece prescaled(Piece piece, DType dtype, double factor) {
+  ops::cpu::scale(dtype, piece.in, piece.out, piece.size, factor);
+  return {piece.out, piece.out, piece.size};
+}
+
 void allreduce(std::span<const Task> tasks, const Group& group) {
+  const bool has_identity = std::ranges::any_of(tasks, [](const Task& task) { return !task.operation; });
   uint32_t dtypes = 0;
   for (const Task& task : tasks) {
     for (const TensorSpec& spec : request_of(task).tensors) dtypes |= 1U << static_cast<int>(spec.dtype);
   }
   std::vector<Piece> pieces;
   for (; dtypes != 0; dtypes &= dtypes - 1, pieces.clear()) {
-    const auto reduction = reduction_of(tasks[0], static_cast<DType>(std::countr_zero(dtypes)), group);
+    auto reduction = reduction_of(tasks[0], static_cast<DType>(std::countr_zero(dtypes)), group);
+    const double own_prescale = has_identity ? std::exchange(reduction.prescale, 1.0) : 1.0;
     Scratch scratch;
     for (const Task& task : tasks) {
       const std::vector<TensorSpec>& specs = request_of(task).tensors;
@@ -86,6 +94,9 @@ void allreduce(std::span<const Task> tasks, const Group& group) {
         if (specs[i].dtype != reduction.dtype) continue;
         pieces.push_back(task.operation != nullptr ? piece_of(task, i, scratch)
                                                    : scratch.identity(specs[i], reduction.combine));
+        if (task.operation != nullptr && own_prescale != 1.0) {
+          pieces.back() = prescaled(pieces.back(), reduction.dtype, own_prescale);
+        }
       }
     }
     group.backend->allreduce(pieces, reduction);

@@ -1,11 +1,16 @@
 #include "core/launch.h"
 
+#include <algorithm>
+#include <array>
+
 #include "core/options.h"
 #include "ops/file.h"
 #include "ops/unix_socket.h"
 
 namespace hvd::core {
 namespace {
+
+using ops::mpi::Flavor;
 
 bool is_set(const char* name) { return !environment(name).empty(); }
 
@@ -14,37 +19,115 @@ int count_in(const char* name) {
   return static_cast<int>(number_from_environment(name, 0, 1e9));
 }
 
-Launch read_launch(Launcher launcher, const char* rank, const char* size, const char* local_size,
-                   const std::string& job) {
-  Launch launch{launcher, count_in(rank), count_in(size), count_in(local_size),
-                cat(std::hash<std::string>()(job))};
+/// A short name that follows from the values of these variables; empty if none of them is set.
+std::string job_from(std::initializer_list<const char*> names) {
+  if (std::ranges::none_of(names, is_set)) return "";
+  std::string values;
+  for (const char* name : names) values += environment(name) + "\n";
+  return cat(std::hash<std::string>()(values));
+}
+
+Launch read_launch(Launcher launcher, const char* rank, const char* size, int local_size, std::string job) {
+  Launch launch{launcher, count_in(rank), count_in(size), local_size, std::move(job)};
   if (launch.rank < launch.size) return launch;
   fail(ErrorCode::kInvalidArgument, rank, " is ", launch.rank, ", but ", size, " is only ", launch.size,
        ". Leave both to the launcher.");
 }
 
-}  // namespace
+/// A batch script has most of Slurm's variables too, and salloc's shell is a step with a reserved number.
+bool is_slurm_task() {
+  return is_set("SLURM_STEP_NUM_TASKS") &&
+         std::strtoull(environment("SLURM_STEP_ID").c_str(), nullptr, 10) < 0xfffffff0;
+}
 
-Launch Launch::from_environment() {
+/// Launchers nest and their variables are inherited, so the one that tends to be innermost comes first.
+Launch detect_launcher() {
   if (is_set("HVDCPP_JOB_ID")) {
-    return read_launch(Launcher::kHvdrun, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE",
-                       environment("HVDCPP_JOB_ID"));
+    return read_launch(Launcher::kHvdrun, "HOROVOD_RANK", "HOROVOD_SIZE", count_in("HOROVOD_LOCAL_SIZE"),
+                       job_from({"HVDCPP_JOB_ID"}));
   }
   if (is_set("TORCHELASTIC_RUN_ID")) {
     // The run id is often just "none", but no two jobs can share the port.
-    return read_launch(Launcher::kTorchrun, "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
-                       cat(environment("TORCHELASTIC_RUN_ID"), " ", environment("MASTER_ADDR"), " ",
-                           environment("MASTER_PORT"), " ", environment("TORCHELASTIC_RESTART_COUNT")));
+    return read_launch(
+        Launcher::kTorchrun, "RANK", "WORLD_SIZE", count_in("LOCAL_WORLD_SIZE"),
+        job_from({"TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"}));
+  }
+  if (is_set("OMPI_COMM_WORLD_SIZE")) {
+    return read_launch(Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                       count_in("OMPI_COMM_WORLD_LOCAL_SIZE"),
+                       job_from({"PMIX_NAMESPACE", "PMIX_SERVER_URI2"}));
+  }
+  if (is_set("MPI_LOCALNRANKS") && is_set("PMI_SIZE")) {
+    const auto daemon = ops::mpi::find_daemon();
+    std::error_code unreadable;
+    const std::string pid_namespace = std::filesystem::read_symlink("/proc/self/ns/pid", unreadable);
+    return read_launch(Launcher::kHydra, "PMI_RANK", "PMI_SIZE", count_in("MPI_LOCALNRANKS"),
+                       daemon ? cat("hydra.", daemon->pid, ".", pid_namespace) : "");
+  }
+  if (is_slurm_task()) {
+    const bool is_one_host = environment("SLURM_STEP_NUM_NODES") == "1";
+    return read_launch(Launcher::kSlurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+                       is_one_host ? count_in("SLURM_STEP_NUM_TASKS") : Launch::kUnknown,
+                       job_from({"SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}));
+  }
+  if (is_set("PMI_SIZE"))
+    return read_launch(Launcher::kOtherMpi, "PMI_RANK", "PMI_SIZE", Launch::kUnknown, "");
+  if (is_set("PMIX_RANK") || is_set("PMI_RANK")) {
+    return {.launcher = Launcher::kOtherMpi, .size = Launch::kUnknown, .local_size = Launch::kUnknown};
   }
   return {};
 }
 
-void report_lost_peer(int rank, int peer) {
+ops::mpi::Expectation expected_mpi() {
+  if (is_set("OMPI_COMM_WORLD_SIZE")) return {Flavor::kOpenMpi, /*is_guess=*/false};
+  if (is_set("MPI_LOCALNRANKS")) return {Flavor::kMpich, /*is_guess=*/false};
+  if (is_set("PMIX_RANK")) return {Flavor::kOpenMpi};
+  if (is_set("PMI_RANK")) return {Flavor::kMpich};
+  return {};
+}
+
+}  // namespace
+
+std::string_view name_of(Launcher launcher) {
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"no launcher", "hvdrun", "torchrun", "Open MPI's mpirun", "MPICH's mpiexec", "srun", "the launcher"});
+  return kNames.at(static_cast<size_t>(launcher));
+}
+
+Launch Launch::from_environment() {
+  Launch launch = detect_launcher();
+  launch.mpi = expected_mpi();
+  return launch;
+}
+
+void Launch::check_subset(int world_rank, int world_size) const {
+  const RankSet listed(subset);
+  if (listed.size() == std::ssize(subset) && listed.contains(world_rank) &&
+      listed.without(RankSet::range(0, world_size)).empty()) {
+    return;
+  }
+  fail(ErrorCode::kInvalidArgument, "init: comm is ", bracketed(subset),
+       ", but it must list different ranks from 0 to ", world_size - 1, ", and this one (", world_rank,
+       ") among them. Call init() only on the ranks that it lists.");
+}
+
+Launch Launch::narrowed() const {
+  if (subset.empty()) return *this;
+  check_subset(rank, size);
+  const auto count = static_cast<int>(subset.size());
+  return {.launcher = launcher,
+          .rank = static_cast<int>(std::ranges::find(subset, rank) - subset.begin()),
+          .size = count,
+          .local_size = count,
+          .job = cat(job, ".", std::hash<std::string>()(bracketed(subset)))};
+}
+
+void Launch::report_lost_peer(int peer) const {
   const std::string name = environment("HVDCPP_REPORT_SOCKET");
-  if (name.empty()) return;
+  if (name.empty() || comm) return;
   const ops::File socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const ops::AbstractAddress address(name);
-  const std::string text = cat("lost ", rank, " ", peer);
+  const std::string text = cat("lost ", rank, " ", subset.empty() ? peer : subset.at(peer));
   sendto(socket.get(), text.data(), text.size(), MSG_DONTWAIT | MSG_NOSIGNAL, address.get(), address.size());
 }
 

@@ -1,26 +1,46 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <vector>
+
+#include "ops/mpi/loader.h"
 
 namespace hvd::core {
 
-enum class Launcher { kNone, kHvdrun, kTorchrun };
+enum class Launcher : uint8_t { kNone, kHvdrun, kTorchrun, kOpenMpi, kHydra, kSlurm, kOtherMpi };
 
-/// What the program that started this process says about the job.
+std::string_view name_of(Launcher launcher);
+
+/// What the program that started this process says about the job, and which part of it the runtime is for.
 struct Launch {
+  /// In place of a number that only MPI can tell.
+  static constexpr int kUnknown = 0;
+
   Launcher launcher = Launcher::kNone;
   int rank = 0;
   int size = 1;
   /// How many ranks share this host.
   int local_size = 1;
-  /// The same on all ranks of a host, and different from any other job's there.
+  /// The same on all ranks of a host, and different from any other job's there. Empty if nothing is.
   std::string job;
+  ops::mpi::Expectation mpi;
+
+  /// If not empty, the job shrinks to these ranks, numbered in this order.
+  std::vector<int> subset;
+  /// The bits of an application's MPI_Comm, to which the job shrinks instead.
+  std::optional<uintptr_t> comm;
 
   static Launch from_environment();
-};
 
-/// Tells hvdrun, if it listens, that `rank` fails only because `peer` is gone, so that it blames the right
-/// one.
-void report_lost_peer(int rank, int peer);
+  /// The launch of `subset` alone, for a job on one host.
+  Launch narrowed() const;
+  /// Throws unless `subset` lists different ranks of such a world, this one among them.
+  void check_subset(int world_rank, int world_size) const;
+
+  /// Tells hvdrun, if it listens, that this rank fails only because `peer` is gone, so that it blames the
+  /// right one. `peer` is numbered as in the runtime.
+  void report_lost_peer(int peer) const;
+};
 
 }  // namespace hvd::core

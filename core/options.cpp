@@ -3,6 +3,18 @@
 #include <cstdlib>
 
 namespace hvd::core {
+namespace {
+
+BackendChoice backend_from_environment() {
+  const std::string name = environment("HVDCPP_BACKEND");
+  if (name.empty() || name == "auto") return BackendChoice::kAuto;
+  if (name == "shm") return BackendChoice::kSharedMemory;
+  if (name == "mpi") return BackendChoice::kMpi;
+  fail(ErrorCode::kInvalidArgument, "HVDCPP_BACKEND is '", name,
+       "'. Set it to auto, shm or mpi, or unset it.");
+}
+
+}  // namespace
 
 double number_from_environment(const char* name, double fallback, double highest) {
   const std::string text = environment(name);
@@ -27,6 +39,7 @@ Options Options::from_environment() {
   read_count("HOROVOD_CACHE_CAPACITY", options.cache_capacity, 1e9);
   read_seconds("HOROVOD_START_TIMEOUT", options.start_timeout);
   read_count("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
+  options.backend = backend_from_environment();
   return options;
 }
 

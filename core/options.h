@@ -6,6 +6,8 @@
 
 namespace hvd::core {
 
+enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi };
+
 /// Settings of a runtime. `from_environment` reads each from the variable named at its field.
 struct Options {
   /// HOROVOD_FUSION_THRESHOLD: the most bytes that are fused into one operation; 0 fuses nothing.
@@ -16,6 +18,9 @@ struct Options {
   Duration start_timeout = std::chrono::seconds(30);
   /// HVDCPP_REDUCE_THREADS: the cores that one large reduction may use; 0 is this rank's share of the host.
   int reduce_threads = 0;
+  /// HVDCPP_BACKEND: `auto` is shared memory within a host and MPI between hosts; `shm` and `mpi` are one
+  /// alone.
+  BackendChoice backend = BackendChoice::kAuto;
 
   static Options from_environment();
 };

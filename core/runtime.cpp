@@ -19,13 +19,13 @@ auto Runtime::reporting_loss(const Call& call) {
   try {
     return call();
   } catch (const Error& error) {
-    if (error.peer() >= 0 && !reported_loss_.exchange(true)) report_lost_peer(placement_.rank, error.peer());
+    if (error.peer() >= 0 && !reported_loss_.exchange(true)) launch_.report_lost_peer(error.peer());
     throw;
   }
 }
 
 Runtime::Runtime(const Launch& launch, const Options& options, const Check& interrupt)
-    : options_(options), forks_at_start_(fork_depth()), placement_{.rank = launch.rank} {
+    : launch_(launch), options_(options), forks_at_start_(fork_depth()) {
   coordinator_ = std::make_unique<Coordinator>(
       reporting_loss([&] { return connect(launch, options, interrupt); }), options.fusion_threshold);
   placement_ = coordinator_->placement();
@@ -72,6 +72,8 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
 
 void Runtime::detach(Operation& operation) {
   if (is_forked()) return;
+  if (operation.key.request->kind != Kind::kAllreduce)
+    fail(ErrorCode::kInvalidArgument, "only an allreduce can be detached.");
   auto state = Operation::State::kPending;
   if (!operation.state.compare_exchange_strong(state, Operation::State::kDetached) &&
       state == Operation::State::kRunning) {
@@ -116,7 +118,9 @@ int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
 }
 
 void Runtime::remove_process_set(int set, const Check& interrupt) {
-  if (set <= kGlobalSet)
+  const bool exists =
+      coordinator().with_ledger([&](const Ledger& ledger) { return ledger.sets().find(set) != nullptr; });
+  if (!exists || set == kGlobalSet)
     fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
   perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
 }

@@ -59,6 +59,7 @@ class Runtime {
   template <class Call>
   auto reporting_loss(const Call& call);
 
+  const Launch launch_;
   const Options options_;
   const uint64_t forks_at_start_;
   Placement placement_;

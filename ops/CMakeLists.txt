@@ -5,6 +5,12 @@ add_library(hvdcpp_ops STATIC
   cpu/workers.cpp
   doorbell.cpp
   file.cpp
+  mpi/communicator.cpp
+  mpi/library.cpp
+  mpi/loader.cpp
+  mpi/mailbox.cpp
+  mpi/mpi_backend.cpp
+  mpi/process.cpp
   rank_set.cpp
   shm/host.cpp
   shm/lifeline.cpp
@@ -14,7 +20,8 @@ add_library(hvdcpp_ops STATIC
   shm/shm_backend.cpp
   solo_backend.cpp
   tensor.cpp
-  text.cpp)
+  text.cpp
+  two_level_backend.cpp)
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

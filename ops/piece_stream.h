@@ -15,6 +15,12 @@ struct Extent {
 
   size_t end() const { return offset + size; }
 
+  /// These bytes of a block.
+  template <class Byte>
+  std::span<Byte> of(Byte* block) const {
+    return {block + offset, size};
+  }
+
   /// The `index`th stretch of `length` bytes; short or empty at the end.
   Extent chunk(size_t index, size_t length) const {
     const size_t start = std::min(size, index * length);
@@ -27,6 +33,17 @@ struct Extent {
 
   size_t chunk_count(size_t length) const { return (size + length - 1) / length; }
 };
+
+template <class Buffers>
+Extent longest(const Buffers& buffers) {
+  return {0, std::ranges::max(buffers, {}, [](const auto& buffer) { return buffer.size(); }).size()};
+}
+
+template <class Buffer>
+Buffer chunk_of(Buffer buffer, size_t index, size_t length) {
+  const Extent chunk = Extent{0, buffer.size()}.chunk(index, length);
+  return buffer.subspan(chunk.offset, chunk.size);
+}
 
 /// Pieces seen as one run of bytes, which is what fuses them: no copy joins them beforehand.
 class PieceStream {
@@ -52,6 +69,19 @@ class PieceStream {
       if (size > 0) visit(Piece{piece.in + skip, piece.out + skip, size}, at);
       at += size;
     }
+  }
+
+  std::vector<Piece> slice(Extent extent) const {
+    std::vector<Piece> parts;
+    for_each(extent, [&](Piece part, size_t) { parts.push_back(part); });
+    return parts;
+  }
+
+  /// A slice that works in place on the outputs.
+  std::vector<Piece> results(Extent extent) const {
+    std::vector<Piece> parts = slice(extent);
+    for (Piece& part : parts) part.in = part.out;
+    return parts;
   }
 
  private:

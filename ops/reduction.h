@@ -18,4 +18,12 @@ struct Reduction {
   double postscale = 1.0;
 };
 
+/// Whether partial results may be stored in the dtype itself, and combined later, with no loss to speak of.
+constexpr bool can_reduce_in_stages(const Reduction& reduction) {
+  if (reduction.combine == Combine::kMin || reduction.combine == Combine::kMax) return true;
+  const size_t size = size_of(real_part(reduction.dtype));
+  if (!is_integer(reduction.dtype)) return size > 2;
+  return size == 8 || (reduction.divisor == 1 && reduction.postscale == 1.0);
+}
+
 }  // namespace hvd::ops

@@ -2,7 +2,9 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <functional>
+#include <thread>
 #include <utility>
 
 #include "ops/doorbell.h"
@@ -22,6 +24,14 @@ class Waiter {
 
   Doorbell& doorbell() const { return doorbell_; }
   void set_check(Check check) { check_ = std::move(check); }
+
+  /// Looking for news calls into MPI. That is too slow to spin on, and MPI's peers may share these cores.
+  void never_spin() { crowded_ = true; }
+
+  /// How long to sleep between looks when nothing has happened for `quiet`. It adds a few percent to a wait.
+  static Duration poll_interval(Duration quiet) {
+    return std::clamp<Duration>(quiet / 16, std::chrono::microseconds(20), std::chrono::milliseconds(2));
+  }
 
   /// Whether `ready` came true within the moment for which staying awake is cheaper than sleeping.
   template <class Ready>
@@ -44,6 +54,16 @@ class Waiter {
       doorbell_.nap(ready, kCheckInterval);
       if (ready()) return;
       check_if_due(due);
+    }
+  }
+
+  /// For what nobody rings for.
+  template <class Ready>
+  void poll_until(const Ready& ready) const {
+    if (linger(ready)) return;
+    const auto start = Clock::now();
+    for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
+      std::this_thread::sleep_for(poll_interval(Clock::now() - start));
     }
   }
 

@@ -28,6 +28,7 @@ hvdcpp_add_tests(pure
   core/negotiator_test.cpp
   core/planning_test.cpp
   core/settings_test.cpp
+  core/tree_test.cpp
   core/validation_test.cpp
   ops/cores_test.cpp
   ops/kernels_test.cpp

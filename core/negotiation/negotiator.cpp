@@ -26,14 +26,7 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   Pending& pending = entry->second;
   if (is_new) pending.arrival = arrivals_++;
   pending.count += announcement.ranks.size();
-  const auto same = std::ranges::find_if(pending.claims, [&](const Announcement& claim) {
-    return claim.key.request.get() == &request || *claim.key.request == request;
-  });
-  if (same == pending.claims.end()) {
-    pending.claims.push_back(std::move(announcement));
-  } else {
-    same->ranks.add(announcement.ranks);
-  }
+  merge(std::move(announcement), pending.claims);
   decide_if_ready(entry, decided);
 }
 
@@ -91,6 +84,8 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
 void Negotiator::record(Decision decision, Batch& decided) {
   const Kind kind = decision.key.request->kind;
   sets_.apply(decision);
+  // A departure fails every join(), so those ranks speak for themselves again.
+  if (kind == Kind::kLeave) joined_ = {};
   // Ranks in join() always object to a removal, so `join` never loses an entry under its feet.
   if (decision.objection.empty() && (kind == Kind::kRemoveSet || kind == Kind::kLeave)) {
     std::erase_if(pending_, [&](const auto& entry) { return !sets_.find_whole(entry.first.request->set); });

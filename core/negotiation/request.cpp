@@ -29,4 +29,13 @@ std::string Key::label() const {
   return request->set == kGlobalSet ? text : cat(text, " on process set ", request->set);
 }
 
+void merge(Announcement announcement, std::vector<Announcement>& claims) {
+  for (Announcement& claim : claims) {
+    if (claim.key.request == announcement.key.request || *claim.key.request == *announcement.key.request) {
+      return claim.ranks.add(announcement.ranks);
+    }
+  }
+  claims.push_back(std::move(announcement));
+}
+
 }  // namespace hvd::core

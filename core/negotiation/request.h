@@ -105,6 +105,9 @@ struct Announcement {
   RankSet ranks;
 };
 
+/// Adds an announcement to those of its key, keeping one for each different version of the request.
+void merge(Announcement announcement, std::vector<Announcement>& claims);
+
 /// One entry of the job's order: a request that all ranks of its set hold.
 struct Decision {
   Key key;

@@ -87,6 +87,11 @@ void GradientReducer::on_zero_grad() {
 void GradientReducer::begin_pass() {
   in_pass_ = true;
   pass_reduces_ = syncing_ && passes_ + 1 >= options_.passes_per_step;
+  // A rank in join() has missed rounds, so the ranks' plans may differ. The next round makes a common one.
+  if (poll_.runtime().join_count() != joins_at_plan_) {
+    for (Parameter& parameter : parameters_) parameter.early = false;
+    for (Bucket& bucket : buckets_) bucket.early.clear();
+  }
   for (Parameter& parameter : parameters_) parameter.arrivals = 0;
   for (Bucket& bucket : buckets_) bucket.missing = bucket.early.size();
 }
@@ -287,6 +292,7 @@ void GradientReducer::plan_next_pass(const Tally& tally) {
   if (options_.op == ReduceOp::kAverage) carry = static_cast<double>(poll_.size()) / tally.voters();
   if (options_.op == ReduceOp::kSum) carry = 1.0 / tally.voters();
 
+  joins_at_plan_ = poll_.runtime().join_count();
   std::vector<size_t> newly_early;
   for (Bucket& bucket : buckets_) {
     bucket.early.clear();

@@ -119,6 +119,7 @@ class GradientReducer {
   bool abandoned_ = false;  // Since the last round.
   int passes_ = 0;
   uint64_t joins_at_abandon_ = 0;
+  uint64_t joins_at_plan_ = 0;
   std::optional<uint64_t> watched_checksum_;
   bool edited_ = false;
 };

@@ -43,7 +43,7 @@ class HostTransport final : public Transport {
 
   bool has_news() override { return !decided_.empty() || log_.has_news(); }
 
-  Duration sleep_limit() const override {
+  Duration sleep_limit(bool /*is_waiting*/) const override {
     return log_.has_unsent() ? std::chrono::microseconds(200) : Duration::max();
   }
 
@@ -55,10 +55,7 @@ class HostTransport final : public Transport {
 
   void check_peers() override { host_.check_peers(); }
 
-  void close(bool orderly) override {
-    if (!orderly) host_.abandon();
-    host_.leave();
-  }
+  void close(std::optional<int> culprit) override { host_.leave(/*as_dead=*/culprit == placement().rank); }
 
  private:
   void negotiate(const ops::shm::Log::Message& message) {

@@ -2,7 +2,8 @@
 
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/workers.h"
-#include "ops/text.h"
+#include "ops/error.h"
+#include "ops/mpi/loader.h"
 
 namespace hvd::core {
 namespace {
@@ -15,6 +16,14 @@ Finding probe_shared_memory() {
   return {"shared memory", true, cat("built in, with ", kernels, " kernels")};
 }
 
+Finding probe_mpi() {
+  try {
+    return {"MPI", true, ops::mpi::load({}).description()};
+  } catch (const ops::Error& error) {
+    return {"MPI", false, error.what()};
+  }
+}
+
 Finding probe_tbb() {
   const std::string& failure = ops::cpu::Workers::unavailable();
   if (failure.empty()) return {"oneTBB", true, "large reductions use all of a rank's cores"};
@@ -25,6 +34,6 @@ Finding probe_tbb() {
 
 }  // namespace
 
-std::vector<Finding> probe_backends() { return {probe_shared_memory(), probe_tbb()}; }
+std::vector<Finding> probe_backends() { return {probe_shared_memory(), probe_mpi(), probe_tbb()}; }
 
 }  // namespace hvd::core

@@ -24,12 +24,12 @@ class SoloTransport final : public Transport {
   }
 
   bool has_news() override { return !decided_.empty(); }
-  Duration sleep_limit() const override { return Duration::max(); }
+  Duration sleep_limit(bool /*is_waiting*/) const override { return Duration::max(); }
   std::unique_ptr<ops::Backend> make_backend(int /*set*/, const RankSet& /*members*/) override {
     return ops::make_solo_backend();
   }
   void check_peers() override {}
-  void close(bool /*orderly*/) override {}
+  void close(std::optional<int> /*culprit*/) override {}
 
  private:
   ops::Doorbell doorbell_;

@@ -1,14 +1,45 @@
 #include "core/transport/transport.h"
 
+#include "core/transport/cluster_transport.h"
 #include "core/transport/host_transport.h"
 #include "core/transport/solo_transport.h"
 
 namespace hvd::core {
+namespace {
+
+std::unique_ptr<Transport> connect_on_one_host(const Launch& launch, const Options& options,
+                                               const Check& interrupt) {
+  if (launch.size == 1) return std::make_unique<SoloTransport>();
+  return make_host_transport(launch, options, interrupt);
+}
+
+bool needs_mpi(const Launch& launch, const Options& options) {
+  if (launch.comm) return true;
+  if (launch.size == 1) return false;
+  return options.backend == BackendChoice::kMpi || launch.job.empty() || launch.local_size != launch.size;
+}
+
+}  // namespace
 
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt) {
-  if (launch.size == 1) return std::make_unique<SoloTransport>();
-  if (launch.local_size == launch.size) return make_host_transport(launch, options, interrupt);
-  fail(ErrorCode::kUnsupported, "this job spans several hosts, and hvdcpp runs on one.");
+  if (!needs_mpi(launch, options)) return connect_on_one_host(launch.narrowed(), options, interrupt);
+  if (launch.launcher == Launcher::kTorchrun) {
+    fail(ErrorCode::kUnsupported, "torchrun cannot start MPI, which hvdcpp needs ",
+         launch.local_size == launch.size ? "for HVDCPP_BACKEND=mpi or a communicator" : "between hosts",
+         ". Use hvdrun -np N -H host1:n,host2:n, mpirun or srun instead.");
+  }
+  Cluster cluster = form_cluster(launch, options, interrupt);
+  const ops::mpi::Communicator comm = cluster.comm;
+  if (comm.size == 1 || (cluster.hosts.size() == 1 && options.backend != BackendChoice::kMpi)) {
+    comm.library->free(comm.handle);
+    return connect_on_one_host({.rank = comm.rank, .size = comm.size, .job = cluster.job}, options,
+                               interrupt);
+  }
+  if (options.backend == BackendChoice::kSharedMemory) {
+    fail(ErrorCode::kInvalidArgument, "HVDCPP_BACKEND is shm, but this job spans ", cluster.hosts.size(),
+         " hosts. Unset it: shared memory is then still used within each host.");
+  }
+  return make_cluster_transport(std::move(cluster), options, interrupt);
 }
 
 }  // namespace hvd::core

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "core/launch.h"
@@ -36,7 +37,8 @@ class Transport {
   /// Whether `receive` may have something to do.
   virtual bool has_news() = 0;
   /// How long this rank may sleep, if nobody rings, before `receive` needs calling again.
-  virtual Duration sleep_limit() const = 0;
+  /// `is_waiting`: it has a request of its own open.
+  virtual Duration sleep_limit(bool is_waiting) const = 0;
 
   /// Whether a transfer of CPU tensors is all processor work, on cores that the ranks' computing would fill.
   virtual bool takes_compute_time() const { return false; }
@@ -46,8 +48,9 @@ class Transport {
 
   /// Throws if a rank is known to have died.
   virtual void check_peers() = 0;
-  /// The last call. `orderly`: the others have been told that this rank leaves, or why the job ends.
-  virtual void close(bool orderly) = 0;
+  /// The last call. There is no `culprit` if the others have been told that this rank leaves; else the
+  /// job has failed because of that rank, which may be this one.
+  virtual void close(std::optional<int> culprit) = 0;
 };
 
 /// Picks the transport that suits the launch, and blocks until all ranks have arrived.

@@ -32,10 +32,12 @@ class Host {
 
   /// Throws if a rank of this host has died.
   void check_peers() const;
-  /// Makes the others treat this rank as dead: it will not finish what it has begun.
-  void abandon() const { member(self_).presence = Presence::kDead; }
-  /// After this, the rank is neither missed nor waited for. Its memory stays mapped.
-  void leave() { lifeline_.reset(); }
+  /// After this, the rank is not waited for; its memory stays mapped. `as_dead`: it will not finish what it
+  /// has begun, so the others must fail.
+  void leave(bool as_dead = false) {
+    if (as_dead) member(self_).presence = Presence::kDead;
+    lifeline_.reset();
+  }
 
  private:
   void share_cores();

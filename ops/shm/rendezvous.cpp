@@ -92,9 +92,11 @@ class Attendee {
   /// so a job that is suspended and resumed does not run out of it.
   bool pause(const File& socket, const RankSet& awaited, std::chrono::milliseconds moment = 50ms) {
     pollfd readable{.fd = socket.get(), .events = POLLIN};
+    const auto start = Clock::now();
     if (poll(&readable, 1, static_cast<int>(moment.count())) > 0) return true;
+    patience_ -= std::min<Duration>(Clock::now() - start, moment);  // A signal ends the moment early.
     if (meeting_.check) meeting_.check();
-    if ((patience_ -= moment) > 0s) return false;
+    if (patience_ > 0s) return false;
     fail(ErrorCode::kPeerLost, awaited.to_string(), " did not reach init() within ",
          std::chrono::duration<double>(meeting_.timeout).count(),
          " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "

@@ -13,24 +13,12 @@ constexpr size_t kWholeLimit = 8 * kKiB;
 size_t chunk_size_for(const Host& host) {
   if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
   // Where ranks take turns on the cores, each step costs a round of context switches.
-  if (const char* e = getenv("CHUNK")) return atoi(e) * kKiB;
   return host.crowded() ? 256 * kKiB : 64 * kKiB;
 }
 
 size_t part_size_for(size_t chunk_size, size_t members) {
   const size_t wanted = std::max(chunk_size / (members - 1), 16 * kKiB);
   return std::min(wanted, kSlotSize / members) / 64 * 64;
-}
-
-template <class Buffers>
-Extent longest(const Buffers& buffers) {
-  return {0, std::ranges::max(buffers, {}, [](const auto& buffer) { return buffer.size(); }).size()};
-}
-
-template <class Buffer>
-Buffer chunk_of(Buffer buffer, size_t index, size_t length) {
-  const Extent chunk = Extent{0, buffer.size()}.chunk(index, length);
-  return buffer.subspan(chunk.offset, chunk.size);
 }
 
 /// Runs `send` one step ahead of `receive`, so that a member has work while its last buffer is being read.

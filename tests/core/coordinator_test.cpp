@@ -53,7 +53,7 @@ struct ScriptedTransport final : Transport {
 
   bool is_flooding() const { return Clock::now() < flood_until.load(); }
   bool has_news() override { return !decided.empty() || is_flooding(); }
-  Duration sleep_limit() const override { return Duration::max(); }
+  Duration sleep_limit(bool /*is_waiting*/) const override { return Duration::max(); }
   bool takes_compute_time() const override { return true; }
   std::unique_ptr<ops::Backend> make_backend(int /*set*/, const RankSet& /*members*/) override {
     return std::make_unique<StuckBackend>(own_waiter, in_transfer);
@@ -61,7 +61,7 @@ struct ScriptedTransport final : Transport {
   void check_peers() override {
     if (peer_is_dead) throw Error(ErrorCode::kPeerLost, "rank 1 has died", 1);
   }
-  void close(bool orderly) override { abandoned = !orderly; }
+  void close(std::optional<int> culprit) override { abandoned = culprit == 0; }
 
   ops::Doorbell doorbell;
   ops::Waiter own_waiter{doorbell, /*crowded=*/false};

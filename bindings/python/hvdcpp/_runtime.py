@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from hvdcpp import _native
 from hvdcpp._native import HorovodInternalError
@@ -37,24 +39,35 @@ def on_shutdown(callback: Callable[[], None]) -> None:
     _shutdown_callbacks.append(callback)
 
 
+def _ranks_or_handle(comm: Any) -> tuple[list[int], int | None]:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and isinstance(comm, mpi.Comm):
+        if comm == mpi.COMM_NULL or comm.Is_inter():
+            raise ValueError("init: comm is null or an intercommunicator. Pass one that holds this rank.")
+        return [], mpi._handleof(comm)
+    try:
+        return [] if comm is None else [operator.index(rank) for rank in comm], None
+    except TypeError:
+        raise ValueError(f"init: comm is {comm!r}. Pass a list of ranks or an mpi4py communicator.") from None
+
+
 def init(
-    comm: None = None,
+    comm: Iterable[int] | object | None = None,
     process_sets: Iterable[ProcessSet | Iterable[int]] | Literal["dynamic"] | None = None,
 ) -> None:
     """Meet the job's other ranks. With no launcher the job has one rank. A second call does nothing.
 
+    `comm` shrinks the job to a list of ranks, or to an mpi4py communicator; only its members call `init`.
     `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
     """
     global _session
-    if comm is not None:
-        raise ValueError("init: comm is not supported. Pass process_sets to work with some of the ranks.")
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"init: process_sets is {process_sets!r}. Pass a list of ProcessSet, or 'dynamic'.")
     static_sets = [] if process_sets is None or isinstance(process_sets, str) else list(process_sets)
     with _lifecycle:
         if _session is not None:
             return
-        _session = _native.Session()
+        _session = _native.Session(*_ranks_or_handle(comm))
         global_process_set.ranks = list(range(_session.size))
         _register(global_process_set, 0)
         try:

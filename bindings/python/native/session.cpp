@@ -16,8 +16,10 @@ const core::Check& check_signals() {
   return kCheck;
 }
 
-Session::Session() {
-  const auto launch = core::Launch::from_environment();
+Session::Session(std::vector<int> subset, std::optional<uintptr_t> comm) {
+  auto launch = core::Launch::from_environment();
+  launch.subset = std::move(subset);
+  launch.comm = comm;
   const auto options = core::Options::from_environment();
   const py::gil_scoped_release no_gil;
   runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
@@ -139,7 +141,7 @@ void bind_session(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
   bind_placement(session);
-  session.def(py::init<>())
+  session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
       .def("shutdown", &Session::shutdown)
       .def("submit", &submit)
       .def(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytest
+
+from support import mpi
 
 
 @dataclass(frozen=True)
@@ -15,12 +17,16 @@ class Setup:
     ranks: int
     prefix: Sequence[str] = ()
     flags: Sequence[str] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
+    mpi_kind: str | None = None
     # Only then do the last bits of an inexact sum follow from its terms alone.
     sums_in_rank_order: bool = False
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return {} if self.mpi_kind is None else mpi.environment(self.mpi_kind)
 
     @property
     def launcher(self) -> list[str]:
@@ -32,10 +38,28 @@ def shared_memory(ranks: int) -> Setup:
     return Setup(f"shm-{ranks}", ranks, sums_in_rank_order=True)
 
 
+def mpi_alone(kind: str, ranks: int) -> Setup:
+    flags = ["--backend", "mpi"]
+    return Setup(f"{kind}-{ranks}", ranks, flags=flags, mpi_kind=kind, sums_in_rank_order=True)
+
+
+def two_hosts(kind: str, first: int, second: int) -> Setup:
+    return Setup(
+        f"hosts-{first}+{second}",
+        first + second,
+        prefix=[str(mpi.WITH_HOSTS), "2", "--"],
+        flags=["-H", f"host1:{first},host2:{second}"],
+        mpi_kind=kind,
+    )
+
+
 # Rows that sum in rank order come first: pytest may group tests by the index of a row, in subsets too.
 SETUPS = [
     shared_memory(2),
     shared_memory(3),
+    mpi_alone("openmpi", 3),
+    mpi_alone("mpich", 2),
+    two_hosts("openmpi", 2, 1),
 ]
 
 needs_rank_order = pytest.mark.parametrize(

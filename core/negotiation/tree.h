@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/types.h"
+
+namespace hvd::core {
+
+/// One rank's place in the tree that carries announcements up to rank 0 and decisions back down.
+struct TreePosition {
+  struct Child {
+    int rank = 0;
+    /// The child and all below it.
+    RankSet branch;
+  };
+
+  int rank = 0;
+  int parent = -1;
+  std::vector<Child> children;
+};
+
+/// The most children that a rank has on its own host, and that a host's leader has on other hosts.
+inline constexpr size_t kTreeFanOut = 8;
+
+/// `hosts` lists the ranks of each host, and starts with rank 0's. A host's ranks hang below its first, the
+/// leader, so one message a request leaves the host, and the leaders form a tree of the same kind.
+TreePosition position_in_tree(std::span<const RankSet> hosts, int rank);
+
+}  // namespace hvd::core

@@ -1,0 +1,117 @@
+#include "core/transport/cluster.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <random>
+
+#include "core/negotiation/validation.h"
+#include "ops/file.h"
+#include "ops/mpi/process.h"
+
+namespace hvd::core {
+namespace {
+
+namespace mpi = ops::mpi;
+
+/// What a rank tells all others at the start. Its layout never changes, so that any two versions can compare.
+struct Card {
+  std::array<char, 32> version{};
+  uint64_t host = 0;
+  uint64_t nonce = 0;
+  uint64_t backend = 0;
+};
+
+/// Equal for processes that can meet on an abstract socket; a host name alone does not prove that.
+uint64_t host_identity() {
+  std::error_code unreadable;
+  return std::hash<std::string>()(
+      cat(ops::read_file("/proc/sys/kernel/random/boot_id"), ops::read_file("/proc/sys/kernel/hostname"),
+          std::filesystem::read_symlink("/proc/self/ns/net", unreadable).native(), " ", geteuid()));
+}
+
+Card own_card(const Options& options) {
+  std::random_device random;
+  Card card{.host = host_identity(),
+            .nonce = std::uniform_int_distribution<uint64_t>()(random),
+            .backend = static_cast<uint64_t>(options.backend)};
+  std::string_view(HVDCPP_VERSION).copy(card.version.data(), card.version.size() - 1);
+  return card;
+}
+
+void check_cards(std::span<const Card> cards) {
+  std::vector<Announcement> claims;
+  for (size_t rank = 0; rank < cards.size(); ++rank) {
+    const bool is_mpi_alone = cards[rank].backend == static_cast<uint64_t>(BackendChoice::kMpi);
+    const Request request{.kind = Kind::kAgreement,
+                          .name = "init()",
+                          .terms = {{"the version of hvdcpp", cards[rank].version.data()},
+                                    {"HVDCPP_BACKEND", is_mpi_alone ? "mpi" : "auto"}}};
+    Announcement claim{.ranks = {static_cast<int>(rank)}};
+    claim.key.request = std::make_shared<const Request>(request);
+    merge(std::move(claim), claims);
+  }
+  if (claims.size() > 1) fail(ErrorCode::kMismatch, find_mismatch(claims));
+}
+
+void check_world(mpi::Library& library, const Launch& launch) {
+  const int size = library.size(library.world());
+  const int rank = library.rank(library.world());
+  if (launch.size == Launch::kUnknown || (size == launch.size && rank == launch.rank)) return;
+  fail(ErrorCode::kSystem, name_of(launch.launcher), " started this process as rank ", launch.rank, " of ",
+       launch.size, ", but ", library.description(), " sees it as rank ", rank, " of ", size, ". ",
+       launch.launcher == Launcher::kSlurm
+           ? "Pass srun the --mpi= that this library needs (pmix for Open MPI, pmi2 for MPICH), or name"
+           : "Use the mpirun that belongs to this library, or name",
+       " another library in HVDCPP_MPI_LIBRARY.");
+}
+
+mpi::Communicator make_communicator(const Launch& launch, const ops::Waiter& waiter, const Check& interrupt) {
+  mpi::Library& library = mpi::start(launch.mpi, interrupt);
+  check_world(library, launch);
+  if (launch.subset.empty()) {
+    const mpi::Comm parent = launch.comm ? mpi::Comm{*launch.comm} : library.world();
+    return mpi::Communicator::duplicate(library, parent, waiter);
+  }
+  launch.check_subset(library.rank(library.world()), library.size(library.world()));
+  const mpi::Comm comm = library.subset(library.world(), launch.subset);
+  library.return_errors(comm);
+  return {&library, comm, library.rank(comm), library.size(comm)};
+}
+
+}  // namespace
+
+Placement Cluster::placement() const {
+  Placement placement{.rank = comm.rank,
+                      .size = comm.size,
+                      .local_rank = neighbours().position_of(comm.rank),
+                      .local_size = neighbours().size(),
+                      .cross_size = 0};
+  for (size_t host = 0; host < hosts.size(); ++host) {
+    if (host == own_host) placement.cross_rank = placement.cross_size;
+    if (hosts[host].size() > placement.local_rank) ++placement.cross_size;
+  }
+  return placement;
+}
+
+Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt) {
+  ops::Doorbell doorbell;
+  ops::Waiter waiter(doorbell, /*crowded=*/true);
+  waiter.set_check(interrupt);
+  Cluster cluster{.comm = make_communicator(launch, waiter, interrupt)};
+  const std::vector<Card> cards = cluster.comm.allgather(own_card(options), waiter);
+  check_cards(cards);
+  std::map<uint64_t, size_t> host_numbers;
+  for (int rank = 0; rank < cluster.comm.size; ++rank) {
+    const auto [host, is_new] = host_numbers.emplace(cards[rank].host, cluster.hosts.size());
+    if (is_new) cluster.hosts.emplace_back();
+    cluster.hosts[host->second].add(rank);
+    if (rank == cluster.comm.rank) cluster.own_host = host->second;
+  }
+  cluster.job = cat(cards[cluster.neighbours().first()].nonce);
+  return cluster;
+}
+
+}  // namespace hvd::core

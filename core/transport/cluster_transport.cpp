@@ -1,0 +1,118 @@
+#include "core/transport/cluster_transport.h"
+
+#include "core/transport/tree_link.h"
+#include "ops/mpi/process.h"
+#include "ops/shm/shm_backend.h"
+#include "ops/solo_backend.h"
+#include "ops/two_level_backend.h"
+
+namespace hvd::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+class ClusterTransport final : public Transport {
+ public:
+  ClusterTransport(Cluster cluster, const Options& options, const Check& interrupt)
+      : cluster_(std::move(cluster)), uses_mpi_alone_(options.backend == BackendChoice::kMpi) {
+    const int rank = cluster_.comm.rank;
+    const RankSet& neighbours = cluster_.neighbours();
+    if (!uses_mpi_alone_ && neighbours.size() > 1) {
+      host_.emplace(ops::shm::Meeting{cluster_.job, neighbours.to_vector(), neighbours.position_of(rank),
+                                      options.start_timeout, interrupt},
+                    options.reduce_threads);
+    }
+    waiter().never_spin();
+    context_ = {.comm = cluster_.comm, .waiter = &waiter()};
+    link_ = std::make_shared<TreeLink>(cluster_.comm, position_in_tree(cluster_.hosts, rank),
+                                       options.cache_capacity);
+    if (host_) link_->set_on_sent([this](int peer) { wake(peer); });
+  }
+
+  Placement placement() const override { return cluster_.placement(); }
+  ops::Waiter& waiter() override { return host_ ? host_->waiter() : own_waiter_; }
+
+  void announce(std::span<const Announcement> announcements) override {
+    link_->node().announce(announcements);
+    last_news_ = Clock::now();
+  }
+
+  bool receive(Batch& batch) override {
+    pump();
+    return link_->node().receive(batch);
+  }
+
+  bool has_news() override { return link_->node().has_decisions() || link_->has_mail(); }
+
+  /// MPI wakes nobody, so a rank looks again after a fraction of the time for which nothing has happened.
+  Duration sleep_limit(bool is_waiting) const override {
+    const Duration quiet = Clock::now() - last_news_;
+    if (is_waiting || link_->is_sending()) return ops::Waiter::poll_interval(quiet);
+    const bool may_be_in_the_way =
+        link_->node().sets().all().size() > 1 && !link_->node().position().children.empty();
+    return may_be_in_the_way ? std::clamp<Duration>(quiet / 16, 50us, 5ms)
+                             : std::clamp<Duration>(quiet / 2, 1ms, 20ms);
+  }
+
+  std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
+    std::vector<RankSet> hosts;
+    for (const RankSet& host : cluster_.hosts) {
+      if (RankSet there = host.within(members); !there.empty()) hosts.push_back(std::move(there));
+    }
+    if (uses_mpi_alone_ || std::ssize(hosts) == members.size()) {
+      return std::make_unique<ops::mpi::MpiBackend>(context_, members.to_vector());
+    }
+    const RankSet here = cluster_.neighbours().within(members);
+    auto local = here.size() == 1 ? ops::make_solo_backend()
+                                  : std::make_unique<ops::shm::ShmBackend>(*host_, here, set);
+    if (hosts.size() == 1) return local;
+    return std::make_unique<ops::TwoLevelBackend>(context_, std::move(hosts), std::move(local));
+  }
+
+  void check_peers() override {
+    if (host_) host_->check_peers();
+    pump();
+  }
+
+  void close(std::optional<int> culprit) override {
+    link_->set_on_sent(nullptr);
+    if (host_) host_->leave(/*as_dead=*/culprit == cluster_.comm.rank);
+    if (culprit) {
+      ops::mpi::mark_broken();
+      link_->spread_failure(*culprit);
+    } else {
+      ops::mpi::finish_in_background([link = link_] { return link->relay_until_all_have_left(); });
+    }
+  }
+
+ private:
+  void pump() {
+    if (link_->pump()) last_news_ = Clock::now();
+  }
+
+  /// A parent that is computing has yet to announce too, so only a child is worth a thread switch.
+  void wake(int peer) {
+    const int position = cluster_.neighbours().position_of(peer);
+    if (position < 0) return;
+    ops::Doorbell& doorbell = host_->member(position).doorbell;
+    peer == link_->node().position().parent ? doorbell.nudge() : doorbell.ring();
+  }
+
+  Cluster cluster_;
+  bool uses_mpi_alone_;
+  ops::Doorbell own_doorbell_;
+  ops::Waiter own_waiter_{own_doorbell_, /*crowded=*/true};
+  std::optional<ops::shm::Host> host_;
+  ops::mpi::Context context_;
+  std::shared_ptr<TreeLink> link_;  // Outlives the transport of a rank that leaves before the others.
+  Clock::time_point last_news_ = Clock::now();
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_cluster_transport(Cluster cluster, const Options& options,
+                                                  const Check& interrupt) {
+  return std::make_unique<ClusterTransport>(std::move(cluster), options, interrupt);
+}
+
+}  // namespace hvd::core

@@ -1,0 +1,72 @@
+#include "core/transport/tree_link.h"
+
+#include <thread>
+
+namespace hvd::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A node's message starts with how many entries it has, and that is never none.
+constexpr char kFailure = '\0';
+
+}  // namespace
+
+TreeLink::TreeLink(const ops::mpi::Communicator& comm, TreePosition position, size_t cache_capacity)
+    : comm_(comm), node_(std::move(position), comm.size, cache_capacity), mailbox_(comm) {}
+
+bool TreeLink::pump() {
+  bool moved = false;
+  while (const auto letter = mailbox_.receive()) {
+    if (letter->text.starts_with(kFailure)) {
+      const int culprit = wire::Reader(std::string_view(letter->text).substr(1)).number<int>();
+      throw Error(
+          ErrorCode::kPeerLost,
+          cat("rank ", culprit, " has failed; its own output may say why. Horovod has been shut down."),
+          culprit);
+    }
+    node_.deliver(letter->sender, letter->text);
+    moved = true;
+  }
+  for (const TreeNode::Message& message : node_.take_messages()) {
+    mailbox_.send(message.peer, message.text);
+    if (on_sent_) on_sent_(message.peer);
+    moved = true;
+  }
+  is_sending_ = mailbox_.is_sending();
+  return moved;
+}
+
+void TreeLink::spread_failure(int culprit) {
+  std::string text(1, kFailure);
+  wire::Writer(text).number(culprit);
+  std::vector<int> neighbours = {node_.position().parent};
+  for (const TreePosition::Child& child : node_.position().children) neighbours.push_back(child.rank);
+  try {
+    for (const int rank : neighbours) {
+      if (rank >= 0 && rank != culprit) mailbox_.send(rank, text);
+    }
+    for (const auto end = Clock::now() + 100ms; mailbox_.is_sending() && Clock::now() < end;) {
+      std::this_thread::sleep_for(100us);
+    }
+  } catch (const Error&) {
+    // MPI itself has failed, so ending the job is left to the launcher.
+  }
+  mailbox_.close();
+}
+
+bool TreeLink::relay_until_all_have_left() {
+  try {
+    pump();
+  } catch (const Error& error) {
+    spread_failure(error.peer() >= 0 ? error.peer() : comm_.rank);
+    throw;
+  }
+  for (Batch unused; node_.receive(unused);) continue;
+  if (is_sending_ || node_.sets().departed_count() < static_cast<size_t>(comm_.size)) return false;
+  mailbox_.close();
+  comm_.library->free(comm_.handle);
+  return true;
+}
+
+}  // namespace hvd::core

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+
+#include "core/negotiation/tree_node.h"
+#include "ops/mpi/mailbox.h"
+
+namespace hvd::core {
+
+/// A TreeNode joined to its neighbours by MPI. Never blocks.
+class TreeLink {
+ public:
+  TreeLink(const ops::mpi::Communicator& comm, TreePosition position, size_t cache_capacity);
+
+  TreeNode& node() { return node_; }
+  const TreeNode& node() const { return node_; }
+  /// Called after each message to a rank, so that one on this host can be woken.
+  void set_on_sent(std::function<void(int)> on_sent) { on_sent_ = std::move(on_sent); }
+
+  /// Reads what has come and sends what is due. Returns whether anything moved. Throws if the job has failed.
+  bool pump();
+  bool has_mail() { return mailbox_.has_mail(); }
+  bool is_sending() const { return is_sending_; }
+
+  /// Tells the neighbours, who tell theirs, that the job has failed because of `culprit`. The last call.
+  void spread_failure(int culprit);
+  /// One step of a rank that has left but may still be on others' way to the root. True once all have left.
+  bool relay_until_all_have_left();
+
+ private:
+  ops::mpi::Communicator comm_;
+  TreeNode node_;
+  ops::mpi::Mailbox mailbox_;
+  std::function<void(int)> on_sent_;
+  bool is_sending_ = false;
+};
+
+}  // namespace hvd::core

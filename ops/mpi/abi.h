@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+
+/// The parts of the two MPI ABIs that are used. Tests compare each declaration with the real headers.
+namespace hvd::ops::mpi {
+
+/// Open MPI 4 and 5. A predefined handle is the address of the symbol that is named here.
+struct OpenMpiAbi {
+  using Handle = void*;
+  static constexpr const char* kCommWorld = "ompi_mpi_comm_world";
+  static constexpr const char* kCommSelf = "ompi_mpi_comm_self";
+  static constexpr const char* kByte = "ompi_mpi_byte";
+  static constexpr const char* kErrorsReturn = "ompi_mpi_errors_return";
+  static constexpr int kAnySource = -1;
+  static constexpr intptr_t kStatusIgnore = 0;
+};
+
+/// MPICH, and Intel MPI, MVAPICH and Cray MPICH, which share its ABI.
+struct MpichAbi {
+  using Handle = int;
+  static constexpr Handle kCommWorld = 0x44000000;
+  static constexpr Handle kCommSelf = 0x44000001;
+  static constexpr Handle kByte = 0x4c00010d;
+  static constexpr Handle kErrorsReturn = 0x54000001;
+  static constexpr int kAnySource = -2;
+  static constexpr intptr_t kStatusIgnore = 1;
+};
+
+inline constexpr int kThreadSerialized = 2;
+inline constexpr int kThreadMultiple = 3;
+/// Room for the version string and the error string of either.
+inline constexpr int kLongestText = 8192;
+
+/// Calls `X(name, parameters)` for each function, without its `MPI_` prefix. All return an int. `H` is the
+/// type of every handle, and a status is only ever ignored.
+#define HVDCPP_MPI_FUNCTIONS(X)                                              \
+  X(Get_library_version, (char*, int*))                                      \
+  X(Error_string, (int, char*, int*))                                        \
+  X(Initialized, (int*))                                                     \
+  X(Finalized, (int*))                                                       \
+  X(Init_thread, (int*, char***, int, int*))                                 \
+  X(Query_thread, (int*))                                                    \
+  X(Finalize, ())                                                            \
+  X(Comm_rank, (H, int*))                                                    \
+  X(Comm_size, (H, int*))                                                    \
+  X(Comm_idup, (H, H*, H*))                                                  \
+  X(Comm_group, (H, H*))                                                     \
+  X(Group_incl, (H, int, const int*, H*))                                    \
+  X(Group_free, (H*))                                                        \
+  X(Comm_create_group, (H, H, int, H*))                                      \
+  X(Comm_free, (H*))                                                         \
+  X(Comm_set_errhandler, (H, H))                                             \
+  X(Comm_create_keyval, (CopyAttribute<H>, DeleteAttribute<H>, int*, void*)) \
+  X(Comm_set_attr, (H, int, void*))                                          \
+  X(Isend, (const void*, int, H, int, int, H, H*))                           \
+  X(Irecv, (void*, int, H, int, int, H, H*))                                 \
+  X(Iallgather, (const void*, int, H, void*, int, H, H, H*))                 \
+  X(Test, (H*, int*, void*))                                                 \
+  X(Cancel, (H*))                                                            \
+  X(Request_free, (H*))
+
+template <class H>
+using CopyAttribute = int (*)(H, int, void*, void*, void*, int*);
+template <class H>
+using DeleteAttribute = int (*)(H, int, void*, void*);
+
+}  // namespace hvd::ops::mpi

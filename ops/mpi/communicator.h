@@ -1,0 +1,74 @@
+#pragma once
+
+#include <deque>
+
+#include "ops/mpi/library.h"
+#include "ops/waiter.h"
+
+namespace hvd::ops::mpi {
+
+/// Between two ranks, messages with one tag arrive in the order in which they were sent.
+enum class Tag : int { kControl, kScatter, kGather };
+
+/// The runtime's own copy of a communicator, so that its messages never meet the application's.
+struct Communicator {
+  /// Every rank of `parent` calls this.
+  static Communicator duplicate(Library& library, Comm parent, const Waiter& waiter);
+
+  /// Every rank's `own`, in rank order.
+  template <class Record>
+  std::vector<Record> allgather(const Record& own, const Waiter& waiter) const {
+    // Leaked if the wait is given up: a collective cannot be cancelled, and may still write.
+    auto* records = new std::vector<Record>(size + 1, own);
+    const Transfer transfer = library->allgather(handle, std::as_bytes(std::span(*records).last(1)),
+                                                 std::as_writable_bytes(std::span(*records)));
+    waiter.poll_until([&] { return library->test(transfer); });
+    records->pop_back();
+    return std::move(*std::unique_ptr<std::vector<Record>>(records));
+  }
+
+  Library* library = nullptr;
+  Comm handle{};
+  int rank = 0;
+  int size = 0;
+};
+
+/// Sends and receives that are under way together. Those still pending at destruction are cancelled.
+class Transfers {
+ public:
+  explicit Transfers(const Communicator& comm) : comm_(comm) {}
+  Transfers(const Transfers&) = delete;
+  Transfers& operator=(const Transfers&) = delete;
+  ~Transfers() { cancel(); }
+
+  /// Empty data makes no message, on either side.
+  void send(int peer, Tag tag, ConstBytes data) {
+    if (!data.empty())
+      pending_.push_back(comm_.library->send(comm_.handle, peer, static_cast<int>(tag), data));
+  }
+  void receive(int peer, Tag tag, Bytes data) {
+    if (!data.empty())
+      pending_.push_back(comm_.library->receive(comm_.handle, peer, static_cast<int>(tag), data));
+  }
+
+  /// How many are still pending, counted from the oldest that is. Moves all on.
+  size_t progress() {
+    while (!pending_.empty() && comm_.library->test(pending_.front())) pending_.pop_front();
+    return pending_.size();
+  }
+
+  void wait(const Waiter& waiter) {
+    while (!pending_.empty())
+      waiter.poll_until([this, before = pending_.size()] { return progress() < before; });
+  }
+
+  void cancel() {
+    for (; !pending_.empty(); pending_.pop_front()) comm_.library->cancel(pending_.front());
+  }
+
+ private:
+  Communicator comm_;
+  std::deque<Transfer> pending_;
+};
+
+}  // namespace hvd::ops::mpi

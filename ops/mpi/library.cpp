@@ -1,0 +1,185 @@
+#include "ops/mpi/library.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "ops/error.h"
+#include "ops/mpi/abi.h"
+
+namespace hvd::ops::mpi {
+namespace {
+
+static_assert(std::endian::native == std::endian::little,
+              "a narrow handle is kept in the low bytes of a wide one");
+
+void* symbol(void* library, const char* name) {
+  void* address = dlsym(library, name);
+  if (address == nullptr) fail(ErrorCode::kSystem, "this is no usable MPI library: ", dlerror());
+  return address;
+}
+
+template <class Abi>
+class BoundLibrary final : public Library {
+  using H = typename Abi::Handle;
+
+ public:
+  explicit BoundLibrary(void* library) : library_(library) {}
+
+  Flavor flavor() const override { return std::is_pointer_v<H> ? Flavor::kOpenMpi : Flavor::kMpich; }
+
+  std::string description() const override {
+    std::array<char, kLongestText> text{};
+    int length = 0;
+    api_.Get_library_version(text.data(), &length);
+    std::string version;
+    for (const char letter : std::string_view(text.data(), std::strcspn(text.data(), ",\n"))) {
+      const bool is_blank = letter == ' ' || letter == '\t';
+      if (!is_blank || !version.ends_with(' ')) version += is_blank ? ' ' : letter;
+    }
+    Dl_info file{};
+    dladdr(reinterpret_cast<void*>(api_.Finalize), &file);
+    return cat(version, " (", file.dli_fname, ")");
+  }
+
+  bool is_initialized() override { return ask(api_.Initialized) != 0; }
+  bool is_finalized() override { return ask(api_.Finalized) != 0; }
+  void initialize() override { ask(api_.Init_thread, nullptr, nullptr, kThreadMultiple); }
+  int thread_level() override { return ask(api_.Query_thread); }
+  void finalize() override { check(api_.Finalize()); }
+
+  void before_finalize(void (*callback)()) override {
+    const CopyAttribute<H> never_copy = [](H, int, void*, void*, void*, int* copies) { return *copies = 0; };
+    const DeleteAttribute<H> call = [](H, int, void* value, void*) {
+      reinterpret_cast<void (*)()>(value)();
+      return 0;
+    };
+    int key = 0;
+    check(api_.Comm_create_keyval(never_copy, call, &key, nullptr));
+    check(api_.Comm_set_attr(predefined(Abi::kCommSelf), key, reinterpret_cast<void*>(callback)));
+  }
+
+  Comm world() const override { return wrap<Comm>(predefined(Abi::kCommWorld)); }
+  int rank(Comm comm) override { return ask(api_.Comm_rank, unwrap(comm)); }
+  int size(Comm comm) override { return ask(api_.Comm_size, unwrap(comm)); }
+
+  Comm subset(Comm comm, std::span<const int> ranks) override {
+    H all = make(api_.Comm_group, unwrap(comm));
+    H some = make(api_.Group_incl, all, static_cast<int>(ranks.size()), ranks.data());
+    const H result = make(api_.Comm_create_group, unwrap(comm), some, 0);
+    check(api_.Group_free(&some));
+    check(api_.Group_free(&all));
+    return wrap<Comm>(result);
+  }
+
+  Transfer duplicate(Comm comm, Comm& copy) override {
+    copy = {};
+    return wrap<Transfer>(make(api_.Comm_idup, unwrap(comm), reinterpret_cast<H*>(&copy)));
+  }
+
+  void return_errors(Comm comm) override {
+    check(api_.Comm_set_errhandler(unwrap(comm), predefined(Abi::kErrorsReturn)));
+  }
+
+  void free(Comm comm) override {
+    H handle = unwrap(comm);
+    check(api_.Comm_free(&handle));
+  }
+
+  Transfer send(Comm comm, int peer, int tag, ConstBytes data) override {
+    return wrap<Transfer>(make(api_.Isend, data.data(), count(data), byte_, peer, tag, unwrap(comm)));
+  }
+
+  Transfer receive(Comm comm, int peer, int tag, Bytes data) override {
+    const int source = peer == kAnyPeer ? Abi::kAnySource : peer;
+    return wrap<Transfer>(make(api_.Irecv, data.data(), count(data), byte_, source, tag, unwrap(comm)));
+  }
+
+  Transfer allgather(Comm comm, ConstBytes own, Bytes all) override {
+    return wrap<Transfer>(
+        make(api_.Iallgather, own.data(), count(own), byte_, all.data(), count(own), byte_, unwrap(comm)));
+  }
+
+  bool test(Transfer transfer) override {
+    H handle = unwrap(transfer);
+    int done = 0;
+    check(api_.Test(&handle, &done, std::bit_cast<void*>(Abi::kStatusIgnore)));
+    return done != 0;
+  }
+
+  void cancel(Transfer transfer) override {
+    H handle = unwrap(transfer);
+    api_.Cancel(&handle);
+    api_.Request_free(&handle);
+  }
+
+ private:
+  struct Api {
+    void* library;
+#define HVDCPP_BIND(name, parameters) \
+  int(*name) parameters = reinterpret_cast<decltype(name)>(symbol(library, "MPI_" #name));  // NOLINT
+    HVDCPP_MPI_FUNCTIONS(HVDCPP_BIND)
+#undef HVDCPP_BIND
+  };
+
+  static int count(ConstBytes data) { return static_cast<int>(data.size()); }
+
+  template <class Wide>
+  static Wide wrap(H handle) {
+    Wide wide{};
+    std::memcpy(&wide, &handle, sizeof(handle));
+    return wide;
+  }
+
+  template <class Wide>
+  static H unwrap(Wide wide) {
+    H handle{};
+    std::memcpy(&handle, &wide, sizeof(handle));
+    return handle;
+  }
+
+  static H predefined(int value) { return value; }
+  H predefined(const char* name) const {
+    // An application that is linked to MPI holds the one true copy of such an object itself.
+    void* address = dlsym(RTLD_DEFAULT, name);
+    return address != nullptr ? address : symbol(library_, name);
+  }
+
+  void check(int code) const {
+    if (code == 0) return;
+    std::array<char, kLongestText> text{};
+    int length = 0;
+    api_.Error_string(code, text.data(), &length);
+    fail(ErrorCode::kSystem, "MPI failed: ", text.data());
+  }
+
+  /// Calls a function whose last parameter receives its result.
+  template <class Result, class Function, class... Args>
+  Result call(Function function, Args... args) const {
+    Result result{};
+    check(function(args..., &result));
+    return result;
+  }
+  int ask(auto function, auto... args) const { return call<int>(function, args...); }
+  H make(auto function, auto... args) const { return call<H>(function, args...); }
+
+  void* library_;
+  Api api_{library_};
+  H byte_ = predefined(Abi::kByte);
+};
+
+}  // namespace
+
+std::unique_ptr<Library> Library::bind(void* handle) {
+  if (dlsym(handle, OpenMpiAbi::kCommWorld) != nullptr)
+    return std::make_unique<BoundLibrary<OpenMpiAbi>>(handle);
+  if (dlsym(handle, "MPI_Abi_get_version") != nullptr && dlsym(handle, "MPIR_Dup_fn") == nullptr) {
+    fail(ErrorCode::kUnsupported,
+         "this library has the MPI 5 standard ABI; use the libmpi beside it instead");
+  }
+  return std::make_unique<BoundLibrary<MpichAbi>>(handle);
+}
+
+}  // namespace hvd::ops::mpi

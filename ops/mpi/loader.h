@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "ops/mpi/library.h"
+
+namespace hvd::ops::mpi {
+
+/// The process of an MPI launcher that started this one, directly or through others.
+struct Daemon {
+  int pid = 0;
+  std::filesystem::path program;
+};
+
+std::optional<Daemon> find_daemon();
+
+/// Which MPI the launcher can talk to.
+struct Expectation {
+  std::optional<Flavor> flavor;
+  /// Whether the flavor is only the likelier one, as under srun.
+  bool is_guess = true;
+};
+
+/// The process's one MPI library, loaded on first use: the one that HVDCPP_MPI_LIBRARY names, else one that
+/// is loaded already, else the launcher's own, else one on the system's paths. Throws, saying where it
+/// looked, if there is none or if it does not suit the launcher.
+Library& load(const Expectation& expected);
+
+}  // namespace hvd::ops::mpi

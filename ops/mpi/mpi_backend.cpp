@@ -1,0 +1,312 @@
+#include "ops/mpi/mpi_backend.h"
+
+#include <array>
+#include <optional>
+
+#include "ops/cpu/kernels.h"
+
+namespace hvd::ops::mpi {
+namespace {
+
+constexpr size_t kKiB = 1024;
+
+/// The longest message. Longer ones leave the cache, and leave the wire idle while they are reduced.
+constexpr size_t kMessageSize = 256 * kKiB;
+/// How many steps a segment has between its stages, and so how many are on the wire at once.
+constexpr size_t kLag = 2;
+constexpr size_t kWindow = 2 * kLag + 1;
+/// Up to here, fewer rounds of messages beat fewer bytes.
+constexpr size_t kSmall = 8 * kKiB;
+/// How many peers a rank exchanges small messages with at once.
+constexpr size_t kFan = 8;
+
+/// What one step carries to each member. It shrinks as they grow, to bound the memory in flight.
+size_t part_size(size_t members) {
+  return std::clamp(8 * kMessageSize / members / 64 * 64, 4 * kKiB, kMessageSize);
+}
+
+/// Takes each of `count` segments through the stages, `kLag` steps apart.
+template <class... Function>
+void pipeline(size_t count, const Function&... stages) {
+  for (size_t step = 0; step < count + (sizeof...(stages) - 1) * kLag; ++step) {
+    size_t delay = 0;
+    (((step >= delay && step - delay < count ? stages(step - delay) : void()), delay += kLag), ...);
+  }
+}
+
+void call(const Stage& stage, Extent extent) {
+  if (stage) stage(extent);
+}
+
+/// The prescaled bytes of `extent` as one block: the tensor's own memory if possible, else a copy in `spare`.
+const std::byte* gather(const PieceStream& stream, Extent extent, const Reduction& reduction,
+                        std::byte* spare) {
+  const std::byte* block = spare;
+  stream.for_each(extent, [&](Piece part, size_t at) {
+    if (part.size == extent.size && reduction.prescale == 1.0) {
+      block = part.in;
+    } else {
+      cpu::scale(reduction.dtype, part.in, spare + at, part.size, reduction.prescale);
+    }
+  });
+  return block;
+}
+
+/// One block for the result of `extent`: the tensor's own memory if possible, else `spare`.
+std::byte* landing(const PieceStream& stream, Extent extent, std::byte* spare) {
+  std::byte* block = spare;
+  stream.for_each(extent, [&](Piece part, size_t) { block = part.size == extent.size ? part.out : spare; });
+  return block;
+}
+
+void scatter(const std::byte* block, const PieceStream& stream, Extent extent) {
+  stream.for_each(extent, [&](Piece part, size_t at) { cpu::copy(block + at, part.out, part.size); });
+}
+
+}  // namespace
+
+/// What a segment needs while it is under way.
+struct MpiBackend::Segment {
+  explicit Segment(const Communicator& comm) : transfers(comm) {}
+
+  Transfers transfers;
+  std::byte* spare = nullptr;
+  std::byte* inbox = nullptr;
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+};
+
+/// The segments that are under way, each with two scratch blocks of `length` bytes.
+class MpiBackend::Window {
+ public:
+  Window(Context& context, size_t length) : context_(context), length_((length + 63) / 64 * 64) {
+    if (context.scratch.size() < 2 * kWindow * length_) context.scratch = Buffer(2 * kWindow * length_);
+  }
+
+  Segment& operator[](size_t index) {
+    std::optional<Segment>& segment = segments_[index % kWindow];
+    if (!segment) {
+      segment.emplace(context_.comm).spare = context_.scratch.data() + 2 * (index % kWindow) * length_;
+      segment->inbox = segment->spare + length_;
+    }
+    return *segment;
+  }
+
+  /// That segment, once its transfers are done.
+  Segment& settled(size_t index) {
+    (*this)[index].transfers.wait(*context_.waiter);
+    return (*this)[index];
+  }
+
+ private:
+  Context& context_;
+  size_t length_;
+  std::array<std::optional<Segment>, kWindow> segments_;
+};
+
+MpiBackend::MpiBackend(Context& context, std::vector<int> ranks)
+    : context_(context),
+      ranks_(std::move(ranks)),
+      self_(std::ranges::find(ranks_, context.comm.rank) - ranks_.begin()),
+      sources_(ranks_.size()) {}
+
+template <class Visit>
+void MpiBackend::for_each_peer(const Visit& visit) const {
+  for (size_t distance = 1; distance < ranks_.size(); ++distance) visit((self_ + distance) % ranks_.size());
+}
+
+void MpiBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
+  allreduce(PieceStream(pieces), reduction, {});
+}
+
+/// Each member reduces its share of a segment and sends the result to all, so it sends the bytes less than
+/// twice.
+void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction, const Stages& stages) {
+  const size_t members = ranks_.size();
+  const Extent whole = stream.whole();
+  if (whole.size == 0) return;
+  if (whole.size <= kSmall && (members <= kFan || can_reduce_in_stages(reduction))) {
+    call(stages.before, whole);
+    members <= kFan ? allreduce_small(stream, reduction) : allreduce_by_tree(stream, reduction);
+    return call(stages.after, whole);
+  }
+  const size_t part = part_size(members);
+  Window window(context_, part * members);
+  const auto extent = [&](size_t index) { return whole.chunk(index, part * members); };
+  const auto share = [&](size_t index, size_t member) {
+    return Extent{0, extent(index).size}.share(member, members);
+  };
+
+  const auto send_shares = [&](size_t index) {
+    call(stages.before, extent(index));
+    Segment& segment = window[index];
+    segment.in = gather(stream, extent(index), reduction, segment.spare);
+    for_each_peer([&](size_t peer) {
+      segment.transfers.receive(ranks_[peer], Tag::kScatter,
+                                {segment.inbox + peer * part, share(index, self_).size});
+      segment.transfers.send(ranks_[peer], Tag::kScatter, share(index, peer).of(segment.in));
+    });
+  };
+  const auto reduce_share = [&](size_t index) {
+    Segment& segment = window.settled(index);
+    segment.out = landing(stream, extent(index), segment.spare);
+    const Bytes own = share(index, self_).of(segment.out);
+    for_each_peer([&](size_t peer) { sources_[peer] = segment.inbox + peer * part; });
+    sources_[self_] = segment.in + share(index, self_).offset;
+    cpu::reduce(reduction, sources_, 0, own.data(), own.size());
+    for_each_peer([&](size_t peer) {
+      segment.transfers.receive(ranks_[peer], Tag::kGather, share(index, peer).of(segment.out));
+      segment.transfers.send(ranks_[peer], Tag::kGather, own);
+    });
+  };
+  const auto finish = [&](size_t index) {
+    scatter(window.settled(index).out, stream, extent(index));
+    call(stages.after, extent(index));
+  };
+  pipeline(whole.chunk_count(part * members), send_shares, reduce_share, finish);
+}
+
+void MpiBackend::follow_allreduce(Extent whole, size_t members, const Stages& stages) {
+  const size_t length = part_size(members) * members;
+  pipeline(
+      whole.chunk_count(length), [&](size_t index) { stages.before(whole.chunk(index, length)); },
+      [](size_t) {}, [&](size_t index) { stages.after(whole.chunk(index, length)); });
+}
+
+/// Every member gets everything, in one round.
+void MpiBackend::allreduce_small(const PieceStream& stream, const Reduction& reduction) {
+  const Extent whole = stream.whole();
+  Window window(context_, kSmall * kFan);
+  Segment& segment = window[0];
+  sources_[self_] = gather(stream, whole, reduction, segment.spare);
+  for_each_peer([&](size_t peer) {
+    sources_[peer] = segment.inbox + peer * kSmall;
+    segment.transfers.receive(ranks_[peer], Tag::kScatter, {segment.inbox + peer * kSmall, whole.size});
+    segment.transfers.send(ranks_[peer], Tag::kScatter, {sources_[self_], whole.size});
+  });
+  window.settled(0);
+  stream.for_each(whole,
+                  [&](Piece part, size_t at) { cpu::reduce(reduction, sources_, at, part.out, part.size); });
+}
+
+/// Groups of `kFan` members reduce into their first, and so on up, in a logarithmic number of rounds.
+void MpiBackend::allreduce_by_tree(const PieceStream& stream, const Reduction& reduction) {
+  const Extent whole = stream.whole();
+  {
+    Window window(context_, kSmall * kFan);
+    Segment& segment = window[0];
+    const std::byte* total = gather(stream, whole, reduction, segment.spare);
+    for (size_t stride = 1; stride < ranks_.size(); stride *= kFan) {
+      if (const size_t place = self_ % (stride * kFan); place != 0) {
+        segment.transfers.send(ranks_[self_ - place], Tag::kScatter, {total, whole.size});
+        break;
+      }
+      std::vector<const std::byte*> sources = {total};
+      for (size_t peer = self_ + stride; peer < std::min(ranks_.size(), self_ + stride * kFan);
+           peer += stride) {
+        std::byte* block = segment.inbox + sources.size() * kSmall;
+        segment.transfers.receive(ranks_[peer], Tag::kScatter, {block, whole.size});
+        sources.push_back(block);
+      }
+      if (sources.size() == 1) continue;
+      window.settled(0);
+      const bool is_last = stride * kFan >= ranks_.size();
+      cpu::reduce(is_last ? reduction : Reduction{reduction.dtype, reduction.combine}, sources, 0,
+                  segment.spare, whole.size);
+      total = segment.spare;
+    }
+    window.settled(0);
+    if (self_ == 0) scatter(total, stream, whole);
+  }
+  broadcast(stream.results(whole), 0);
+}
+
+void MpiBackend::broadcast(std::span<const Piece> pieces, int root) {
+  broadcast(PieceStream(pieces), static_cast<size_t>(root), {});
+}
+
+/// Segments flow down a tree. A long stream takes a chain, in which no member sends a byte twice.
+void MpiBackend::broadcast(const PieceStream& stream, size_t root, const Stage& after) {
+  const size_t members = ranks_.size();
+  const size_t count = stream.whole().chunk_count(kMessageSize);
+  const size_t fan = stream.whole().size <= kSmall ? kFan : count >= members ? 1 : 2;
+  const size_t place = (self_ + members - root) % members;
+  const auto rank_at = [&](size_t position) { return ranks_[(position + root) % members]; };
+  const auto extent = [&](size_t index) { return stream.whole().chunk(index, kMessageSize); };
+  Window window(context_, kMessageSize);
+
+  const auto receive = [&](size_t index) {
+    Segment& segment = window[index];
+    if (place == 0) {
+      segment.in = gather(stream, extent(index), {}, segment.spare);
+    } else {
+      segment.in = segment.out = landing(stream, extent(index), segment.spare);
+      segment.transfers.receive(rank_at((place - 1) / fan), Tag::kGather, {segment.out, extent(index).size});
+    }
+  };
+  const auto pass_on = [&](size_t index) {
+    Segment& segment = window.settled(index);
+    for (size_t child = place * fan + 1; child <= place * fan + fan && child < members; ++child) {
+      segment.transfers.send(rank_at(child), Tag::kGather, {segment.in, extent(index).size});
+    }
+  };
+  const auto finish = [&](size_t index) {
+    scatter(window.settled(index).in, stream, extent(index));
+    call(after, extent(index));
+  };
+  pipeline(count, receive, pass_on, finish);
+}
+
+void MpiBackend::follow_broadcast(Extent whole, const Stage& after) {
+  for (size_t index = 0; index < whole.chunk_count(kMessageSize); ++index)
+    after(whole.chunk(index, kMessageSize));
+}
+
+void MpiBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
+  const size_t part = part_size(ranks_.size());
+  Window window(context_, part * ranks_.size());
+  const auto prescaled = [&](size_t index, size_t member) {
+    const ConstBytes chunk = chunk_of(in[member], index, part);
+    if (reduction.prescale == 1.0) return chunk;
+    std::byte* block = window[index].spare + member * part;
+    cpu::scale(reduction.dtype, chunk.data(), block, chunk.size(), reduction.prescale);
+    return ConstBytes(block, chunk.size());
+  };
+  const auto exchange = [&](size_t index) {
+    Segment& segment = window[index];
+    for_each_peer([&](size_t peer) {
+      segment.transfers.receive(ranks_[peer], Tag::kScatter,
+                                {segment.inbox + peer * part, chunk_of(out, index, part).size()});
+      segment.transfers.send(ranks_[peer], Tag::kScatter, prescaled(index, peer));
+    });
+  };
+  const auto reduce = [&](size_t index) {
+    const Segment& segment = window.settled(index);
+    for_each_peer([&](size_t peer) { sources_[peer] = segment.inbox + peer * part; });
+    sources_[self_] = prescaled(index, self_).data();
+    const Bytes own = chunk_of(out, index, part);
+    cpu::reduce(reduction, sources_, 0, own.data(), own.size());
+  };
+  pipeline(longest(in).chunk_count(part), exchange, reduce);
+}
+
+void MpiBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
+  alltoall(std::vector(ranks_.size(), in), out);
+}
+
+void MpiBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
+  Window window(context_, 0);
+  const auto exchange = [&](size_t index) {
+    for_each_peer([&](size_t peer) {
+      window[index].transfers.receive(ranks_[peer], Tag::kScatter, chunk_of(out[peer], index, kMessageSize));
+      window[index].transfers.send(ranks_[peer], Tag::kScatter, chunk_of(in[peer], index, kMessageSize));
+    });
+    const ConstBytes own = chunk_of(in[self_], index, kMessageSize);
+    cpu::copy(own.data(), chunk_of(out[self_], index, kMessageSize).data(), own.size());
+  };
+  const size_t count =
+      std::max(longest(in).chunk_count(kMessageSize), longest(out).chunk_count(kMessageSize));
+  pipeline(count, exchange, [&](size_t index) { window.settled(index); });
+}
+
+}  // namespace hvd::ops::mpi

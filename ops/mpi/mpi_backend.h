@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ops/backend.h"
+#include "ops/mpi/communicator.h"
+#include "ops/piece_stream.h"
+
+namespace hvd::ops::mpi {
+
+/// Work on each segment, in step with a transfer.
+using Stage = std::function<void(Extent)>;
+
+struct Stages {
+  Stage before;  ///< The segment is about to be sent.
+  Stage after;   ///< It has arrived.
+};
+
+/// What the MPI backends of one rank share. They run one at a time.
+struct Context {
+  Communicator comm;
+  const Waiter* waiter = nullptr;
+  Buffer scratch;
+};
+
+/// Collectives over MPI's non-blocking sends and receives, a few segments at a time.
+///
+/// Only bytes travel, and the kernels of the shared-memory backend reduce them. So every dtype and count
+/// works with every MPI, a process set needs no communicator, and large sums run in rank order.
+class MpiBackend final : public Backend {
+ public:
+  /// `ranks` are two or more ranks of the communicator, this one among them.
+  MpiBackend(Context& context, std::vector<int> ranks);
+
+  void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
+  void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override;
+  void allgather(ConstBytes in, std::span<const Bytes> out) override;
+  void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override;
+  void broadcast(std::span<const Piece> pieces, int root) override;
+
+  void allreduce(const PieceStream& stream, const Reduction& reduction, const Stages& stages);
+  void broadcast(const PieceStream& stream, size_t root, const Stage& after);
+
+  /// Calls the stages just as those two do among `members` ranks, for a rank that only helps one of them.
+  static void follow_allreduce(Extent whole, size_t members, const Stages& stages);
+  static void follow_broadcast(Extent whole, const Stage& after);
+
+ private:
+  struct Segment;
+  class Window;
+
+  void allreduce_small(const PieceStream& stream, const Reduction& reduction);
+  void allreduce_by_tree(const PieceStream& stream, const Reduction& reduction);
+  /// Starts behind this member, so that not all turn to the same peer at once.
+  template <class Visit>
+  void for_each_peer(const Visit& visit) const;
+
+  Context& context_;
+  std::vector<int> ranks_;
+  size_t self_;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace hvd::ops::mpi

@@ -1,0 +1,108 @@
+#include "ops/mpi/process.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "ops/error.h"
+#include "ops/mpi/abi.h"
+#include "ops/thread.h"
+
+namespace hvd::ops::mpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Process {
+  Library* library = nullptr;
+  pid_t pid = 0;
+  bool owns_mpi = false;
+  std::atomic<bool> broken = false;
+  std::atomic<bool> finishing = false;
+  std::thread finisher;
+};
+
+/// Never destroyed, since exit handlers use it.
+Process& process() {
+  static auto* const kProcess = new Process;
+  return *kProcess;
+}
+
+void await_finisher() {
+  if (process().finisher.joinable()) process().finisher.join();
+}
+
+void at_exit(int status) {
+  Process& self = process();
+  if (getpid() != self.pid) return;
+  if (status != 0) self.broken = true;
+  await_finisher();
+  if (!self.owns_mpi || self.broken) return;
+  try {
+    if (!self.library->is_finalized()) self.library->finalize();
+  } catch (const Error&) {
+    return;  // The work is done, and the launcher reports a rank that did not finalise.
+  }
+}
+
+void register_at_exit() {
+#if defined(__GLIBC__)
+  on_exit([](int status, void*) { at_exit(status); }, nullptr);
+#else
+  std::atexit([] { at_exit(0); });
+#endif
+}
+
+void start_once(Library& library) {
+  Process& self = process();
+  self.owns_mpi = self.owns_mpi || !library.is_initialized();
+  if (!library.is_initialized()) library.initialize();
+  // The application's own calls may come at any time, so taking turns is enough only if it makes none.
+  if (library.thread_level() < (self.owns_mpi ? kThreadSerialized : kThreadMultiple)) {
+    fail(ErrorCode::kUnsupported, library.description(), " runs at thread level ", library.thread_level(),
+         ", but hvdcpp calls it from a background thread. Initialise it with MPI_THREAD_MULTIPLE.");
+  }
+  self.library = &library;
+  self.pid = getpid();
+  library.before_finalize(await_finisher);
+  register_at_exit();
+}
+
+}  // namespace
+
+Library& start(const Expectation& expected, const Check& interrupt) {
+  Library& library = load(expected);
+  while (process().finishing) {
+    std::this_thread::sleep_for(1ms);
+    if (interrupt) interrupt();
+  }
+  await_finisher();
+  if (process().broken || library.is_finalized()) {
+    fail(ErrorCode::kNotRunning,
+         process().broken ? "an earlier failure has left MPI unusable" : "MPI is finalised",
+         ", and it cannot start twice in one process. Start the job again.");
+  }
+  if (process().library == nullptr) start_once(library);
+  return library;
+}
+
+void finish_in_background(std::function<bool()> step) {
+  process().finishing = true;
+  process().finisher = start_thread("hvd-mpi-finish", [step = std::move(step)]() mutable {
+    try {
+      for (const auto since = Clock::now(); !process().broken && !step();) {
+        std::this_thread::sleep_for(std::min<Duration>((Clock::now() - since) / 8, 2ms));
+      }
+    } catch (const Error&) {
+      mark_broken();
+    }
+    step = nullptr;
+    process().finishing = false;
+  });
+}
+
+void mark_broken() { process().broken = true; }
+
+}  // namespace hvd::ops::mpi

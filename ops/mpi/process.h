@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "ops/mpi/loader.h"
+#include "ops/waiter.h"
+
+/// MPI's life in this process. It can be initialised only once, so it outlives every runtime.
+namespace hvd::ops::mpi {
+
+/// Loads MPI and initialises it, unless the application has. What is initialised here is finalised at exit,
+/// but only at a successful one: otherwise the others may be waiting for this rank, and it would hang.
+/// Returns once the last runtime's `finish_in_background` is done. One runtime at a time may use MPI.
+Library& start(const Expectation& expected, const Check& interrupt);
+
+/// Calls `step` on a thread of its own until it returns true, sleeping in between. MPI is finalised only
+/// after.
+void finish_in_background(std::function<bool()> step);
+
+/// A transfer was given up halfway, so MPI must be neither used again nor finalised.
+void mark_broken();
+
+}  // namespace hvd::ops::mpi
