@@ -31,6 +31,12 @@ void link(std::span<const RankSet> nodes, size_t self, TreePosition& position) {
 
 }  // namespace
 
+std::vector<int> TreePosition::neighbours() const {
+  std::vector<int> ranks(parent >= 0 ? 1 : 0, parent);
+  for (const Child& child : children) ranks.push_back(child.rank);
+  return ranks;
+}
+
 TreePosition position_in_tree(std::span<const RankSet> hosts, int rank) {
   const auto host = std::ranges::find_if(hosts, [&](const RankSet& ranks) { return ranks.contains(rank); });
   TreePosition position{.rank = rank};

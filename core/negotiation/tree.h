@@ -15,6 +15,9 @@ struct TreePosition {
     RankSet branch;
   };
 
+  /// The parent, if there is one, and the children.
+  std::vector<int> neighbours() const;
+
   int rank = 0;
   int parent = -1;
   std::vector<Child> children;

@@ -13,7 +13,9 @@ constexpr char kFailure = '\0';
 }  // namespace
 
 TreeLink::TreeLink(const ops::mpi::Communicator& comm, TreePosition position, size_t cache_capacity)
-    : comm_(comm), node_(std::move(position), comm.size, cache_capacity), mailbox_(comm) {}
+    : comm_(comm),
+      node_(std::move(position), comm.size, cache_capacity),
+      mailbox_(comm, node_.position().neighbours()) {}
 
 bool TreeLink::pump() {
   bool moved = false;
@@ -40,11 +42,9 @@ bool TreeLink::pump() {
 void TreeLink::spread_failure(int culprit) {
   std::string text(1, kFailure);
   wire::Writer(text).number(culprit);
-  std::vector<int> neighbours = {node_.position().parent};
-  for (const TreePosition::Child& child : node_.position().children) neighbours.push_back(child.rank);
   try {
-    for (const int rank : neighbours) {
-      if (rank >= 0 && rank != culprit) mailbox_.send(rank, text);
+    for (const int rank : node_.position().neighbours()) {
+      if (rank != culprit) mailbox_.send(rank, text);
     }
     for (const auto end = Clock::now() + 100ms; mailbox_.is_sending() && Clock::now() < end;) {
       std::this_thread::sleep_for(100us);

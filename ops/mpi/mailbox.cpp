@@ -2,16 +2,13 @@
 
 namespace hvd::ops::mpi {
 
-Mailbox::Mailbox(const Communicator& comm) : rank_(comm.rank), incoming_(comm), outgoing_(comm) { listen(); }
-
-void Mailbox::listen() {
-  incoming_.receive(kAnyPeer, Tag::kControl, std::as_writable_bytes(std::span(&landing_, 1)));
+Mailbox::Mailbox(const Communicator& comm, std::span<const int> peers) : outgoing_(comm) {
+  for (const int peer : peers) inboxes_.emplace_back(comm, peer);
 }
 
 void Mailbox::send(int peer, std::string_view text) {
   do {
     Fragment& fragment = unsent_.emplace_back();
-    fragment.sender = rank_;
     fragment.size = static_cast<uint16_t>(text.copy(fragment.text.data(), fragment.text.size()));
     text.remove_prefix(fragment.size);
     fragment.last = text.empty();
@@ -25,19 +22,25 @@ bool Mailbox::is_sending() {
   return !unsent_.empty();
 }
 
+bool Mailbox::has_mail() {
+  return std::ranges::any_of(inboxes_, [](Inbox& inbox) { return inbox.transfer.progress() == 0; });
+}
+
 std::optional<Mailbox::Letter> Mailbox::receive() {
-  while (has_mail()) {
-    const int sender = landing_.sender;
-    const bool last = landing_.last;
-    unfinished_[sender].append(landing_.text.data(), std::min<size_t>(landing_.size, landing_.text.size()));
-    listen();
-    if (last) return Letter{sender, std::exchange(unfinished_[sender], {})};
+  for (Inbox& inbox : inboxes_) {
+    while (inbox.transfer.progress() == 0) {
+      const Fragment& fragment = inbox.landing;
+      const bool last = fragment.last;
+      inbox.unfinished.append(fragment.text.data(), std::min<size_t>(fragment.size, fragment.text.size()));
+      inbox.listen();
+      if (last) return Letter{inbox.peer, std::exchange(inbox.unfinished, {})};
+    }
   }
   return std::nullopt;
 }
 
 void Mailbox::close() {
-  incoming_.cancel();
+  for (Inbox& inbox : inboxes_) inbox.transfer.cancel();
   outgoing_.cancel();
 }
 

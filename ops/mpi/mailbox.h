@@ -2,7 +2,6 @@
 
 #include <array>
 #include <deque>
-#include <map>
 #include <optional>
 #include <string>
 
@@ -10,7 +9,7 @@
 
 namespace hvd::ops::mpi {
 
-/// Messages of any length between any two ranks, in order. Never blocks.
+/// Messages of any length between this rank and a few peers, in order. Never blocks.
 class Mailbox {
  public:
   struct Letter {
@@ -18,14 +17,14 @@ class Mailbox {
     std::string text;
   };
 
-  explicit Mailbox(const Communicator& comm);
+  Mailbox(const Communicator& comm, std::span<const int> peers);
 
   void send(int peer, std::string_view text);
   /// Whether some message has not left yet. Calling it moves them on.
   bool is_sending();
 
   /// Whether `receive` may find a letter.
-  bool has_mail() { return incoming_.progress() == 0; }
+  bool has_mail();
   std::optional<Letter> receive();
 
   /// The last call.
@@ -34,19 +33,25 @@ class Mailbox {
  private:
   /// Small enough for every MPI to send at once, without waiting for the receiver.
   struct Fragment {
-    int32_t sender;
     uint16_t size;
     bool last;
     std::array<char, 2040> text;
   };
 
-  void listen();
+  /// Each peer has a receive of its own. With one for MPI_ANY_SOURCE, MPICH stops delivering when messages
+  /// from this host and from another arrive together.
+  struct Inbox {
+    Inbox(const Communicator& comm, int sender) : peer(sender), transfer(comm) { listen(); }
+    void listen() { transfer.receive(peer, Tag::kControl, std::as_writable_bytes(std::span(&landing, 1))); }
 
-  int rank_;
-  Fragment landing_{};
-  std::map<int, std::string> unfinished_;
+    int peer;
+    Fragment landing{};
+    std::string unfinished;
+    Transfers transfer;
+  };
+
+  std::deque<Inbox> inboxes_;
   std::deque<Fragment> unsent_;
-  Transfers incoming_;
   Transfers outgoing_;
 };
 
