@@ -105,7 +105,7 @@ void TwoLevelBackend::allreduce(std::span<const Piece> pieces, const Reduction& 
   const mpi::Stages stages{
       .before = [&](Extent segment) { local_->allreduce(stream.slice(segment), levels.within); },
       .after = [&](Extent segment) { local_->broadcast(stream.results(segment), 0); }};
-  if (!is_leader()) return mpi::MpiBackend::follow_allreduce(stream.whole(), hosts_.size(), stages);
+  if (!is_leader()) return between_.follow_allreduce(stream.whole(), stages);
   const std::vector<Piece> partial = stream.results(stream.whole());
   between_.allreduce(PieceStream(partial), levels.between, stages);
 }
@@ -120,8 +120,7 @@ void TwoLevelBackend::broadcast(std::span<const Piece> pieces, int root) {
   carriers[root_host] = root_rank;
   const int local_root = hosts_[own_host_].position_of(carriers[own_host_]);
   const auto pass_on = [&](Extent segment) { local_->broadcast(stream.results(segment), local_root); };
-  if (carriers[own_host_] != context_.comm.rank)
-    return mpi::MpiBackend::follow_broadcast(stream.whole(), pass_on);
+  if (carriers[own_host_] != context_.comm.rank) return between_.follow_broadcast(stream.whole(), pass_on);
   mpi::MpiBackend(context_, std::move(carriers)).broadcast(stream, root_host, pass_on);
 }
 

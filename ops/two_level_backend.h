@@ -40,7 +40,7 @@ class TwoLevelBackend final : public Backend {
   size_t own_host_ = 0;
   std::unique_ptr<Backend> local_;
   mpi::MpiBackend flat_;
-  mpi::MpiBackend between_;  // Only a leader may call it.
+  mpi::MpiBackend between_;  // Joins the leaders.
 };
 
 }  // namespace hvd::ops

@@ -23,7 +23,9 @@ class ClusterTransport final : public Transport {
                     options.reduce_threads);
     }
     waiter().never_spin();
-    context_ = {.comm = cluster_.comm, .waiter = &waiter()};
+    context_ = {.comm = cluster_.comm,
+                .waiter = &waiter(),
+                .pace = cluster_.hosts.size() == 1 ? ops::mpi::kWithinHost : ops::mpi::kOverNetwork};
     link_ = std::make_shared<TreeLink>(cluster_.comm, position_in_tree(cluster_.hosts, rank),
                                        options.cache_capacity);
     if (host_) link_->set_on_sent([this](int peer) { wake(peer); });

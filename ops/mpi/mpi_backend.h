@@ -17,10 +17,23 @@ struct Stages {
   Stage after;   ///< It has arrived.
 };
 
+/// How a long transfer is cut up.
+struct Pace {
+  size_t message_size;
+  /// How many steps a segment has between its stages, and so how many are under way at once.
+  size_t lag;
+};
+
+/// Messages this short leave with no handshake, which would queue behind the data and leave the wire idle.
+inline constexpr Pace kOverNetwork{size_t{60} << 10, 4};
+/// Within a host, MPI copies by one system call a message, and there is no wire to keep busy.
+inline constexpr Pace kWithinHost{size_t{2} << 20, 1};
+
 /// What the MPI backends of one rank share. They run one at a time.
 struct Context {
   Communicator comm;
   const Waiter* waiter = nullptr;
+  Pace pace = kOverNetwork;
   Buffer scratch;
 };
 
@@ -30,7 +43,7 @@ struct Context {
 /// works with every MPI, a process set needs no communicator, and large sums run in rank order.
 class MpiBackend final : public Backend {
  public:
-  /// `ranks` are two or more ranks of the communicator, this one among them.
+  /// `ranks` are two or more ranks of the communicator.
   MpiBackend(Context& context, std::vector<int> ranks);
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
@@ -42,9 +55,9 @@ class MpiBackend final : public Backend {
   void allreduce(const PieceStream& stream, const Reduction& reduction, const Stages& stages);
   void broadcast(const PieceStream& stream, size_t root, const Stage& after);
 
-  /// Calls the stages just as those two do among `members` ranks, for a rank that only helps one of them.
-  static void follow_allreduce(Extent whole, size_t members, const Stages& stages);
-  static void follow_broadcast(Extent whole, const Stage& after);
+  /// Call the stages just as those two do. They are for a rank that is no member, but helps one.
+  void follow_allreduce(Extent whole, const Stages& stages) const;
+  void follow_broadcast(Extent whole, const Stage& after) const;
 
  private:
   struct Segment;
@@ -57,6 +70,7 @@ class MpiBackend final : public Backend {
   void for_each_peer(const Visit& visit) const;
 
   Context& context_;
+  Pace pace_;
   std::vector<int> ranks_;
   size_t self_;
   std::vector<const std::byte*> sources_;
