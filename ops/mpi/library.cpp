@@ -1,6 +1,7 @@
 #include "ops/mpi/library.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <array>
 #include <bit>
@@ -15,10 +16,15 @@ namespace {
 static_assert(std::endian::native == std::endian::little,
               "a narrow handle is kept in the low bytes of a wide one");
 
+std::string path_of(void* library) {
+  link_map* object = nullptr;
+  return dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&object)) == 0 ? object->l_name : "the library";
+}
+
 void* symbol(void* library, const char* name) {
-  void* address = dlsym(library, name);
-  if (address == nullptr) fail(ErrorCode::kSystem, "this is no usable MPI library: ", dlerror());
-  return address;
+  if (void* address = dlsym(library, name)) return address;
+  fail(ErrorCode::kSystem, path_of(library), " is no MPI library that hvdcpp can use, as it lacks ", name,
+       ". Name the libmpi of Open MPI or MPICH in HVDCPP_MPI_LIBRARY.");
 }
 
 template <class Abi>
@@ -39,9 +45,7 @@ class BoundLibrary final : public Library {
       const bool is_blank = letter == ' ' || letter == '\t';
       if (!is_blank || !version.ends_with(' ')) version += is_blank ? ' ' : letter;
     }
-    Dl_info file{};
-    dladdr(reinterpret_cast<void*>(api_.Finalize), &file);
-    return cat(version, " (", file.dli_fname, ")");
+    return cat(version, " (", path_of(library_), ")");
   }
 
   bool is_initialized() override { return ask(api_.Initialized) != 0; }
@@ -176,8 +180,9 @@ std::unique_ptr<Library> Library::bind(void* handle) {
   if (dlsym(handle, OpenMpiAbi::kCommWorld) != nullptr)
     return std::make_unique<BoundLibrary<OpenMpiAbi>>(handle);
   if (dlsym(handle, "MPI_Abi_get_version") != nullptr && dlsym(handle, "MPIR_Dup_fn") == nullptr) {
-    fail(ErrorCode::kUnsupported,
-         "this library has the MPI 5 standard ABI; use the libmpi beside it instead");
+    fail(ErrorCode::kUnsupported, path_of(handle),
+         " has the MPI 5 standard ABI. Name the libmpi beside it in HVDCPP_MPI_LIBRARY (and for mpi4py, in "
+         "MPI4PY_LIBMPI).");
   }
   return std::make_unique<BoundLibrary<MpichAbi>>(handle);
 }

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <mutex>
+#include <set>
 
 #include "ops/error.h"
 #include "ops/file.h"
@@ -21,9 +23,12 @@ constexpr auto kDaemonNames = std::to_array<std::string_view>(
 // Open MPI's plug-ins need its symbols to be global.
 constexpr int kMode = RTLD_NOW | RTLD_GLOBAL;
 
-std::vector<std::string> sonames(Flavor flavor) {
-  if (flavor == Flavor::kOpenMpi) return {"libmpi.so.40"};
-  return {"libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"};
+/// Those of both flavors, if none is given.
+std::vector<std::string> sonames(std::optional<Flavor> flavor) {
+  std::vector<std::string> names;
+  if (flavor != Flavor::kOpenMpi) names = {"libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"};
+  if (flavor != Flavor::kMpich) names.insert(names.begin(), "libmpi.so.40");
+  return names;
 }
 
 int parent_of(int pid) {
@@ -47,33 +52,40 @@ std::string loaded_library() {
   return found;
 }
 
-/// The launcher's installation comes first, because two versions of one MPI share their soname.
-std::vector<std::string> candidates(const Expectation& expected) {
+/// The daemon that started this process, then the mpirun of each folder in which hvdrun would look.
+std::vector<fs::path> launcher_programs() {
   std::vector<fs::path> programs;
   if (const auto daemon = find_daemon()) programs.push_back(daemon->program);
-  for (const std::string& folder : split(environment("PATH"), ':')) {
+  std::vector<std::string> folders = split(environment("PATH"), ':');
+  folders.push_back(fs::path(program_invocation_name).parent_path());
+  for (const std::string& folder : folders) {
+    if (folder.empty()) continue;
     std::error_code missing;
     const fs::path mpirun = fs::canonical(fs::path(folder) / "mpirun", missing);
     if (!missing) programs.push_back(mpirun);
   }
-  std::vector<Flavor> flavors = {expected.flavor.value_or(Flavor::kOpenMpi)};
-  if (expected.is_guess)
-    flavors.push_back(flavors[0] == Flavor::kOpenMpi ? Flavor::kMpich : Flavor::kOpenMpi);
+  return programs;
+}
 
-  std::vector<std::string> paths;
-  for (const Flavor flavor : flavors) {
-    for (const fs::path& program : programs) {
-      const fs::path prefix = program.parent_path().parent_path();
-      for (const char* folder :
-           {"lib", "lib64", "lib/release", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
-        for (const std::string& name : sonames(flavor)) {
-          if (std::error_code error; fs::exists(prefix / folder / name, error))
-            paths.push_back(prefix / folder / name);
-        }
+/// A launcher's installation comes first, because two versions of one MPI share their soname.
+void add_candidates(const std::vector<std::string>& names, std::vector<std::string>& paths) {
+  for (const fs::path& program : launcher_programs()) {
+    const fs::path prefix = program.parent_path().parent_path();
+    for (const char* folder :
+         {"lib", "lib64", "lib/release", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
+      for (const std::string& name : names) {
+        const fs::path path = prefix / folder / name;
+        if (std::error_code error; fs::exists(path, error)) paths.push_back(path);
       }
     }
-    for (const std::string& name : sonames(flavor)) paths.push_back(name);
   }
+  paths.insert(paths.end(), names.begin(), names.end());
+}
+
+std::vector<std::string> candidates(const Expectation& expected) {
+  std::vector<std::string> paths;
+  if (expected.flavor) add_candidates(sonames(expected.flavor), paths);
+  if (expected.is_guess) add_candidates(sonames(std::nullopt), paths);
   return paths;
 }
 
@@ -89,7 +101,9 @@ void* open_library(const Expectation& expected) {
          loaded, ", and two MPIs cannot share a process. Unset it, or have mpi4py load the same one.");
   }
   std::string failures;
+  std::set<std::string> tried;
   for (const std::string& path : loaded.empty() ? candidates(expected) : std::vector{loaded}) {
+    if (!tried.insert(path).second) continue;
     if (void* handle = dlopen(path.c_str(), kMode)) return handle;
     const std::string reason = dlerror();
     failures += cat(failures.empty() ? "" : "; ", reason.starts_with(path + ": cannot open") ? path : reason);
@@ -123,8 +137,7 @@ Library& load(const Expectation& expected) {
   fail(ErrorCode::kSystem, "this job was started by the launcher of ", name_of(*expected.flavor),
        ", but the MPI library is ", library->description(),
        ". Use that library's own mpirun, or name the launcher's library in HVDCPP_MPI_LIBRARY (and for "
-       "mpi4py, in "
-       "MPI4PY_LIBMPI).");
+       "mpi4py, in MPI4PY_LIBMPI).");
 }
 
 }  // namespace hvd::ops::mpi
