@@ -3,18 +3,55 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdio>
+#include <cstdlib>
 #include <filesystem>
+#include <future>
 #include <map>
 #include <random>
 
 #include "core/negotiation/validation.h"
 #include "ops/file.h"
 #include "ops/mpi/process.h"
+#include "ops/thread.h"
 
 namespace hvd::core {
 namespace {
 
 namespace mpi = ops::mpi;
+
+/// Ends the process unless it is destroyed in time, since a wait inside MPI_Init cannot be given up.
+class StartDeadline {
+ public:
+  explicit StartDeadline(Duration timeout)
+      : thread_(ops::start_thread("hvd-mpi-start",
+                                  [timeout, met = met_.get_future()] { watch(met, timeout); })) {}
+  StartDeadline(const StartDeadline&) = delete;
+  StartDeadline& operator=(const StartDeadline&) = delete;
+
+  ~StartDeadline() {
+    met_.set_value();
+    thread_.join();
+  }
+
+ private:
+  /// Counts short waits, so that a job that is suspended and resumed does not run out of time.
+  static void watch(const std::future<void>& met, Duration timeout) {
+    for (Duration waited{}; waited <= timeout; waited += ops::Waiter::kCheckInterval) {
+      if (met.wait_for(ops::Waiter::kCheckInterval) == std::future_status::ready) return;
+    }
+    const std::string message =
+        cat("hvdcpp: some rank did not reach init() within ", std::chrono::duration<double>(timeout).count(),
+            " s. MPI starts only once every launched process calls init() or imports mpi4py.MPI, even one "
+            "that `comm` leaves out. Check that, or allow more time with hvdrun's --start-timeout or "
+            "HOROVOD_START_TIMEOUT.\n");
+    std::fputs(message.c_str(), stderr);
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  std::promise<void> met_;
+  std::thread thread_;
+};
 
 /// What a rank tells all others at the start. Its layout never changes, so that any two versions can compare.
 struct Card {
@@ -97,11 +134,21 @@ Placement Cluster::placement() const {
 }
 
 Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt) {
+  const StartDeadline deadline(options.start_timeout);
   ops::Doorbell doorbell;
   ops::Waiter waiter(doorbell, /*crowded=*/true);
-  waiter.set_check(interrupt);
+  waiter.set_check([&] {
+    try {
+      if (interrupt) interrupt();
+    } catch (...) {
+      mpi::mark_broken();  // A collective that is given up stays pending.
+      throw;
+    }
+  });
   Cluster cluster{.comm = make_communicator(launch, waiter, interrupt)};
   const std::vector<Card> cards = cluster.comm.allgather(own_card(options), waiter);
+  mpi::Library& library = *cluster.comm.library;
+  if (cluster.comm.size == library.size(library.world())) mpi::unlink_shared_files();
   check_cards(cards);
   std::map<uint64_t, size_t> host_numbers;
   for (int rank = 0; rank < cluster.comm.size; ++rank) {

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "ops/error.h"
+#include "ops/file.h"
 #include "ops/mpi/abi.h"
 #include "ops/thread.h"
 
@@ -32,6 +33,13 @@ Process& process() {
 
 void await_finisher() {
   if (process().finisher.joinable()) process().finisher.join();
+}
+
+void prepare_to_finalize() {
+  await_finisher();
+  // MPICH over UCX has its peers confirm each disconnection, and then answers no more. A rank that confirms
+  // one from an ordinary call would later wait for good, so all ranks get time to end their last call.
+  if (process().library->flavor() == Flavor::kMpich) std::this_thread::sleep_for(100ms);
 }
 
 void at_exit(int status) {
@@ -66,7 +74,7 @@ void start_once(Library& library) {
   }
   self.library = &library;
   self.pid = getpid();
-  library.before_finalize(await_finisher);
+  library.before_finalize(prepare_to_finalize);
   register_at_exit();
 }
 
@@ -101,6 +109,13 @@ void finish_in_background(std::function<bool()> step) {
     step = nullptr;
     process().finishing = false;
   });
+}
+
+void unlink_shared_files() {
+  for (const std::string& mapping : split(read_file("/proc/self/maps"), '\n')) {
+    const size_t start = std::min(mapping.find(" /dev/shm/mpich_shm_"), mapping.find(" /dev/shm/mpich_vci_"));
+    if (start != std::string::npos && !mapping.ends_with(" (deleted)")) unlink(&mapping[start + 1]);
+  }
 }
 
 void mark_broken() { process().broken = true; }

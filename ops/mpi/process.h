@@ -17,6 +17,10 @@ Library& start(const Expectation& expected, const Check& interrupt);
 /// after.
 void finish_in_background(std::function<bool()> step);
 
+/// Removes the names of MPICH's shared memory, which a job that is killed would leave behind. Every rank of
+/// the world must have initialised MPI, and so mapped it.
+void unlink_shared_files();
+
 /// A transfer was given up halfway, so MPI must be neither used again nor finalised.
 void mark_broken();
 
