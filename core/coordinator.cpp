@@ -67,6 +67,7 @@ Coordinator::Coordinator(std::unique_ptr<Transport> transport, size_t fusion_thr
   waiter_.set_check([this] { check_in_transfer(); });
   if (placement_.size > 1)
     background_ = ops::start_thread("hvd-coordinator", [this] { run_in_background(); });
+  transport_->set_shutdown([this] { shutdown(); });
 }
 
 void Coordinator::enqueue(const Handle& operation) {

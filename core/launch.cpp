@@ -108,7 +108,7 @@ void Launch::check_subset(int world_rank, int world_size) const {
   }
   fail(ErrorCode::kInvalidArgument, "init: comm is ", bracketed(subset),
        ", but it must list different ranks from 0 to ", world_size - 1, ", and this one (", world_rank,
-       ") among them. Call init() only on the ranks that it lists.");
+       ") among them. Give each rank a list that holds it.");
 }
 
 Launch Launch::narrowed() const {

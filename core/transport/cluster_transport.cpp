@@ -71,12 +71,15 @@ class ClusterTransport final : public Transport {
     return std::make_unique<ops::TwoLevelBackend>(context_, std::move(hosts), std::move(local));
   }
 
+  void set_shutdown(const std::function<void()>& shut_down) override { ops::mpi::set_shutdown(shut_down); }
+
   void check_peers() override {
     if (host_) host_->check_peers();
     pump();
   }
 
   void close(std::optional<int> culprit) override {
+    set_shutdown(nullptr);
     link_->set_on_sent(nullptr);
     if (host_) host_->leave(/*as_dead=*/culprit == cluster_.comm.rank);
     if (culprit) {

@@ -46,6 +46,9 @@ class Transport {
   /// For a set of two or more ranks, this one among them. Does not communicate.
   virtual std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) = 0;
 
+  /// `shut_down` is called if what the transport rests on is about to go, unless it has been closed by then.
+  virtual void set_shutdown(const std::function<void()>& /*shut_down*/) {}
+
   /// Throws if a rank is known to have died.
   virtual void check_peers() = 0;
   /// The last call. There is no `culprit` if the others have been told that this rank leaves; else the

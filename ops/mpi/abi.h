@@ -12,7 +12,6 @@ struct OpenMpiAbi {
   static constexpr const char* kCommSelf = "ompi_mpi_comm_self";
   static constexpr const char* kByte = "ompi_mpi_byte";
   static constexpr const char* kErrorsReturn = "ompi_mpi_errors_return";
-  static constexpr int kAnySource = -1;
   static constexpr intptr_t kStatusIgnore = 0;
 };
 
@@ -23,7 +22,6 @@ struct MpichAbi {
   static constexpr Handle kCommSelf = 0x44000001;
   static constexpr Handle kByte = 0x4c00010d;
   static constexpr Handle kErrorsReturn = 0x54000001;
-  static constexpr int kAnySource = -2;
   static constexpr intptr_t kStatusIgnore = 1;
 };
 

@@ -97,8 +97,7 @@ class BoundLibrary final : public Library {
   }
 
   Transfer receive(Comm comm, int peer, int tag, Bytes data) override {
-    const int source = peer == kAnyPeer ? Abi::kAnySource : peer;
-    return wrap<Transfer>(make(api_.Irecv, data.data(), count(data), byte_, source, tag, unwrap(comm)));
+    return wrap<Transfer>(make(api_.Irecv, data.data(), count(data), byte_, peer, tag, unwrap(comm)));
   }
 
   Transfer allgather(Comm comm, ConstBytes own, Bytes all) override {

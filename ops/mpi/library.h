@@ -19,8 +19,6 @@ constexpr std::string_view name_of(Flavor flavor) {
 enum class Comm : uintptr_t {};
 enum class Transfer : uintptr_t {};
 
-inline constexpr int kAnyPeer = -1;
-
 /// A loaded MPI library, whatever its ABI. One thread at a time may call it. A call that fails throws.
 class Library {
  public:

@@ -23,6 +23,8 @@ struct Process {
   std::atomic<bool> broken = false;
   std::atomic<bool> finishing = false;
   std::thread finisher;
+  std::mutex mutex;
+  std::function<void()> shut_down;
 };
 
 /// Never destroyed, since exit handlers use it.
@@ -36,6 +38,10 @@ void await_finisher() {
 }
 
 void prepare_to_finalize() {
+  std::unique_lock lock(process().mutex);
+  const std::function<void()> shut_down = process().shut_down;
+  lock.unlock();
+  if (shut_down) shut_down();
   await_finisher();
   // MPICH over UCX has its peers confirm each disconnection, and then answers no more. A rank that confirms
   // one from an ordinary call would later wait for good, so all ranks get time to end their last call.
@@ -94,6 +100,11 @@ Library& start(const Expectation& expected, const Check& interrupt) {
   }
   if (process().library == nullptr) start_once(library);
   return library;
+}
+
+void set_shutdown(std::function<void()> shut_down) {
+  const std::scoped_lock lock(process().mutex);
+  process().shut_down = std::move(shut_down);
 }
 
 void finish_in_background(std::function<bool()> step) {

@@ -13,6 +13,9 @@ namespace hvd::ops::mpi {
 /// Returns once the last runtime's `finish_in_background` is done. One runtime at a time may use MPI.
 Library& start(const Expectation& expected, const Check& interrupt);
 
+/// What ends the runtime that is using MPI, should the application finalise MPI first. May be empty.
+void set_shutdown(std::function<void()> shut_down);
+
 /// Calls `step` on a thread of its own until it returns true, sleeping in between. MPI is finalised only
 /// after.
 void finish_in_background(std::function<bool()> step);

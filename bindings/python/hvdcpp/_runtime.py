@@ -57,7 +57,8 @@ def init(
 ) -> None:
     """Meet the job's other ranks. With no launcher the job has one rank. A second call does nothing.
 
-    `comm` shrinks the job to a list of ranks, or to an mpi4py communicator; only its members call `init`.
+    `comm` shrinks the job to a list of ranks, or to an mpi4py communicator, that holds this rank.
+    Where the job uses MPI, the other ranks must start it too: by mpi4py, or with a `comm` of their own.
     `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
     """
     global _session

@@ -47,7 +47,6 @@ struct Erase<Result(Parameters...)> : std::type_identity<Result(Erased<Parameter
 HVDCPP_MPI_FUNCTIONS(CHECK_SIGNATURE)
 
 static_assert(MPI_SUCCESS == 0);
-static_assert(Abi::kAnySource == MPI_ANY_SOURCE);
 static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
 static_assert(kThreadMultiple == MPI_THREAD_MULTIPLE);
 static_assert(kLongestText >= MPI_MAX_LIBRARY_VERSION_STRING && kLongestText >= MPI_MAX_ERROR_STRING);

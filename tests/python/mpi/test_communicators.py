@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hvdcpp import _runtime as hvd
-from mpi.commands import fails, library, mpirun, on_hosts, succeeds
+from mpi.commands import either_abi, fails, library, mpirun, on_hosts, succeeds
 from mpi.rank import allgather, allreduce, launched_rank, mapped_mpi_libraries, say, total, uses_shared_memory
 
 
@@ -125,3 +125,16 @@ def pass_bad_values():
 @pytest.mark.parametrize("backend", ["auto", "mpi"])
 def test_a_bad_comm_is_refused_and_init_still_works(backend):
     assert succeeds(with_mpi4py("mpich", 2, backend), pass_bad_values) == ["2", "2"]
+
+
+def finalise_without_shutdown():
+    from mpi4py import MPI
+
+    hvd.init()
+    say(total(1))
+    MPI.Finalize()
+
+
+@either_abi
+def test_the_application_may_finalise_mpi_while_the_runtime_runs(kind):
+    assert succeeds(with_mpi4py(kind, 2), finalise_without_shutdown) == ["2"] * 2

@@ -125,3 +125,16 @@ def test_a_killed_job_leaves_none_of_mpichs_files():
     mapped = [Path(line.split()[1]) for line in output.splitlines() if line.startswith("mapped ")]
     assert mapped
     assert not any(path.exists() for path in mapped)
+
+
+def leave_together_while_the_root_sleeps():
+    hvd.init()
+    hvd.barrier()
+    if hvd.rank() == 0:
+        time.sleep(0.3)
+    hvd.shutdown()
+    say("left")
+
+
+def test_messages_from_this_host_and_another_may_arrive_together():
+    assert len(succeeds(two_hosts("mpich"), leave_together_while_the_root_sleeps)) == 4
