@@ -3,14 +3,25 @@ add_library(hvdcpp_ops STATIC
   cpu/cores.cpp
   cpu/kernels.cpp
   cpu/workers.cpp
+  cuda/carriers.cpp
+  cuda/convert.cpp
+  cuda/driver.cpp
+  cuda/gpu.cpp
+  cuda/gpu_memory.cpp
+  cuda/nvtx.cpp
+  cuda/packing_backend.cpp
   doorbell.cpp
   file.cpp
+  memory.cpp
   mpi/communicator.cpp
   mpi/library.cpp
   mpi/loader.cpp
   mpi/mailbox.cpp
   mpi/mpi_backend.cpp
   mpi/process.cpp
+  nccl/communicator.cpp
+  nccl/nccl_carrier.cpp
+  nccl/vote.cpp
   rank_set.cpp
   shm/host.cpp
   shm/lifeline.cpp
@@ -27,6 +38,19 @@ target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}"
 target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add would make the bits depend on the processor.
 set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# The GPU kernels ship as PTX, which the driver compiles, so a build needs no CUDA.
+file(READ cuda/kernels.ptx ptx)
+file(CONFIGURE OUTPUT generated/kernels_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels.ptx)
+target_include_directories(hvdcpp_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+# Compiled as one file, the GPU code adds little to the time of an install. Tools want a command for each file.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  get_target_property(gpu_sources hvdcpp_ops SOURCES)
+  list(FILTER gpu_sources INCLUDE REGEX "^(cuda|nccl)/")
+  set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)
+  set_target_properties(hvdcpp_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endif()
 
 # oneTBB is optional. Its wheels bring no CMake package that works from a build environment, so look for the files.
 find_path(HVDCPP_TBB_INCLUDE oneapi/tbb/task_arena.h)

@@ -6,6 +6,9 @@ namespace hvd::ops {
 
 enum class Combine : uint8_t { kSum, kMin, kMax, kProduct };
 
+/// A 16-bit dtype in which real floats travel. Only a GPU's backend casts; on the CPU, the adapter does.
+enum class Compression : uint8_t { kNone, kFloat16, kBFloat16 };
+
 /// out = combine(round(in * prescale) of each rank) / divisor * postscale, rounded once at the end.
 ///
 /// 16-bit floats accumulate in float32 and narrow integers in wider ones. Integers are scaled in float64
@@ -16,6 +19,7 @@ struct Reduction {
   double prescale = 1.0;
   int divisor = 1;
   double postscale = 1.0;
+  Compression compression = Compression::kNone;
 };
 
 /// Whether partial results may be stored in the dtype itself, and combined later, with no loss to speak of.

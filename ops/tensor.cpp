@@ -19,16 +19,6 @@ struct Axis {
   int64_t to_step;
 };
 
-Shape byte_strides(const Tensor& tensor) {
-  Shape strides(tensor.shape.size());
-  int64_t row_major = 1;
-  for (size_t dim = strides.size(); dim-- > 0; row_major *= tensor.shape[dim]) {
-    const int64_t stride = tensor.strides.empty() ? row_major : tensor.strides[dim];
-    strides[dim] = stride * static_cast<int64_t>(size_of(tensor.dtype));
-  }
-  return strides;
-}
-
 template <size_t kSize>
 void copy_row(const std::byte* from, std::byte* to, Axis axis) {
   for (int64_t i = 0; i < axis.size; ++i) {
@@ -74,6 +64,16 @@ Shape canonical_strides(std::span<const int64_t> shape, std::span<const int64_t>
     if (shape[dim] == 1) canonical[dim] = 0;
   }
   return canonical;
+}
+
+Shape byte_strides(const Tensor& tensor) {
+  Shape strides(tensor.shape.size());
+  int64_t row_major = 1;
+  for (size_t dim = strides.size(); dim-- > 0; row_major *= tensor.shape[dim]) {
+    const int64_t stride = tensor.strides.empty() ? row_major : tensor.strides[dim];
+    strides[dim] = stride * static_cast<int64_t>(size_of(tensor.dtype));
+  }
+  return strides;
 }
 
 bool is_dense(const Tensor& tensor) {

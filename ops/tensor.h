@@ -9,6 +9,10 @@
 
 namespace hvd::ops {
 
+namespace cuda {
+class Allocation;
+}
+
 using Shape = std::vector<int64_t>;
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
@@ -24,6 +28,8 @@ struct Tensor {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
   Device device = Device::kCpu;
+  /// Which GPU a CUDA tensor is on.
+  int gpu = 0;
   Shape shape;
   /// In elements, as `canonical_strides` gives them: empty for row-major.
   Shape strides;
@@ -33,6 +39,9 @@ struct Tensor {
 
 /// The one spelling of a layout: empty for row-major, and 0 for a dimension of size 1.
 Shape canonical_strides(std::span<const int64_t> shape, std::span<const int64_t> strides);
+
+/// How many bytes apart neighbours are, in each dimension.
+Shape byte_strides(const Tensor& tensor);
 
 /// Whether the elements fill one block of memory, in any order of dimensions.
 bool is_dense(const Tensor& tensor);
@@ -60,9 +69,12 @@ class Buffer {
 /// A tensor together with its memory.
 struct OwnedTensor {
   OwnedTensor(DType dtype, Shape shape, Shape strides = {});
+  OwnedTensor(Tensor view, std::shared_ptr<cuda::Allocation> device_memory)
+      : view(std::move(view)), device_memory(std::move(device_memory)) {}
 
   Tensor view;
   Buffer memory;
+  std::shared_ptr<cuda::Allocation> device_memory;
 };
 
 }  // namespace hvd::ops

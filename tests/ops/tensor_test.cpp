@@ -28,7 +28,7 @@ struct ScatteredTensor {
     }
     memory.resize(span * size_of(dtype));
     for (std::byte& byte : memory) byte = static_cast<std::byte>(random.bits());
-    view = {memory.data(), dtype, ops::Device::kCpu, shape, ops::canonical_strides(shape, strides)};
+    view = {memory.data(), dtype, ops::Device::kCpu, 0, shape, ops::canonical_strides(shape, strides)};
   }
 
   size_t offset_of(int64_t element) const {

@@ -1,0 +1,181 @@
+#include "ops/cuda/gpu.h"
+
+#include <algorithm>
+
+#include "ops/cuda/polling.h"
+
+namespace hvd::ops::cuda {
+namespace {
+
+constexpr const char* kPtx =
+#include "kernels_ptx.inc"
+    ;
+
+/// What the pool keeps between steps. With less, each step would map its fusion buffers anew.
+constexpr uint64_t kPoolReserve = uint64_t{256} << 20;
+
+}  // namespace
+
+// Destructors use a scope too, so it cannot throw. If it fails, so does the call that it is made for.
+Gpu::Scope::Scope(const Gpu& gpu) : pushed_(driver().push_context.call(gpu.context_) == kSuccess) {}
+
+Gpu::Scope::~Scope() {
+  CUctx_st* popped = nullptr;
+  if (pushed_) driver().pop_context.call(&popped);
+}
+
+Gpu::Gpu(int index) : index_(index) {
+  if (const int count = count_gpus(); index < 0 || index >= count) {
+    fail(ErrorCode::kInvalidArgument, "there is no cuda:", index, ": this process sees ", count,
+         " GPUs. Check CUDA_VISIBLE_DEVICES.");
+  }
+  try {
+    acquire();
+  } catch (const Error& error) {
+    release();
+    fail(ErrorCode::kSystem, "cannot use cuda:", index, ": ", error.what(),
+         ". It needs compute capability 7.0 or later, memory pools and some free memory.");
+  }
+}
+
+void Gpu::acquire() {
+  const Driver& cuda = driver();
+  cuda.get_device(&device_, index_);
+  cuda.retain_context(&context_, device_);
+  const Scope scope(*this);
+
+  int lowest = 0;
+  int highest = 0;
+  cuda.get_priority_range(&lowest, &highest);
+  cuda.create_stream(&stream_, kStreamNonBlocking, highest);
+
+  const PoolProperties properties{.device = device_};
+  cuda.create_pool(&pool_, &properties);
+  uint64_t reserve = kPoolReserve;
+  cuda.set_pool_attribute(pool_, kPoolReleaseThreshold, &reserve);
+
+  // Loading a kernel may wait for the device, so all are loaded before NCCL's can be waiting there.
+  cuda.load_module(&module_, kPtx);
+  cuda.get_function(&convert_integers_, module_, "hvd_convert_integers");
+  cuda.get_function(&convert_floats_, module_, "hvd_convert_floats");
+  cuda.get_function(&convert_doubles_, module_, "hvd_convert_doubles");
+  cuda.get_function(&copy_strided_, module_, "hvd_copy_strided");
+  cuda.get_function(&fill_, module_, "hvd_fill");
+}
+
+void Gpu::release() {
+  if (context_ == nullptr) return;
+  const Driver& cuda = driver();
+  {
+    const Scope scope(*this);
+    if (module_ != nullptr) cuda.unload_module.call(module_);
+    if (pool_ != nullptr) cuda.destroy_pool.call(pool_);
+    if (stream_ != nullptr) cuda.destroy_stream.call(stream_);
+  }
+  cuda.release_context.call(device_);
+}
+
+Uuid Gpu::uuid() const {
+  Uuid uuid{};
+  driver().get_uuid(&uuid, device_);
+  return uuid;
+}
+
+bool Gpu::is_capturing(Stream stream) const {
+  const Scope scope(*this);
+  int status = kNotCapturing;
+  driver().get_capture_status(stream, &status);
+  return status != kNotCapturing;
+}
+
+void Gpu::launch(CUfunc_st* kernel, unsigned blocks, const void* arguments) const {
+  const Scope scope(*this);
+  void* parameter = const_cast<void*>(arguments);
+  driver().launch(kernel, blocks, 1, 1, kBlockThreads, 1, 1, 0, stream_, &parameter, nullptr);
+}
+
+void Gpu::launch(unsigned blocks, const ConvertArguments& arguments) const {
+  const Scalar widest = std::max(arguments.conversion.from, arguments.conversion.to);
+  launch(widest == Scalar::kFloat64   ? convert_doubles_
+         : widest >= Scalar::kFloat16 ? convert_floats_
+                                      : convert_integers_,
+         blocks, &arguments);
+}
+
+void Gpu::launch(unsigned blocks, const CopyArguments& arguments) const {
+  launch(copy_strided_, blocks, &arguments);
+}
+
+void Gpu::launch(unsigned blocks, const FillArguments& arguments) const { launch(fill_, blocks, &arguments); }
+
+void Gpu::copy(const std::byte* from, std::byte* to, size_t size) const {
+  if (from == to || size == 0) return;
+  const Scope scope(*this);
+  driver().copy_on_device(to, from, size, stream_);
+}
+
+void Gpu::download(ConstBytes from, std::byte* to) const {
+  if (from.empty()) return;
+  const Scope scope(*this);
+  driver().copy_to_host(to, from.data(), from.size(), stream_);
+  driver().synchronize_stream(stream_);
+}
+
+void Gpu::upload(const std::byte* from, Bytes to) const {
+  if (to.empty()) return;
+  const Scope scope(*this);
+  driver().copy_to_device(to.data(), from, to.size(), stream_);
+  driver().synchronize_stream(stream_);
+}
+
+void Gpu::drain(const Check& check) const {
+  poll_until([this] { return is_idle(); }, check);
+}
+
+bool Gpu::is_idle() const {
+  const Scope scope(*this);
+  const Result result = driver().query_stream.call(stream_);
+  if (result != kSuccess && result != kNotReady) fail_call(driver().query_stream.name, result);
+  return result == kSuccess;
+}
+
+Event::Event(SharedGpu gpu, Stream stream) : gpu_(std::move(gpu)) {
+  const Gpu::Scope scope(*gpu_);
+  driver().create_event(&event_, kEventDisableTiming);
+  if (const Result result = driver().record_event.call(event_, stream); result != kSuccess) {
+    driver().destroy_event.call(event_);
+    fail_call(driver().record_event.name, result);
+  }
+}
+
+Event::~Event() {
+  const Gpu::Scope scope(*gpu_);
+  driver().destroy_event.call(event_);
+}
+
+void Event::hold_back(Stream stream) const {
+  const Gpu::Scope scope(*gpu_);
+  driver().wait_event(stream, event_, 0);
+}
+
+bool Event::has_passed() const {
+  const Gpu::Scope scope(*gpu_);
+  return driver().query_event.call(event_) != kNotReady;  // A device that has failed runs nothing more.
+}
+
+Allocation::Allocation(SharedGpu gpu, size_t size) : gpu_(std::move(gpu)), stream_(gpu_->stream()) {
+  const Gpu::Scope scope(*gpu_);
+  const Result result = driver().allocate.call(&data_, std::max<size_t>(size, 1), gpu_->pool_, stream_);
+  if (result == kOutOfMemory) {
+    fail(ErrorCode::kSystem, "cuda:", gpu_->index(), " is out of memory: could not allocate ", size,
+         " bytes beside the framework's cache. Leave room with torch.cuda.set_per_process_memory_fraction()");
+  }
+  if (result != kSuccess) fail_call(driver().allocate.name, result);
+}
+
+Allocation::~Allocation() {
+  const Gpu::Scope scope(*gpu_);
+  driver().free.call(data_, stream_);
+}
+
+}  // namespace hvd::ops::cuda

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+
+#include "ops/cuda/driver.h"
+#include "ops/cuda/kernel_arguments.h"
+#include "ops/tensor.h"
+#include "ops/waiter.h"
+
+namespace hvd::ops::cuda {
+
+/// A GPU with the runtime's own stream, memory pool and kernels. It works in the device's primary context,
+/// which it shares with the framework. Thread-safe.
+class Gpu {
+ public:
+  /// Makes the context current on this thread, for as long as it lives.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    bool pushed_;
+  };
+
+  explicit Gpu(int index);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu() { release(); }
+
+  int index() const { return index_; }
+  Uuid uuid() const;
+  /// Has the highest priority, and does not synchronise with the default stream.
+  Stream stream() const { return stream_; }
+  bool is_capturing(Stream stream) const;
+
+  // These queue work on `stream()` and return.
+  void launch(unsigned blocks, const ConvertArguments& arguments) const;
+  void launch(unsigned blocks, const CopyArguments& arguments) const;
+  void launch(unsigned blocks, const FillArguments& arguments) const;
+  void copy(const std::byte* from, std::byte* to, size_t size) const;
+
+  // These block until `stream()` is idle. Only `drain` can be given up.
+  void download(ConstBytes from, std::byte* to) const;
+  void upload(const std::byte* from, Bytes to) const;
+  void drain(const Check& check) const;
+
+  bool is_idle() const;
+
+ private:
+  friend class Allocation;
+
+  void acquire();
+  void release();
+  void launch(CUfunc_st* kernel, unsigned blocks, const void* arguments) const;
+
+  int index_;
+  int device_ = 0;
+  CUctx_st* context_ = nullptr;
+  Stream stream_ = nullptr;
+  CUmemPoolHandle_st* pool_ = nullptr;
+  CUmod_st* module_ = nullptr;
+  CUfunc_st* convert_integers_ = nullptr;
+  CUfunc_st* convert_floats_ = nullptr;
+  CUfunc_st* convert_doubles_ = nullptr;
+  CUfunc_st* copy_strided_ = nullptr;
+  CUfunc_st* fill_ = nullptr;
+};
+
+using SharedGpu = std::shared_ptr<const Gpu>;
+
+/// The point that a stream had reached when this was made. Thread-safe.
+class Event {
+ public:
+  Event(SharedGpu gpu, Stream stream);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event();
+
+  /// Work that `stream` gets from now on starts after that point. Does not block.
+  void hold_back(Stream stream) const;
+  bool has_passed() const;
+
+ private:
+  SharedGpu gpu_;
+  CUevent_st* event_ = nullptr;
+};
+
+/// Device memory that is allocated and freed in stream order, so neither blocks. It starts on the GPU's own
+/// stream, and may be destroyed as soon as the last work that uses it has been queued.
+class Allocation {
+ public:
+  Allocation(SharedGpu gpu, size_t size);
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation();
+
+  std::byte* data() const { return data_; }
+  /// `stream` has been held back for all earlier uses, and has the last one.
+  void move_to(Stream stream) { stream_ = stream; }
+
+ private:
+  SharedGpu gpu_;
+  Stream stream_;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace hvd::ops::cuda

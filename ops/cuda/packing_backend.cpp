@@ -1,0 +1,168 @@
+#include "ops/cuda/packing_backend.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+
+#include "ops/cuda/convert.h"
+
+namespace hvd::ops::cuda {
+namespace {
+
+/// From this size on, a piece's own collective costs less than two more passes over it.
+constexpr size_t kLargePiece = size_t{4} << 20;
+/// More small pieces than this are packed in several rounds.
+constexpr size_t kBufferLimit = size_t{128} << 20;
+
+/// How values get into the form in which they travel, and back.
+struct Packing {
+  Conversion pack;
+  Conversion unpack;
+
+  bool keeps_type() const { return pack.from == pack.to; }
+  size_t count_in(size_t size) const { return size / size_of(pack.from); }
+  size_t packed_size(size_t size) const { return count_in(size) * size_of(pack.to); }
+};
+
+DType wire_dtype(const Reduction& reduction) {
+  const DType dtype = reduction.dtype;
+  if (is_complex(dtype)) return dtype;
+  if (!is_integer(dtype)) {
+    if (reduction.compression == Compression::kNone) return dtype;
+    return reduction.compression == Compression::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  }
+  if (dtype == DType::kBool || size_of(dtype) == 2) return DType::kInt32;
+  // A sum may wrap around, but not before it is scaled.
+  const bool is_scaled = reduction.divisor != 1 || reduction.postscale != 1.0;
+  if (!is_scaled || size_of(dtype) == 8) return dtype;
+  return size_of(dtype) == 1 ? DType::kInt32 : DType::kInt64;
+}
+
+Packing packing_for(const Reduction& reduction, DType wire) {
+  const Scalar own = scalar_of(reduction.dtype);
+  const Scalar packed = scalar_of(wire);
+  // A float16 sum can overflow where the average would not. Dividing by a power of two first costs no bits.
+  const double headroom =
+      packed == Scalar::kFloat16 ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
+  return {
+      .pack = {.from = own, .to = packed, .factor = reduction.prescale / headroom},
+      .unpack = {
+          .from = packed, .to = own, .divisor = reduction.divisor / headroom, .factor = reduction.postscale}};
+}
+
+Packing packing_as_bits(std::span<const Piece> pieces) {
+  size_t multiple = 0;
+  for (const Piece& piece : pieces) {
+    multiple |= piece.size | reinterpret_cast<uintptr_t>(piece.in) | reinterpret_cast<uintptr_t>(piece.out);
+  }
+  const Conversion copy{.from = widest_unit(multiple), .to = widest_unit(multiple)};
+  return {copy, copy};
+}
+
+class PackingBackend final : public Backend {
+ public:
+  PackingBackend(SharedGpu gpu, std::unique_ptr<Backend> carrier)
+      : gpu_(std::move(gpu)), carrier_(std::move(carrier)) {}
+
+  void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
+    const Reduction plain{.dtype = wire_dtype(reduction), .combine = reduction.combine};
+    fuse(pieces, packing_for(reduction, plain.dtype),
+         [&](std::span<const Piece> flat) { carrier_->allreduce(flat, plain); });
+  }
+
+  void broadcast(std::span<const Piece> pieces, int root) override {
+    fuse(pieces, packing_as_bits(pieces),
+         [&](std::span<const Piece> flat) { carrier_->broadcast(flat, root); });
+  }
+
+  void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
+    const Reduction plain{.dtype = wire_dtype(reduction), .combine = reduction.combine};
+    const Packing packing = packing_for(reduction, plain.dtype);
+    std::optional<Allocation> packed;
+    std::vector<ConstBytes> parts(in.begin(), in.end());
+    if (!is_plain_copy(packing.pack)) {
+      const auto size = static_cast<size_t>(in.back().data() + in.back().size() - in.front().data());
+      std::byte* next = packed.emplace(gpu_, packing.packed_size(size)).data();
+      convert(*gpu_, packing.pack, in.front().data(), next, packing.count_in(size));
+      for (ConstBytes& part : parts) {
+        part = {next, packing.packed_size(part.size())};
+        next += part.size();
+      }
+    }
+    std::optional<Allocation> widened;
+    const size_t size = packing.packed_size(out.size());
+    std::byte* reduced = packing.keeps_type() ? out.data() : widened.emplace(gpu_, size).data();
+    carrier_->reducescatter(parts, {reduced, size}, plain);
+    if (!is_plain_copy(packing.unpack))
+      convert(*gpu_, packing.unpack, reduced, out.data(), packing.count_in(out.size()));
+  }
+
+  void allgather(ConstBytes in, std::span<const Bytes> out) override { carrier_->allgather(in, out); }
+  void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
+    carrier_->alltoall(in, out);
+  }
+
+ private:
+  /// One pack, one collective and one unpack.
+  struct Round {
+    std::vector<Piece> packed;
+    std::vector<Piece> direct;
+    size_t buffer_size = 0;
+  };
+
+  /// The rounds follow from sizes and dtypes alone, so all members plan the same.
+  template <class Carry>
+  void fuse(std::span<const Piece> pieces, const Packing& packing, const Carry& carry) {
+    Round round;
+    for (const Piece& piece : pieces) {
+      if (piece.size == 0) continue;
+      if (packing.keeps_type() && (piece.size >= kLargePiece || pieces.size() == 1)) {
+        round.direct.push_back(piece);
+        continue;
+      }
+      const size_t size = packing.packed_size(piece.size);
+      if (round.buffer_size + size > kBufferLimit) run(std::exchange(round, {}), packing, carry);
+      round.packed.push_back(piece);
+      round.buffer_size += size;
+    }
+    run(round, packing, carry);
+  }
+
+  template <class Carry>
+  void run(const Round& round, const Packing& packing, const Carry& carry) {
+    ConvertBatch pack(packing.pack);
+    ConvertBatch unpack(packing.unpack);
+    std::vector<Piece> flat;
+    std::optional<Allocation> buffer;
+    if (!round.packed.empty()) {
+      std::byte* slot = buffer.emplace(gpu_, round.buffer_size).data();
+      flat.push_back({slot, slot, round.buffer_size});
+      for (const Piece& piece : round.packed) {
+        pack.add(piece.in, slot, packing.count_in(piece.size));
+        unpack.add(slot, piece.out, packing.count_in(piece.size));
+        slot += packing.packed_size(piece.size);
+      }
+    }
+    for (const Piece& piece : round.direct) {
+      const bool prescales = !is_plain_copy(packing.pack);
+      if (prescales) pack.add(piece.in, piece.out, packing.count_in(piece.size));
+      flat.push_back({prescales ? piece.out : piece.in, piece.out, piece.size});
+      if (!is_plain_copy(packing.unpack)) unpack.add(piece.out, piece.out, packing.count_in(piece.size));
+    }
+    if (flat.empty()) return;
+    pack.launch(*gpu_);
+    carry(flat);
+    unpack.launch(*gpu_);
+  }
+
+  SharedGpu gpu_;
+  std::unique_ptr<Backend> carrier_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_packing_backend(SharedGpu gpu, std::unique_ptr<Backend> carrier) {
+  return std::make_unique<PackingBackend>(std::move(gpu), std::move(carrier));
+}
+
+}  // namespace hvd::ops::cuda
