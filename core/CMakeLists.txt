@@ -1,6 +1,8 @@
 add_library(hvdcpp_core STATIC
   collective.cpp
   coordinator.cpp
+  device/device_executor.cpp
+  device/streams.cpp
   executor.cpp
   launch.cpp
   ledger.cpp

@@ -35,10 +35,12 @@ void check_reduction(const Collective& collective) {
 }
 
 void check_tensors(const Collective& collective) {
+  // An optimizer's state, which is broadcast as one group, keeps its counters on the CPU.
+  const bool may_mix = collective.mixes_devices || collective.kind == Kind::kBroadcast;
   for (const Tensor& tensor : collective.inputs) {
-    if (tensor.device != Device::kCpu) {
+    if (tensor.device != collective.inputs[0].device && !may_mix) {
       refuse(collective, ErrorCode::kUnsupported,
-             "only CPU tensors are supported. Move this one to the CPU.");
+             "a group cannot hold both CPU and CUDA tensors. Make one call for each device.");
     }
     if (tensor.shape.empty() && !keeps_shape(collective.kind)) {
       refuse(collective, ErrorCode::kInvalidArgument,
@@ -102,6 +104,7 @@ Handle prepare(Collective collective, const RankSet& members) {
   request->target = kind == Kind::kBroadcast ? collective.root : 0;
   request->fusable = collective.fusable;
   request->joinable = kind == Kind::kAllreduce || (kind == Kind::kAllgather && collective.tolerates_join);
+  request->compression = collective.compression;
   request->tensors.reserve(operation->inputs.size());
   for (size_t i = 0; i < operation->inputs.size(); ++i) {
     request->tensors.push_back(spec_of(operation->output(i), kind));

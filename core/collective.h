@@ -28,6 +28,10 @@ struct Collective {
   bool tolerates_join = false;
   /// Submits an all-reduce already detached; see Runtime::detach.
   bool detached = false;
+  /// Lets an all-reduce hold both CPU and CUDA tensors, as a bucket of gradients may.
+  bool mixes_devices = false;
+  /// For the CUDA tensors of an all-reduce.
+  Compression compression = Compression::kNone;
 };
 
 /// Checks all that one rank can check alone, and throws before anything is sent.

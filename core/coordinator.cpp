@@ -58,12 +58,14 @@ class Coordinator::Driver {
   std::unique_lock<std::mutex>& lock_;
 };
 
-Coordinator::Coordinator(std::unique_ptr<Transport> transport, size_t fusion_threshold)
+Coordinator::Coordinator(std::unique_ptr<Transport> transport, const Options& options)
     : transport_(std::move(transport)),
       placement_(transport_->placement()),
-      fusion_threshold_(fusion_threshold),
+      fusion_threshold_(options.fusion_threshold),
       waiter_(transport_->waiter()),
-      ledger_(placement_.rank, placement_.size) {
+      streams_(options.current_stream, placement_.local_rank),
+      ledger_(placement_.rank, placement_.size),
+      device_(streams_, *transport_, options, [this] { check_in_transfer(); }) {
   waiter_.set_check([this] { check_in_transfer(); });
   if (placement_.size > 1)
     background_ = ops::start_thread("hvd-coordinator", [this] { run_in_background(); });
@@ -76,20 +78,21 @@ void Coordinator::enqueue(const Handle& operation) {
 }
 
 bool Coordinator::schedule(const Operation& operation, Start start) {
-  const bool defers =
-      start == Start::kOnSpareCore && transport_->takes_compute_time() &&
-      (deferral_ || ledger_.open_count() == 1) &&
-      std::ranges::all_of(operation.inputs, [](const Tensor& t) { return t.device == Device::kCpu; });
+  const bool defers = start == Start::kOnSpareCore && transport_->takes_compute_time() &&
+                      (deferral_ || ledger_.open_count() == 1) && !operation.ticket &&
+                      !device_.needs_watching();
   if (defers && deferral_) return false;
   deferral_ = defers ? std::optional(IdleMeter()) : std::nullopt;
   return start != Start::kOnWait;
 }
 
 Handle Coordinator::submit(Collective collective, Start start) {
+  std::shared_ptr<Ticket> ticket = streams_.make_ticket(collective.inputs, collective.outputs);
   bool wakes = false;
   Handle operation = with_ledger([&](const Ledger& ledger) {
     const RankSet& members = ledger.members_for_submission(collective.set);
     Handle prepared = prepare(std::move(collective), members);
+    prepared->ticket = std::move(ticket);
     enqueue(prepared);
     wakes = schedule(*prepared, start);
     return prepared;
@@ -168,14 +171,14 @@ void Coordinator::run_in_background() {
       const Driver seat(*this, lock, nullptr);
       try {
         while (step()) continue;
-        if (with_ledger([](const Ledger& ledger) { return ledger.open_count() > 0; })) check_health();
+        if (with_ledger([this](const Ledger&) { return needs_watching(); })) check_health();
       } catch (...) {
         break_down();
       }
     }
     if (closed_) return;
     const bool is_waiting = background_checks_ = ledger_.open_count() > 0;
-    sleep = std::min<Duration>(transport_->sleep_limit(is_waiting), is_waiting ? kCheckInterval : 1h);
+    sleep = std::min<Duration>(transport_->sleep_limit(is_waiting), needs_watching() ? kCheckInterval : 1h);
   }
 }
 
@@ -209,6 +212,7 @@ void Coordinator::run(const FusedGroup& decisions) {
   const Request& request = *first.key.request;
   const Group* group = group_for(request.set);
   if (group == nullptr) return;
+  if (!moves_tensors(request.kind)) device_.apply(first);
   if (request.kind == Kind::kLeave && first.value == placement_.rank) {
     return close(Error(ErrorCode::kNotRunning, "Horovod has been shut down on this rank."), std::nullopt);
   }
@@ -225,7 +229,8 @@ void Coordinator::run(const FusedGroup& decisions) {
   if (first.objection.empty() && moves_tensors(request.kind)) {
     lock.unlock();
     checks_in_transfer_ = 0;
-    execute(tasks_, *group);
+    device_.run(tasks_, *group);
+    execute(tasks_, *group, ops::host_memory(), *group->backend);
     lock.lock();
   }
   for (const Handle& operation : running_) {
@@ -244,6 +249,7 @@ void Coordinator::run(const FusedGroup& decisions) {
 void Coordinator::check_health() {
   if (closed_) return;
   transport_->check_peers();
+  device_.check_health();
   if (Clock::now() > give_up_at_.load()) {
     fail(ErrorCode::kNotRunning, "Horovod has been shut down on this rank, while another did not respond.");
   }
@@ -272,6 +278,7 @@ void Coordinator::break_down() {
 void Coordinator::close(const Error& reason, std::optional<int> culprit) {
   if (closed_.exchange(true)) return;
   transport_->close(culprit);
+  device_.abort(reason);
   with_ledger([&](Ledger& ledger) { ledger.close(reason); });
   changed_.notify_all();
 }

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/collective.h"
+#include "core/device/device_executor.h"
 #include "core/executor.h"
 #include "core/idle_meter.h"
 #include "core/ledger.h"
@@ -28,12 +29,13 @@ enum class Start : uint8_t {
 /// One thread at a time, the driver, does that work: a caller that waits, or else the background thread.
 class Coordinator {
  public:
-  Coordinator(std::unique_ptr<Transport> transport, size_t fusion_threshold);
+  Coordinator(std::unique_ptr<Transport> transport, const Options& options);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
   ~Coordinator() { shutdown(); }  // NOLINT(bugprone-exception-escape): a running thread must not outlive it.
 
   const Placement& placement() const { return placement_; }
+  Streams& streams() { return streams_; }
 
   Handle submit(Collective collective, Start start);
   /// For the kinds that move no tensor. The caller is about to wait.
@@ -65,6 +67,8 @@ class Coordinator {
   void run(const FusedGroup& decisions);
   const Group* group_for(int set);
   bool has_work() { return queued_.load() || transport_->has_news(); }
+  /// Whether anything could be left waiting for a dead peer. Needs the lock.
+  bool needs_watching() const { return ledger_.open_count() > 0 || device_.needs_watching(); }
   void check_health();
   void check_in_transfer();
   /// Turns the exception in flight into the end of the runtime.
@@ -75,6 +79,7 @@ class Coordinator {
   const Placement placement_;
   const size_t fusion_threshold_;
   ops::Waiter& waiter_;
+  Streams streams_;
 
   std::mutex mutex_;
   std::condition_variable changed_;  // An operation is done, or the driver's seat is free.
@@ -88,6 +93,7 @@ class Coordinator {
 
   // The driver's own.
   std::map<int, Group> groups_;
+  DeviceExecutor device_;
   std::vector<Announcement> announcements_;
   Batch batch_;
   std::vector<Handle> running_;

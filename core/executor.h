@@ -4,6 +4,7 @@
 
 #include "core/operation.h"
 #include "ops/backend.h"
+#include "ops/memory.h"
 
 namespace hvd::core {
 
@@ -18,10 +19,13 @@ struct Task {
 struct Group {
   RankSet members;
   int rank = 0;  ///< This process's global rank.
+  /// For CPU tensors, and for the row counts of all.
   std::unique_ptr<ops::Backend> backend;
 };
 
 /// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.
-void execute(std::span<const Task> tasks, const Group& group);
+/// It takes the tensors that are on `memory`'s device, which is `backend`'s too, and leaves the others.
+void execute(std::span<const Task> tasks, const Group& group, const ops::Memory& memory,
+             ops::Backend& backend);
 
 }  // namespace hvd::core

@@ -9,10 +9,12 @@
 
 namespace hvd::core {
 
+struct Ticket;
+
 /// A request of this rank, with its data and its outcome.
 ///
-/// The submitter keeps the tensors' memory alive until `is_done`. After that, the results are the
-/// submitter's.
+/// The submitter keeps the tensors' memory alive until `is_done` or, on a GPU, while `uses_tensors`. Once it
+/// is done, the results are the submitter's.
 struct Operation {
   enum class State : uint8_t {
     kPending,
@@ -27,6 +29,8 @@ struct Operation {
   std::vector<Tensor> outputs;
   /// Of an alltoall: the rows for each member.
   std::vector<int64_t> splits;
+  /// Null unless it has CUDA tensors.
+  std::shared_ptr<Ticket> ticket;
 
   /// Of an allgather, an alltoall or a reducescatter.
   std::vector<ops::OwnedTensor> results;

@@ -1,5 +1,6 @@
 #include "core/options.h"
 
+#include <cstdio>
 #include <cstdlib>
 
 namespace hvd::core {
@@ -15,6 +16,10 @@ BackendChoice backend_from_environment() {
 }
 
 }  // namespace
+
+void print_warning(const std::string& text) {
+  std::fputs(cat("hvdcpp: warning: ", text, "\n").c_str(), stderr);
+}
 
 double number_from_environment(const char* name, double fallback, double highest) {
   const std::string text = environment(name);
@@ -40,6 +45,7 @@ Options Options::from_environment() {
   read_seconds("HOROVOD_START_TIMEOUT", options.start_timeout);
   read_count("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
   options.backend = backend_from_environment();
+  options.nccl_library = environment("HVDCPP_NCCL_LIBRARY");
   return options;
 }
 

@@ -1,12 +1,22 @@
 #pragma once
 
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "core/types.h"
+#include "ops/cuda/stream.h"
 
 namespace hvd::core {
 
 enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi };
+
+/// The stream on which the framework would now queue the calling thread's work for that GPU.
+using StreamSource = std::function<ops::cuda::Stream(int gpu)>;
+/// May be called on any thread.
+using WarningSink = std::function<void(const std::string&)>;
+
+void print_warning(const std::string& text);
 
 /// Settings of a runtime. `from_environment` reads each from the variable named at its field.
 struct Options {
@@ -21,6 +31,13 @@ struct Options {
   /// HVDCPP_BACKEND: `auto` is shared memory within a host and MPI between hosts; `shm` and `mpi` are one
   /// alone.
   BackendChoice backend = BackendChoice::kAuto;
+  /// HVDCPP_NCCL_LIBRARY: the path of NCCL; empty for the copy that the process has loaded, else the
+  /// system's.
+  std::string nccl_library;
+
+  /// Called only on threads that submit or wait. If empty, callers use the default stream.
+  StreamSource current_stream;
+  WarningSink warn = print_warning;
 
   static Options from_environment();
 };

@@ -27,7 +27,7 @@ auto Runtime::reporting_loss(const Call& call) {
 Runtime::Runtime(const Launch& launch, const Options& options, const Check& interrupt)
     : launch_(launch), options_(options), forks_at_start_(fork_depth()) {
   coordinator_ = std::make_unique<Coordinator>(
-      reporting_loss([&] { return connect(launch, options, interrupt); }), options.fusion_threshold);
+      reporting_loss([&] { return connect(launch, options, interrupt); }), options);
   placement_ = coordinator_->placement();
   agree("init()", {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)}}, kGlobalSet, interrupt);
 }
@@ -68,6 +68,7 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
   }
   release();
   if (operation.error) reporting_loss([&] { throw Error(*operation.error); });
+  if (operation.ticket) owner.streams().hand_over(operation);
 }
 
 void Runtime::detach(Operation& operation) {
@@ -80,6 +81,7 @@ void Runtime::detach(Operation& operation) {
     coordinator_->wait(operation, {});
   }
   coordinator_->with_ledger([&](Ledger& ledger) { ledger.release(operation); });
+  if (operation.ticket) Streams::release_to(operation, operation.ticket->producer);
 }
 
 int64_t Runtime::perform(Request request, const Check& interrupt) {

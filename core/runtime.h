@@ -23,14 +23,16 @@ class Runtime {
 
   const Placement& placement() const { return placement_; }
   const Options& options() const { return options_; }
+  Streams& streams() { return coordinator().streams(); }
 
   Handle submit(Collective collective, Start start = Start::kNow);
   /// Never blocks. Once it has said true, the name is free again.
   bool poll(Operation& operation);
-  /// Frees the name, and throws the operation's error if it has one.
+  /// Frees the name, and throws the operation's error if it has one. With CUDA tensors it returns once the
+  /// work is queued, and makes the caller's current stream wait for it.
   void wait(Operation& operation, const Check& interrupt = {});
-  /// Gives up an all-reduce's result, and returns as soon as its tensors are no longer used. The request
-  /// stays announced: if it has not run yet, this rank will add the op's identity.
+  /// Gives up an all-reduce's result, and returns as soon as its tensors may be released. The request stays
+  /// announced: if it has not run yet, this rank will add the op's identity.
   void detach(Operation& operation);
 
   void barrier(int set = kGlobalSet, const Check& interrupt = {});

@@ -2,6 +2,7 @@
 
 #include "ops/error.h"
 #include "ops/rank_set.h"
+#include "ops/reduction.h"
 #include "ops/tensor.h"
 #include "ops/waiter.h"
 
@@ -10,6 +11,7 @@ namespace hvd::core {
 
 using ops::Check;
 using ops::Clock;
+using ops::Compression;
 using ops::Device;
 using ops::DType;
 using ops::Duration;

@@ -29,6 +29,7 @@ void write_request(wire::Writer& out, const Request& request) {
   });
   out.number(request.fusable);
   out.number(request.joinable);
+  out.number(request.compression);
 }
 
 TensorSpec read_tensor(wire::Reader& in) {
@@ -54,7 +55,8 @@ Request read_request(wire::Reader& in) {
             return Term{std::string(in.text()), std::string(in.text())};
           }),
           .fusable = in.number<bool>(),
-          .joinable = in.number<bool>()};
+          .joinable = in.number<bool>(),
+          .compression = in.number(Compression::kBFloat16)};
 }
 
 }  // namespace

@@ -15,7 +15,8 @@ bool are_compatible(const Decision& first, const Decision& second) {
   const Request& a = *first.key.request;
   const Request& b = *second.key.request;
   return a.kind == b.kind && a.set == b.set && a.op == b.op && a.prescale == b.prescale &&
-         a.postscale == b.postscale && a.target == b.target && first.absent == second.absent;
+         a.postscale == b.postscale && a.target == b.target && first.absent == second.absent &&
+         a.compression == b.compression;
 }
 
 size_t size_bytes(const Request& request) {

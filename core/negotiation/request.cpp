@@ -17,6 +17,11 @@ std::string_view name_of(ReduceOp op) {
   return kNames.at(static_cast<size_t>(op));
 }
 
+std::string_view name_of(Compression compression) {
+  static constexpr auto kNames = std::to_array<std::string_view>({"none", "fp16", "bf16"});
+  return kNames.at(static_cast<size_t>(compression));
+}
+
 std::string Key::label() const {
   std::string text(name_of(request->kind));
   if (request->kind == Kind::kAgreement) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -32,6 +33,7 @@ inline constexpr int64_t kAnyRows = -1;
 constexpr bool moves_tensors(Kind kind) { return kind <= Kind::kReducescatter; }
 std::string_view name_of(Kind kind);
 std::string_view name_of(ReduceOp op);
+std::string_view name_of(Compression compression);
 
 struct TensorSpec {
   DType dtype = DType::kFloat32;
@@ -69,7 +71,11 @@ struct Request {
   bool fusable = true;
   /// Whether a rank in join() may take part with nothing.
   bool joinable = false;
+  Compression compression = Compression::kNone;
 
+  bool uses(Device device) const {
+    return std::ranges::find(tensors, device, &TensorSpec::device) != tensors.end();
+  }
   bool operator==(const Request&) const = default;
 };
 

@@ -45,6 +45,8 @@ std::vector<Field> fields_of(const Request& first) {
       {first.kind == Kind::kBroadcast ? "the root" : "the process set",
        first.kind == Kind::kBroadcast ? "Mismatched BROADCAST root ranks" : "", kSameArguments,
        [](const Request& r) { return cat(r.target); }},
+      {"the compression", "", kSameArguments,
+       [](const Request& r) { return std::string(name_of(r.compression)); }},
       {"the members", "", kSameArguments, [](const Request& r) { return r.members.to_string(); }},
       {"who made the request", "", "Names that start with 'hvdcpp.' are reserved.",
        [](const Request& r) { return cat("fusable ", r.fusable, ", joinable ", r.joinable); }},

@@ -48,6 +48,7 @@ GradientReducer::GradientReducer(Poll poll, int64_t id, std::span<const size_t> 
       prefix_(cat("hvdcpp.optimizer.", id, ".")),
       options_(options),
       gradients_(std::move(gradients)),
+      streams_(poll_.runtime().streams()),
       parameters_(sizes.size(), {.unreduced = true}),
       all_(sizes.size()) {
   std::iota(all_.begin(), all_.end(), 0);
@@ -60,7 +61,7 @@ GradientReducer::GradientReducer(Poll poll, int64_t id, std::span<const size_t> 
 
 GradientReducer::~GradientReducer() {
   for (const Bucket& bucket : buckets_) {
-    if (bucket.flight) poll_.runtime().detach(*bucket.flight->operation);
+    if (bucket.flight) give_up(*bucket.flight);
   }
 }
 
@@ -127,6 +128,7 @@ void GradientReducer::set_aside(size_t parameter) {
 
 void GradientReducer::on_ready(size_t parameter) {
   if (!in_pass_) begin_pass();
+  streams_.note();
   Parameter& state = parameters_.at(parameter);
   state.unreduced = true;
   state.arrivals = std::min(state.arrivals + 1, 2);
@@ -152,12 +154,12 @@ void GradientReducer::abandon_pass() {
       bucket.flight.reset();
     }
     if (!bucket.flight || !bucket.flight->loan) continue;
-    poll_.runtime().detach(*bucket.flight->operation);
+    give_up(*bucket.flight);
     bucket.flight->loan.reset();
     abandoned_ = true;
     joins_at_abandon_ = poll_.runtime().join_count();
   }
-  for (const Flight& flight : late_) poll_.runtime().detach(*flight.operation);
+  for (const Flight& flight : late_) give_up(flight);
   late_.clear();
   for (const size_t parameter : all_) {
     if (std::exchange(parameters_[parameter].aside, false)) gradients_->put_back(parameter);
@@ -185,6 +187,7 @@ bool GradientReducer::has_unreduced() {
 
 GradientReducer::Flight GradientReducer::send(Indices parameters, const std::string& what, Start start,
                                               bool blank) {
+  streams_.gather();
   if (!blank) std::ranges::for_each(parameters, [&](size_t parameter) { apply_carry(parameter); });
   std::unique_ptr<Loan> loan = gradients_->lend(parameters, in_pass_);
   Handle operation = poll_.runtime().submit({.inputs = loan->tensors(),
@@ -194,7 +197,9 @@ GradientReducer::Flight GradientReducer::send(Indices parameters, const std::str
                                              .prescale = 1.0 / options_.predivide,
                                              .postscale = options_.predivide,
                                              .fusable = false,
-                                             .detached = blank},
+                                             .detached = blank,
+                                             .mixes_devices = true,
+                                             .compression = options_.compression},
                                             start);
   return {std::move(operation), blank ? nullptr : std::move(loan)};
 }
@@ -202,6 +207,12 @@ GradientReducer::Flight GradientReducer::send(Indices parameters, const std::str
 void GradientReducer::land(Flight& flight) {
   poll_.wait(*flight.operation);
   if (flight.loan) flight.loan->settle();
+  streams_.release(*flight.operation);
+}
+
+void GradientReducer::give_up(const Flight& flight) {
+  poll_.runtime().detach(*flight.operation);
+  streams_.release(*flight.operation);
 }
 
 GradientReducer::Tally GradientReducer::vote() {
@@ -283,6 +294,7 @@ void GradientReducer::run_round() {
     apply_carry(i);
     gradients_->reduce_sparse(i, tally.get(i, Tally::kSparseDims), cat(prefix_, "sparse.", i));
   }
+  streams_.clear();
   plan_next_pass(tally);
 }
 

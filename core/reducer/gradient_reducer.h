@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/reducer/gradient_streams.h"
 #include "core/reducer/gradients.h"
 #include "core/reducer/poll.h"
 
@@ -14,6 +15,8 @@ struct ReducerOptions {
   /// Gradients are divided by this before the sum and multiplied by it after.
   double predivide = 1.0;
   int passes_per_step = 1;
+  /// For CUDA gradients, which the adapter then lends as they are.
+  Compression compression = Compression::kNone;
 };
 
 /// Reduces the gradients of one optimizer, in place and in buckets. Not thread-safe.
@@ -45,7 +48,7 @@ class GradientReducer {
   bool needs_preparation(size_t parameter) const;
   /// Autograd is about to add to a guarded parameter's gradient.
   void before_accumulation(size_t parameter);
-  /// Autograd has added to a gradient.
+  /// Autograd has added to a gradient; on a GPU, in the current stream.
   void on_ready(size_t parameter);
   /// Backward raised. Returns, without waiting for any rank, once no gradient is in use.
   void abandon_pass();
@@ -98,6 +101,7 @@ class GradientReducer {
   void set_aside(size_t parameter);
   Flight send(Indices parameters, const std::string& what, Start start, bool blank = false);
   void land(Flight& flight);
+  void give_up(const Flight& flight);
   Tally vote();
   void match_early_buckets(const Tally& tally);
   void send_late(const Tally& tally, bool second_parts);
@@ -108,6 +112,7 @@ class GradientReducer {
   std::string prefix_;
   ReducerOptions options_;
   std::unique_ptr<Gradients> gradients_;
+  GradientStreams streams_;
   std::vector<Parameter> parameters_;
   std::vector<size_t> all_;
   std::vector<Bucket> buckets_;

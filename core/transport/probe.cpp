@@ -1,9 +1,12 @@
 #include "core/transport/probe.h"
 
+#include "core/options.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/workers.h"
+#include "ops/cuda/driver.h"
 #include "ops/error.h"
 #include "ops/mpi/loader.h"
+#include "ops/nccl/api.h"
 
 namespace hvd::core {
 namespace {
@@ -32,8 +35,26 @@ Finding probe_tbb() {
       cat(failure, ". Reductions use one core a rank; install oneTBB (libtbb-dev) and then hvdcpp again.")};
 }
 
+Finding probe_cuda() try {
+  const int gpus = ops::cuda::count_gpus();
+  return {"CUDA", true,
+          cat(gpus, gpus == 1 ? " GPU" : " GPUs", ", driver for CUDA ", ops::cuda::driver_version())};
+} catch (const Error& error) {
+  return {"CUDA", false, error.what()};
+}
+
+Finding probe_nccl() try {
+  const ops::nccl::Api api(Options::from_environment().nccl_library);
+  return {"NCCL", true, cat("version ", ops::nccl::version_text(api.version))};
+} catch (const Error& error) {
+  return {"NCCL", false,
+          cat(error.what(), ". A CUDA build of torch brings it; or set HVDCPP_NCCL_LIBRARY to its path.")};
+}
+
 }  // namespace
 
-std::vector<Finding> probe_backends() { return {probe_shared_memory(), probe_mpi(), probe_tbb()}; }
+std::vector<Finding> probe_backends() {
+  return {probe_shared_memory(), probe_mpi(), probe_tbb(), probe_cuda(), probe_nccl()};
+}
 
 }  // namespace hvd::core

@@ -22,6 +22,7 @@ Request unusual_request() {
                   .members = {0, 1, 7},
                   .fusable = false,
                   .joinable = true};
+  request.compression = Compression::kBFloat16;
   request.tensors.push_back({DType::kComplex128, Device::kCuda, {kAnyRows, int64_t{1} << 40}, {1, 0}});
   request.tensors.emplace_back();
   request.terms.push_back({"subject", "value"});

@@ -80,7 +80,7 @@ struct Coordination : testing::Test {
 
   Floats values{1};
   ScriptedTransport* transport = new ScriptedTransport();
-  Coordinator coordinator{std::unique_ptr<Transport>(transport), 0};
+  Coordinator coordinator{std::unique_ptr<Transport>(transport), {.fusion_threshold = 0}};
 };
 
 TEST_F(Coordination, AnInterruptIsHeardWhileOtherSetsNewsNeverEnds) {

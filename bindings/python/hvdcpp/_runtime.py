@@ -178,6 +178,7 @@ def join(device: int = -1) -> int:
     """Declare that this rank has no more data, and wait until all have. Returns the last rank to join.
 
     Meanwhile this rank adds nothing to the others' all-reduces, and Average still divides by the full size.
-    `device` is accepted for Horovod's sake.
+    CUDA tensors are served on the GPU that this rank has used. If it has used none, that is `device`, or by
+    default the GPU with its local rank.
     """
-    return session().join()
+    return session().join(device)

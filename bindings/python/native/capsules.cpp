@@ -34,7 +34,8 @@ DType dtype_of(const dlpack::Tensor& tensor) {
 ops::Device device_of(const dlpack::Tensor& tensor) {
   if (tensor.device_type == dlpack::kCpu || tensor.device_type == dlpack::kCudaHost) return ops::Device::kCpu;
   if (tensor.device_type == dlpack::kCuda) return ops::Device::kCuda;
-  fail(ErrorCode::kInvalidArgument, "this tensor's device is not supported. Move it to the CPU.");
+  fail(ErrorCode::kInvalidArgument,
+       "this tensor's device is not supported. Move it to the CPU or to a CUDA device.");
 }
 
 ops::Tensor view_capsule(py::handle capsule) {
@@ -50,6 +51,7 @@ ops::Tensor view_capsule(py::handle capsule) {
   return {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
           .dtype = dtype_of(tensor),
           .device = device_of(tensor),
+          .gpu = tensor.device_id,
           .shape = {shape.begin(), shape.end()},
           .strides =
               ops::canonical_strides(shape, {tensor.strides, tensor.strides != nullptr ? shape.size() : 0})};
@@ -81,7 +83,8 @@ py::object to_capsule(ops::OwnedTensor tensor) {
   ops::Tensor& view = result->owned.view;
   result->managed = {
       .tensor = {.data = view.data,
-                 .device_type = dlpack::kCpu,
+                 .device_type = view.device == ops::Device::kCuda ? dlpack::kCuda : dlpack::kCpu,
+                 .device_id = view.gpu,
                  .ndim = static_cast<int32_t>(view.shape.size()),
                  .code = code_of(view.dtype),
                  .bits = static_cast<uint8_t>(size_of(view.dtype) * 8),

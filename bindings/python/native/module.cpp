@@ -43,12 +43,16 @@ py::list probe_backends() {
 }  // namespace hvd::python
 
 PYBIND11_MODULE(_native, module) {
+  using hvd::core::Compression;
   using hvd::core::Kind;
   hvd::python::bind_errors(module);
   hvd::python::bind_session(module);
   hvd::python::bind_reducer(module);
   module.def("checksum", &hvd::python::checksum);
   module.def("probe_backends", &hvd::python::probe_backends);
+  module.attr("AS_IS") = static_cast<int>(Compression::kNone);
+  module.attr("AS_FLOAT16") = static_cast<int>(Compression::kFloat16);
+  module.attr("AS_BFLOAT16") = static_cast<int>(Compression::kBFloat16);
   module.attr("ALLREDUCE") = static_cast<int>(Kind::kAllreduce);
   module.attr("ALLGATHER") = static_cast<int>(Kind::kAllgather);
   module.attr("BROADCAST") = static_cast<int>(Kind::kBroadcast);

@@ -90,8 +90,10 @@ std::unique_ptr<ReducerGroup> make_group(const std::shared_ptr<Session>& session
 
 std::shared_ptr<GradientReducer> add_reducer(ReducerGroup& group, const Terms& terms,
                                              const std::vector<size_t>& sizes, int op, double predivide,
-                                             py::object gradients) {
-  const core::ReducerOptions options{.op = static_cast<core::ReduceOp>(op), .predivide = predivide};
+                                             int compression, py::object gradients) {
+  const core::ReducerOptions options{.op = static_cast<core::ReduceOp>(op),
+                                     .predivide = predivide,
+                                     .compression = static_cast<core::Compression>(compression)};
   int64_t id = 0;
   {
     const py::gil_scoped_release no_gil;

@@ -16,11 +16,28 @@ const core::Check& check_signals() {
   return kCheck;
 }
 
+namespace {
+
+/// What the adapter has registered. Never released, since a stream may be needed until the interpreter ends.
+py::object& stream_source() {
+  static auto* const kSource = new py::object;
+  return *kSource;
+}
+
+core::Stream current_stream(int gpu) {
+  const py::gil_scoped_acquire gil;
+  if (!stream_source()) return nullptr;
+  return static_cast<core::Stream>(PyLong_AsVoidPtr(py::int_(stream_source()(gpu)).ptr()));
+}
+
+}  // namespace
+
 Session::Session(std::vector<int> subset, std::optional<uintptr_t> comm) {
   auto launch = core::Launch::from_environment();
   launch.subset = std::move(subset);
   launch.comm = comm;
-  const auto options = core::Options::from_environment();
+  auto options = core::Options::from_environment();
+  options.current_stream = current_stream;
   const py::gil_scoped_release no_gil;
   runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
 }
@@ -33,12 +50,17 @@ void Session::wait(core::Operation& operation) {
 }
 
 void Session::keep_alive(core::Handle operation, py::object tensors) {
+  release_orphans();
+  orphans_.emplace_back(std::move(operation), std::move(tensors));
+}
+
+void Session::release_orphans() {
+  if (orphans_.empty()) return;
   // Releasing a tensor can run any Python code, so the list is not changed while that happens.
   auto earlier = std::exchange(orphans_, {});
   for (auto& orphan : earlier) {
-    if (!orphan.first->is_done()) orphans_.push_back(std::move(orphan));
+    if (uses_tensors(*orphan.first)) orphans_.push_back(std::move(orphan));
   }
-  orphans_.emplace_back(std::move(operation), std::move(tensors));
 }
 
 void Session::shutdown() {
@@ -65,7 +87,7 @@ class Pending {
   Pending& operator=(const Pending&) = delete;
 
   ~Pending() {  // NOLINT(bugprone-exception-escape): out of memory here, nothing could be kept safe.
-    if (!operation_->is_done()) session_->keep_alive(operation_, py::make_tuple(inputs_, outputs_));
+    if (uses_tensors(*operation_)) session_->keep_alive(operation_, py::make_tuple(inputs_, outputs_));
   }
 
   bool poll() { return session_->runtime().poll(*operation_); }
@@ -73,6 +95,7 @@ class Pending {
   /// The capsules of the tensors that the runtime made. An alltoall's received splits follow as a list.
   py::list wait() {
     session_->wait(*operation_);
+    session_->release_orphans();
     py::list results;
     for (ops::OwnedTensor& result : std::exchange(operation_->results, {})) {
       results.append(to_capsule(std::move(result)));
@@ -136,6 +159,7 @@ std::vector<core::Term> to_terms(const Terms& pairs) {
 }
 
 void bind_session(py::module_& module) {
+  module.def("set_stream_source", [](py::function source) { stream_source() = std::move(source); });
   py::class_<Pending>(module, "Pending").def("poll", &Pending::poll).def("wait", &Pending::wait);
 
   const py::call_guard<py::gil_scoped_release> no_gil;
@@ -147,7 +171,12 @@ void bind_session(py::module_& module) {
       .def(
           "barrier", [](Session& self, int set) { self.runtime().barrier(set, check_signals()); }, no_gil)
       .def(
-          "join", [](Session& self) { return self.runtime().join(check_signals()); }, no_gil)
+          "join",
+          [](Session& self, int gpu) {
+            self.runtime().streams().prefer_gpu(gpu);
+            return self.runtime().join(check_signals());
+          },
+          no_gil)
       .def(
           "agree",
           [](Session& self, std::string topic, const Terms& terms, int set) {

@@ -28,8 +28,10 @@ class Session {
 
   /// Waits without the GIL.
   void wait(core::Operation& operation);
-  /// Holds `tensors` until the operation is done.
+  /// Holds `tensors` for as long as the operation uses them.
   void keep_alive(core::Handle operation, py::object tensors);
+  /// Lets go of those that are no longer used.
+  void release_orphans();
   void shutdown();
 
  private:

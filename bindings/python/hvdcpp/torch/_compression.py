@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from hvdcpp import _native
+
 
 class Compressor(Protocol):
     """What `compression=` takes. The compressed tensors are what is reduced."""
@@ -59,6 +61,14 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+
+
+def kernel_form(compression: Compressor) -> int:
+    """How the GPU's pack and unpack kernels can do this compressor's work; AS_IS if they cannot."""
+    for compressor, form in ((FP16Compressor, _native.AS_FLOAT16), (BF16Compressor, _native.AS_BFLOAT16)):
+        if compression is compressor or type(compression) is compressor:
+            return form
+    return _native.AS_IS
 
 
 def compressed(

@@ -65,7 +65,7 @@ def grouped_allgather(
         return results
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
-        rows = allgather(torch.tensor([own_rows]), process_set=process_set)
+        rows = allgather(torch.tensor([own_rows], device="cpu"), process_set=process_set)
         starts = rows[: process_set.rank()].sum(dim=0).tolist()
         averages = grouped_allreduce(gradients, process_set=process_set)
         return [average.narrow(0, start, count) for average, start, count in zip(averages, starts, own_rows)]

@@ -17,7 +17,7 @@ from hvdcpp import _native
 from hvdcpp._process_sets import ProcessSet
 from hvdcpp.torch._allreduce import allreduce_
 from hvdcpp.torch._backward import passes
-from hvdcpp.torch._compression import Compression, Compressor
+from hvdcpp.torch._compression import Compression, Compressor, kernel_form
 from hvdcpp.torch._requests import Sum, resolved
 from hvdcpp.torch._sparse import sparse_allreduce_async
 
@@ -58,10 +58,14 @@ class _Loan:
         self._compression = compression
         self._stand_ins: list[tuple[Tensor, Tensor, Any]] = []
         if compression is not Compression.none:
-            pairs = [compression.compress(gradient.detach()) for gradient in gradients]
-            self._stand_ins = [(gradient, *pair) for gradient, pair in zip(gradients, pairs)]
-            gradients = [stand_in for stand_in, _ in pairs]
+            gpu_compresses = kernel_form(compression) != _native.AS_IS
+            gradients = [g if gpu_compresses and g.is_cuda else self._compress(g) for g in gradients]
         self.capsules = [to_dlpack(gradient) for gradient in gradients]
+
+    def _compress(self, gradient: Tensor) -> Tensor:
+        stand_in, ctx = self._compression.compress(gradient.detach())
+        self._stand_ins.append((gradient, stand_in, ctx))
+        return stand_in
 
     def settle(self) -> None:
         for gradient, stand_in, ctx in self._stand_ins:
@@ -113,6 +117,7 @@ class Gradients:
 
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
         # Autograd may hand one block of memory to several gradients, and still read it further on.
+        # Averaging it twice does no harm on the CPU, but a GPU would do both at once.
         needs_own_memory = in_pass or self._settings.op == Sum
         gradients = []
         for index in indices:
@@ -125,7 +130,7 @@ class Gradients:
             elif (
                 gradient.is_conj()
                 or gradient.is_neg()
-                or (needs_own_memory and _storage_users(gradient) > _SOLE_USER)
+                or ((needs_own_memory or gradient.is_cuda) and _storage_users(gradient) > _SOLE_USER)
             ):
                 gradient = parameter.grad = gradient.clone()
             gradients.append(gradient)

@@ -12,6 +12,7 @@ from torch.nn.parameter import UninitializedParameter
 from hvdcpp import _native
 from hvdcpp._runtime import id_of, on_shutdown, session
 from hvdcpp.torch._backward import passes
+from hvdcpp.torch._compression import kernel_form
 from hvdcpp.torch._gradients import Gradients, Settings
 from hvdcpp.torch._state import describe
 
@@ -102,7 +103,9 @@ class Reduction:
         terms.append(("sparse_as_dense", str(settings.sparse_as_dense)))
         sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
         group, gradients = passes.group(set_id), Gradients(parameters, settings)
-        reducer = group.add(terms, sizes, settings.op, settings.predivide, gradients)
+        reducer = group.add(
+            terms, sizes, settings.op, settings.predivide, kernel_form(settings.compression), gradients
+        )
         if old is not None and old in _connections:
             positions = {parameter: index for index, parameter in enumerate(old.gradients.parameters)}
             reducer.inherit(old.reducer, [positions.get(parameter, -1) for parameter in parameters])

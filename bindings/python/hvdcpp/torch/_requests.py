@@ -33,6 +33,15 @@ _handle_numbers = itertools.count(1)
 on_shutdown(_handles.clear)
 
 
+def _current_stream(gpu: int) -> int:
+    stream: int = torch.cuda.current_stream(gpu).cuda_stream
+    return stream
+
+
+# Every gradient's hook asks for it, and the private function is many times quicker.
+_native.set_stream_source(getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream))
+
+
 def resolved(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy if it is a conjugate or negative view: DLPack would drop that bit in silence."""
     if not isinstance(tensor, Tensor):
@@ -131,6 +140,9 @@ def submit_overwriting(
 def adopt(capsule: Any, dtype: torch.dtype) -> Tensor:
     """A tensor that the runtime made."""
     tensor = from_dlpack(capsule)
+    if tensor.is_cuda:
+        # The runtime frees its memory on the current stream. Only torch's own can be used on others safely.
+        tensor = tensor.clone()
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
@@ -141,7 +153,10 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Wait for an asynchronous call and return its result; None if the handle is unknown or spent."""
+    """Wait for an asynchronous call and return its result; None if the handle is unknown or spent.
+
+    With CUDA tensors the current stream waits for the GPU's work, and the host does not.
+    """
     entry = _handles.get(handle)
     if entry is None:
         return None
