@@ -5,12 +5,7 @@ if(NOT TARGET hvdcpp_tbb)
   message(FATAL_ERROR "The tests need oneTBB: install libtbb-dev.")
 endif()
 
-# Makes the executable hvdcpp_<label>_tests, whose cases carry the ctest label <label>.
-function(hvdcpp_add_tests label)
-  set(target hvdcpp_${label}_tests)
-  add_executable(${target} ${ARGN})
-  target_link_libraries(${target} PRIVATE hvdcpp_core GTest::gmock_main)
-  add_dependencies(${target} hvdcpp_tbb)
+function(hvdcpp_compile_as_tests target)
   # Optimising the tests themselves costs far more time than it saves.
   target_compile_options(${target} PRIVATE -O0)
   # A unity build parses GoogleTest once, so a target's files need distinct helper names. clang-tidy needs
@@ -18,6 +13,15 @@ function(hvdcpp_add_tests label)
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   endif()
+endfunction()
+
+# Makes the executable hvdcpp_<label>_tests, whose cases carry the ctest label <label>.
+function(hvdcpp_add_tests label)
+  set(target hvdcpp_${label}_tests)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE hvdcpp_core GTest::gmock_main)
+  add_dependencies(${target} hvdcpp_tbb)
+  hvdcpp_compile_as_tests(${target})
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES LABELS ${label} TIMEOUT 60)
 endfunction()
@@ -47,6 +51,11 @@ target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munm
 if(HVDCPP_SANITIZE MATCHES thread)
   target_sources(hvdcpp_threaded_tests PRIVATE support/visible_workers.cpp)
   target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=dlsym)
+endif()
+
+# These need NVIDIA's headers, which come with a CUDA build of torch.
+if(HVDCPP_NVIDIA_WHEELS)
+  add_subdirectory(cuda)
 endif()
 
 find_package(benchmark CONFIG QUIET)

@@ -1,0 +1,28 @@
+# The host emulation of libcuda.so.1 and libnccl.so.2. It builds on its own too, for the Python tests.
+cmake_minimum_required(VERSION 3.22)
+project(hvdcpp_emulator LANGUAGES CXX)
+
+set(HVDCPP_NVIDIA_WHEELS "" CACHE PATH "The folder site-packages/nvidia, where a CUDA build of torch is installed")
+set(hints ${HVDCPP_NVIDIA_WHEELS}/cu13/include ${HVDCPP_NVIDIA_WHEELS}/nccl/include /usr/local/cuda/include)
+add_library(nvidia_headers INTERFACE)
+foreach(header cuda.h nccl.h nvtx3/nvToolsExt.h crt/host_config.h)
+  string(MAKE_C_IDENTIFIER HVDCPP_FOLDER_OF_${header} folder)
+  find_path(${folder} ${header} HINTS ${hints} REQUIRED)
+  target_include_directories(nvidia_headers SYSTEM INTERFACE ${${folder}})
+endforeach()
+# nccl.h declares nothing with these three headers, and they take longer to parse than all the rest.
+target_compile_definitions(nvidia_headers INTERFACE __CUDA_FP16_H__ __CUDA_BF16_H__ __CUDA_FP8_H__)
+
+find_package(Threads REQUIRED)
+add_library(emulated_cuda SHARED device.cpp driver.cpp kernels.cpp profiler.cpp)
+add_library(emulated_nccl SHARED mesh.cpp nccl.cpp)
+target_include_directories(emulated_cuda PUBLIC ../../..)
+target_link_libraries(emulated_cuda PUBLIC nvidia_headers Threads::Threads)
+target_link_libraries(emulated_nccl PUBLIC emulated_cuda)
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "-O1;-Wno-unknown-pragmas")
+set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
+# In a folder of their own, no other program finds them. torch may have loaded the real NCCL beside this one.
+set_target_properties(emulated_cuda emulated_nccl PROPERTIES
+  CXX_STANDARD 20 CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_options(emulated_nccl PRIVATE LINKER:-Bsymbolic-functions)
