@@ -11,19 +11,23 @@ unexport PYTHONDONTWRITEBYTECODE
 UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
 SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings core ops -type f -not -name '*.pyc')
-CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+TIDY_FILES = build/lint/tests/cuda/CMakeFiles/emulated_cases.dir/Unity/unity_0_cxx.cxx \
+	$(filter-out tests/cuda/%_test.cpp,$(filter %.cpp,$(CPP_FILES)))
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
+# The real cuda.h, nccl.h and libnccl.so.2 come with torch.
+NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
 
-.PHONY: demo test test-cpp test-python test-oldest-torch lint format clean system-packages
+.PHONY: demo test test-cpp test-python test-oldest-torch test-emulated test-gpu ptx lint format clean system-packages
 .NOTPARALLEL:
 
 demo: build/stamps/demo build/stamps/installed
 	hvdrun -np $(RANKS) examples/digits.py
 
-test: test-cpp test-oldest-torch test-python
+test: test-cpp test-oldest-torch test-python test-emulated
 
 test-cpp: system-packages build/stamps/dev
-	$(CMAKE) -B build/address -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=address,undefined
+	$(CMAKE) $(NVIDIA) -B build/address -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=address,undefined
 	cmake --build build/address --parallel $(JOBS)
 	ctest --parallel $(JOBS) --test-dir build/address --output-on-failure --no-tests=error
 	$(CMAKE) -B build/thread -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=thread
@@ -39,13 +43,28 @@ test-oldest-torch: build/stamps/wheel
 	$(UV) pip install --python build/oldest-torch --group test 'torch==2.4.0' 'numpy<2' --reinstall-package hvdcpp $(WHEEL)
 	build/oldest-torch/bin/pytest -q tests/python/adapter -k shm-2
 
+# The adapter's tests, with every tensor sent down the CUDA path, on a host emulation. It is no GPU test.
+EMULATED := allreduce allgather alltoall broadcast reducescatter join compression sparse state_broadcasts training_loops
+test-emulated: system-packages build/stamps/dev build/stamps/installed
+	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
+	cmake --build build/emulator --parallel $(JOBS)
+	HVDCPP_TEST_DEVICE=emulated pytest -q tests/python/emulated $(EMULATED:%=tests/python/adapter/test_%.py)
+
+# Unlike the other targets, it installs nothing: it uses the torch that is there.
+test-gpu:
+	PYTHON=$(PYTHON) timeout --verbose 8m tools/test-gpu
+
+ptx: .venv/bin/uv
+	.venv/bin/python tools/ptx.py
+
 lint: system-packages build/stamps/dev
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	ruff check
 	mypy
-	$(CMAKE) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/lint
+	.venv/bin/python tools/ptx.py --check
+	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy --quiet --checks=-bugprone-suspicious-include -p build/lint
 
 format: build/stamps/dev
 	clang-format -i $(CPP_FILES)

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import pytest
 
+from support.devices import KIND
 from support.job import Job
-from support.setups import SETUPS
+from support.setups import DEVICE_SETUPS, SETUPS
+
+# `make test-cuda` and `make test-gpu` name these folders, and set the device that each needs.
+collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda", "gpu")] if kind != KIND]
 
 
-@pytest.fixture(scope="session", params=SETUPS, ids=str)
+@pytest.fixture(scope="session", params=DEVICE_SETUPS.get(KIND, SETUPS), ids=str)
 def job(request: pytest.FixtureRequest) -> Iterator[Job]:
     """The ranks of one set-up. pytest groups the tests by set-up, so each job starts once."""
     with Job(request.param) as shared_job:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import hvdcpp.torch as hvd
+from support.devices import DEVICE
 from support.job import on_ranks
 from support.tensors import all_ranks, digest, mine, noises
 from support.training import (
@@ -108,7 +109,7 @@ def test_clipping_after_synchronize_reduces_once_without_a_warning(run, op, skip
 def test_an_overflow_on_one_rank_makes_grad_scaler_skip_on_all(run, fused):
     model, scales = network(), []
     optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1, fused=fused), model)
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024.0, growth_interval=2)
     for step in range(6):
         optimizer.zero_grad()
         blow_up = {(1, 0): 1e38, (0, 3): 1e38}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import hvdcpp.torch as hvd
+from support.devices import DEVICE
 
 UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, *UNSIGNED]
@@ -38,11 +39,14 @@ def last_rank() -> int:
 def sample(rank: int, shape: Sequence[int], dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
     """Whole numbers so small that their sums and products are exact in every dtype and in any order."""
     generator = torch.Generator().manual_seed(100 * seed + rank)
+    draw = functools.partial(torch.randint, generator=generator, device="cpu")
     if dtype == torch.bool:
-        return torch.randint(0, 2, shape, generator=generator).bool()
-    if dtype.is_complex:
-        return torch.view_as_complex(torch.randint(-5, 6, (*shape, 2), generator=generator).float()).to(dtype)
-    return torch.randint(0 if dtype in UNSIGNED else -5, 6, shape, generator=generator).to(dtype)
+        numbers = draw(0, 2, shape)
+    elif dtype.is_complex:
+        numbers = torch.view_as_complex(draw(-5, 6, (*shape, 2)).float())
+    else:
+        numbers = draw(0 if dtype in UNSIGNED else -5, 6, shape)
+    return numbers.to(dtype).to(DEVICE)
 
 
 def samples(shape: Sequence[int], dtype: torch.dtype = torch.float32, seed: int = 0) -> list[Tensor]:
@@ -54,7 +58,8 @@ def noises(shape: Sequence[int], dtype: torch.dtype = torch.float32, seed: int =
     """For each rank, numbers that use all their bits, so that each rounding shows in a result."""
     generator = torch.Generator().manual_seed(seed)
     widest = torch.complex128 if dtype.is_complex else torch.float64
-    return [(30 * torch.randn(shape, dtype=widest, generator=generator)).to(dtype) for _ in all_ranks()]
+    draws = (torch.randn(shape, dtype=widest, generator=generator, device="cpu") for _ in all_ranks())
+    return [(30 * numbers).to(dtype).to(DEVICE) for numbers in draws]
 
 
 def mine(inputs: Sequence[Tensor]) -> Tensor:
@@ -114,7 +119,7 @@ def assert_equal(actual: Tensor, expected: Tensor, case: object = "") -> None:
     assert isinstance(actual, Tensor), f"{label}: got {actual!r}"
     assert actual.dtype == expected.dtype, f"{label}: got {actual.dtype}"
     assert actual.shape == expected.shape, f"{label}: got the shape {list(actual.shape)}"
-    actual, expected = _widened(actual.detach()), _widened(expected.detach())
+    actual, expected = _widened(actual.detach().cpu()), _widened(expected.detach().cpu())
     # assert_close is slow, and its first call takes seconds, so it only explains a failure.
     if not ((actual == expected) | (actual.isnan() & expected.isnan())).all():
         torch.testing.assert_close(
@@ -137,7 +142,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
     """A fingerprint of the tensors' bits."""
     fingerprint = hashlib.sha256()
     for tensor in tensors:
-        dense = tensor.detach().to_dense().contiguous()
+        dense = tensor.detach().cpu().to_dense().contiguous()
         fingerprint.update(ctypes.string_at(dense.data_ptr(), dense.nbytes))
     return fingerprint.hexdigest()
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import hvdcpp.torch as hvd
+from support.devices import DEVICE
 from support.job import Job, with_parameters
 from support.tensors import all_ranks, digest
 
@@ -39,7 +40,7 @@ def momentum_sgd(parameters: Iterable[Tensor]) -> Optimizer:
 
 def batch(rank: int, index: int, rows: int = 3) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(100 * index + rank)
-    inputs, targets = torch.randn(2, rows, FEATURES, generator=generator)
+    inputs, targets = torch.randn(2, rows, FEATURES, generator=generator, device="cpu").to(DEVICE)
     return inputs, targets - rank
 
 

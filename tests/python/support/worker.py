@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 import hvdcpp.torch as hvd
+from support import devices
 
 
 @contextlib.contextmanager
@@ -68,6 +69,7 @@ def main() -> None:
     with watchdog(60):
         hvd.init()
         rank = hvd.rank()
+        devices.prepare(rank, hvd.size())
         hvd.barrier()
         hvd.shutdown()
     with Client(sys.argv[1], family="AF_UNIX") as connection:

@@ -1,0 +1,110 @@
+"""What the adapter does for CUDA tensors alone, on the host emulation. Nothing here runs on a GPU."""
+
+import contextlib
+import ctypes
+import threading
+import time
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+import hvdcpp.torch as hvd
+from hvdcpp import _native
+from hvdcpp.torch import _requests
+from support import emulation
+from support.job import on_ranks
+from support.tensors import all_ranks, assert_equal, assert_runtime_works, mine, reduced, samples
+
+
+def as_cuda():
+    return mock.patch.object(torch.Tensor, "is_cuda", True)
+
+
+@contextlib.contextmanager
+def stalled_side_stream():
+    """Makes a new stream current, which runs nothing until the block ends."""
+    cuda, context, stream = emulation.driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    go_on = threading.Event()
+    stall = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: go_on.wait(10))
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), hvd.rank())
+    cuda.cuCtxPushCurrent_v2(context)
+    cuda.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
+    cuda.cuLaunchHostFunc(stream, stall, None)
+    _native.set_stream_source(lambda gpu: {hvd.rank(): stream.value}[gpu])
+    try:
+        yield
+    finally:
+        go_on.set()
+        cuda.cuStreamSynchronize(stream)
+        _native.set_stream_source(lambda _gpu: 0)
+
+
+@on_ranks
+def test_a_collective_is_queued_behind_the_current_stream_and_returns_at_once():
+    inputs = samples([5])
+    tensor = torch.zeros(5)
+    with stalled_side_stream():
+        hvd.allreduce_(tensor, op=hvd.Sum)
+        tensor.copy_(mine(inputs))  # What the stalled stream would have produced.
+    assert_equal(tensor, reduced(inputs, hvd.Sum))
+
+
+@on_ranks
+def test_a_tensor_is_held_while_the_gpu_may_use_it_and_no_stream_waits_for_it():
+    with stalled_side_stream():
+        tensor = torch.ones(5)
+        memory = weakref.ref(tensor.untyped_storage())
+        handle = hvd.allreduce_async_(tensor)
+        del tensor
+        while not hvd.poll(handle):
+            time.sleep(0.001)
+        del _requests._handles[handle]
+        assert memory() is not None
+    assert_runtime_works()
+    assert memory() is None
+
+
+@pytest.mark.parametrize(("form", "rounded"), [("fp16", 1 + 2**-8), ("bf16", 1.0)])
+@on_ranks
+def test_built_in_compression_of_gradients_is_left_to_the_kernels(form, rounded):
+    compression = getattr(hvd.Compression, form)
+    weight = torch.zeros(4, requires_grad=True)
+    _optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD([weight], lr=1), compression=compression, op=hvd.Max
+    )
+    with as_cuda(), mock.patch.object(compression, "compress", side_effect=AssertionError):
+        (weight * 1.0038).sum().backward()
+    assert weight.grad.tolist() == [rounded] * 4
+
+
+@on_ranks
+def test_a_result_is_copied_into_memory_of_torchs_own():
+    with as_cuda():
+        result = hvd.allgather(torch.tensor([hvd.rank()]))
+    assert result.tolist() == all_ranks()
+    assert result.untyped_storage().resizable()
+
+
+@on_ranks
+def test_gradients_that_share_memory_are_parted():
+    weights = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1))
+    shared = torch.full([4], 2.0 * hvd.rank())
+    for weight in weights:
+        weight.grad = shared[:]
+    with as_cuda():
+        optimizer.synchronize()
+    assert weights[0].grad.data_ptr() != weights[1].grad.data_ptr()
+    assert [weight.grad.tolist() for weight in weights] == [[hvd.size() - 1] * 4] * 2
+
+
+@on_ranks
+def test_join_serves_on_the_device_that_it_is_given():
+    if hvd.rank() != 0:
+        assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size() - 1
+    hvd.join(device=7)
+    if hvd.rank() == 0:
+        with pytest.raises(ValueError, match="this rank works with cuda:7"):
+            hvd.allreduce(torch.ones(1))
