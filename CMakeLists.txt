@@ -6,6 +6,7 @@ project(hvdcpp VERSION ${version} LANGUAGES CXX)
 
 option(HVDCPP_PYTHON "Build the Python module" OFF)
 option(HVDCPP_TESTS "Build the C++ tests, with warnings as errors" OFF)
+option(HVDCPP_UNITY "Compile each target as one file; turn it off for quick rebuilds and for editors" ON)
 set(HVDCPP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -18,6 +19,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# Most of a file's time goes into headers, so this more than halves an install, and clang-tidy's run too. In return,
+# the files of one target and namespace need distinct names for their private helpers.
+set(CMAKE_UNITY_BUILD ${HVDCPP_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 # The oneTBB plug-in is looked for beside whichever binary holds the runtime.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -12,8 +12,6 @@ UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
 SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings core ops -type f -not -name '*.pyc')
 CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-TIDY_FILES = build/lint/tests/cuda/CMakeFiles/emulated_cases.dir/Unity/unity_0_cxx.cxx \
-	$(filter-out tests/cuda/%_test.cpp,$(filter %.cpp,$(CPP_FILES)))
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
@@ -64,7 +62,7 @@ lint: system-packages build/stamps/dev
 	mypy
 	.venv/bin/python tools/ptx.py --check
 	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy --quiet --checks=-bugprone-suspicious-include -p build/lint
+	run-clang-tidy -quiet -j $(JOBS) -p build/lint '^(?!.*hvdcpp_guarded_tests)'
 
 format: build/stamps/dev
 	clang-format -i $(CPP_FILES)

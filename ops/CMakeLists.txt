@@ -44,13 +44,6 @@ file(READ cuda/kernels.ptx ptx)
 file(CONFIGURE OUTPUT generated/kernels_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels.ptx)
 target_include_directories(hvdcpp_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
-# Compiled as one file, the GPU code adds little to the time of an install. Tools want a command for each file.
-if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  get_target_property(gpu_sources hvdcpp_ops SOURCES)
-  list(FILTER gpu_sources INCLUDE REGEX "^(cuda|nccl)/")
-  set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)
-  set_target_properties(hvdcpp_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-endif()
 
 # oneTBB is optional. Its wheels bring no CMake package that works from a build environment, so look for the files.
 find_path(HVDCPP_TBB_INCLUDE oneapi/tbb/task_arena.h)

@@ -8,11 +8,6 @@ endif()
 function(hvdcpp_compile_as_tests target)
   # Optimising the tests themselves costs far more time than it saves.
   target_compile_options(${target} PRIVATE -O0)
-  # A unity build parses GoogleTest once, so a target's files need distinct helper names. clang-tidy needs
-  # one compile command for each file.
-  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  endif()
 endfunction()
 
 # Makes the executable hvdcpp_<label>_tests, whose cases carry the ctest label <label>.

@@ -5,10 +5,6 @@ find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS native/capsules.cpp native/module.cpp native/reducer.cpp native/session.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
-# pybind11 is most of the time that an install takes, so compile it once. Tools want a command for each file.
-if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
-endif()
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 
 # A private C++ library, hidden with all else, lets the module load beside any torch's own.

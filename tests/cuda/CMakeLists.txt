@@ -13,8 +13,6 @@ add_library(emulated_cases OBJECT
 target_link_libraries(emulated_cases PUBLIC hvdcpp_core emulated_nccl GTest::gmock_main)
 target_compile_definitions(emulated_cases PRIVATE HVDCPP_REAL_NCCL="${HVDCPP_REAL_NCCL}")
 hvdcpp_compile_as_tests(emulated_cases)
-# clang-tidy too reads them as one file, which is three times quicker.
-set_target_properties(emulated_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 hvdcpp_add_tests(emulated)
 target_link_libraries(hvdcpp_emulated_tests PRIVATE emulated_cases)
