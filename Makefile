@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
 SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings core ops -type f -not -name '*.pyc')
-CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
@@ -55,7 +55,7 @@ test-gpu:
 ptx: .venv/bin/uv
 	.venv/bin/python tools/ptx.py
 
-lint: system-packages build/stamps/dev
+lint: system-packages build/stamps/dev build/mpi/mpich
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	ruff check
@@ -63,6 +63,7 @@ lint: system-packages build/stamps/dev
 	.venv/bin/python tools/ptx.py --check
 	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint '^(?!.*hvdcpp_guarded_tests)'
+	clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) -- -std=c++20 -I. -isystem build/mpi/mpich/include -isystem .venv/lib/python3*/site-packages/torch/include
 
 format: build/stamps/dev
 	clang-format -i $(CPP_FILES)

@@ -73,11 +73,10 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
 
 void Runtime::detach(Operation& operation) {
   if (is_forked()) return;
-  if (operation.key.request->kind != Kind::kAllreduce)
-    fail(ErrorCode::kInvalidArgument, "only an allreduce can be detached.");
   auto state = Operation::State::kPending;
-  if (!operation.state.compare_exchange_strong(state, Operation::State::kDetached) &&
-      state == Operation::State::kRunning) {
+  const bool has_identity = operation.key.request->kind == Kind::kAllreduce;
+  if (!has_identity || (!operation.state.compare_exchange_strong(state, Operation::State::kDetached) &&
+                        state == Operation::State::kRunning)) {
     coordinator_->wait(operation, {});
   }
   coordinator_->with_ledger([&](Ledger& ledger) { ledger.release(operation); });

@@ -32,7 +32,8 @@ class Runtime {
   /// work is queued, and makes the caller's current stream wait for it.
   void wait(Operation& operation, const Check& interrupt = {});
   /// Gives up an all-reduce's result, and returns as soon as its tensors may be released. The request stays
-  /// announced: if it has not run yet, this rank will add the op's identity.
+  /// announced: if it has not run yet, this rank will add the op's identity. Any other kind is
+  /// waited for.
   void detach(Operation& operation);
 
   void barrier(int set = kGlobalSet, const Check& interrupt = {});

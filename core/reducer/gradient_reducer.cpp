@@ -59,6 +59,7 @@ GradientReducer::GradientReducer(Poll poll, int64_t id, std::span<const size_t> 
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): better to end than to free gradients that are being written.
 GradientReducer::~GradientReducer() {
   for (const Bucket& bucket : buckets_) {
     if (bucket.flight) give_up(*bucket.flight);

@@ -30,7 +30,7 @@ class GradientReducer {
                   std::unique_ptr<Gradients> gradients);
   GradientReducer(const GradientReducer&) = delete;
   GradientReducer& operator=(const GradientReducer&) = delete;
-  ~GradientReducer();
+  ~GradientReducer();  // NOLINT(bugprone-exception-escape)
 
   int64_t id() const { return id_; }
   /// Carries on from a reducer with other parameters; `previous[i]` is parameter i's old position, or -1.

@@ -28,7 +28,7 @@ class Gpu {
   explicit Gpu(int index);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
-  ~Gpu() { release(); }
+  ~Gpu() { release(); }  // NOLINT(bugprone-exception-escape): with a context, the driver has loaded.
 
   int index() const { return index_; }
   Uuid uuid() const;

@@ -1,4 +1,5 @@
 // Compiles only if bindings/python/native/dlpack_abi.h agrees with torch's dlpack.h.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and member names.
 #include <ATen/dlpack.h>
 
 #include <cstddef>
@@ -40,3 +41,4 @@ static_assert(equal(kInt, kDLInt) && equal(kUInt, kDLUInt) && equal(kBool, kDLBo
 static_assert(equal(kFloat, kDLFloat) && equal(kBfloat, kDLBfloat) && equal(kComplex, kDLComplex));
 
 }  // namespace hvd::python::dlpack
+// NOLINTEND(bugprone-macro-parentheses)

@@ -1,4 +1,5 @@
 // Compiles, and exits with 0, only if ops/mpi/abi.h agrees with this mpi.h.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and member names.
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
 
@@ -64,3 +65,4 @@ int main() {
   assert(predefined(Abi::kErrorsReturn) == MPI_ERRORS_RETURN);
   assert(Abi::kStatusIgnore == reinterpret_cast<intptr_t>(MPI_STATUS_IGNORE));
 }
+// NOLINTEND(bugprone-macro-parentheses)
