@@ -17,8 +17,8 @@ hvdcpp_compile_as_tests(emulated_cases)
 hvdcpp_add_tests(emulated)
 target_link_libraries(hvdcpp_emulated_tests PRIVATE emulated_cases)
 
-# The same cases, with copies of some sources in which each wait can be switched off. The linker takes those
-# objects, and so leaves their originals in the libraries.
+# The same cases, with copies of some sources in which each wait can be switched off. The linker keeps the
+# first definition of each function, which is the copy's.
 set(guarded ${CMAKE_CURRENT_BINARY_DIR}/guarded)
 execute_process(COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/each_wait.py guard ${guarded}
   OUTPUT_VARIABLE sources COMMAND_ERROR_IS_FATAL ANY)
@@ -29,6 +29,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${originals} each
 add_executable(hvdcpp_guarded_tests ${copies})
 target_include_directories(hvdcpp_guarded_tests BEFORE PRIVATE ${guarded} ${PROJECT_BINARY_DIR}/ops/generated)
 target_link_libraries(hvdcpp_guarded_tests PRIVATE emulated_cases)
+target_link_options(hvdcpp_guarded_tests PRIVATE LINKER:--allow-multiple-definition)
 target_compile_options(hvdcpp_guarded_tests PRIVATE -Wno-dangling-else)
 hvdcpp_compile_as_tests(hvdcpp_guarded_tests)
 

@@ -39,8 +39,7 @@ def waits_in(path: Path) -> dict[int, str]:
 
 def guard(folder: Path) -> None:
     for path in sources():
-        # The GPU code of ops/ is one object in its library, so it can only be replaced as a whole.
-        if not (waits := waits_in(path)) and path.is_relative_to(ROOT / "core"):
+        if not (waits := waits_in(path)):
             continue
         lines = path.read_text().splitlines(keepends=True)
         for index, name in waits.items():

@@ -13,7 +13,6 @@
 #include "tests/cuda/emulator/mesh.h"
 
 namespace hvd::emulator {
-namespace {
 
 /// Outlives its handle while kernels are queued.
 struct Link {
@@ -26,6 +25,8 @@ struct Link {
   std::atomic<int> queued_kernels = 0;
   std::optional<Mesh> mesh;
 };
+
+namespace {
 
 enum class Verb { kAllReduce, kReduce, kReduceScatter, kAllGather, kBroadcast, kSend, kRecv };
 
