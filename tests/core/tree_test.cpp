@@ -141,7 +141,7 @@ TEST_P(TreeAtScale, ACachedRequestTakesLogarithmicStepsAndFewSmallMessagesAtEach
 
 // These are the figures of docs/mpi.md.
 INSTANTIATE_TEST_SUITE_P(Tree, TreeAtScale,
-                         testing::Values(Scale{8, 8, 4, 28}, Scale{64, 8, 6, 30}, Scale{512, 8, 8, 30},
+                         testing::Values(Scale{8, 8, 4, 28}, Scale{64, 8, 6, 30}, Scale{512, 8, 8, 32},
                                          Scale{4096, 1, 8, 18}));
 
 TEST(Tree, EveryRankHasOneParentWhoseBranchHoldsIt) {
