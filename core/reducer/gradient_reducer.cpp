@@ -88,7 +88,7 @@ void GradientReducer::on_zero_grad() {
 
 void GradientReducer::begin_pass() {
   in_pass_ = true;
-  pass_reduces_ = syncing_ && passes_ + 1 >= options_.passes_per_step;
+  pass_reduces_ = syncing_ && !retired_ && passes_ + 1 >= options_.passes_per_step;
   // A rank in join() has missed rounds, so the ranks' plans may differ. The next round makes a common one.
   if (poll_.runtime().join_count() != joins_at_plan_) {
     for (Parameter& parameter : parameters_) parameter.early = false;
@@ -135,6 +135,7 @@ void GradientReducer::on_ready(size_t parameter) {
   state.arrivals = std::min(state.arrivals + 1, 2);
   Bucket& bucket = buckets_[state.bucket];
   if (state.arrivals > 1 || !state.early || --bucket.missing > 0 || !pass_reduces_ || abandoned_) return;
+  if (!gradients_->is_final(parameter)) return;
   const std::vector<int> forms = gradients_->forms(bucket.early);
   if (std::ranges::all_of(forms, [](int form) { return form == Gradients::kDense; })) {
     bucket.flight = send(bucket.early, cat("bucket.", state.bucket), Start::kOnSpareCore);
@@ -143,7 +144,8 @@ void GradientReducer::on_ready(size_t parameter) {
 
 bool GradientReducer::end_pass() {
   if (!std::exchange(in_pass_, false)) return false;
-  passes_ = pass_reduces_ ? 0 : passes_ + 1;
+  // Every pass from the Nth on reduces: what an epoch leaves over must not shift the next one's windows.
+  passes_ = std::min(passes_ + 1, options_.passes_per_step);
   return pass_reduces_;
 }
 
@@ -168,6 +170,11 @@ void GradientReducer::abandon_pass() {
 }
 
 bool GradientReducer::has_unreduced() {
+  // A new tensor may hold local values or be derived from the reduced ones, and only an average is right for
+  // both.
+  for (const size_t i : options_.op == ReduceOp::kAverage ? gradients_->replaced() : std::vector<size_t>()) {
+    if (parameters_.at(i).carry == 1.0) parameters_[i].unreduced = true;
+  }
   std::vector<size_t> idle;
   for (const size_t i : all_) {
     if (parameters_[i].unreduced || !parameters_[i].reduced_this_step) idle.push_back(i);
@@ -327,6 +334,11 @@ void GradientReducer::plan_next_pass(const Tally& tally) {
   }
   if (!newly_early.empty()) gradients_->guard(newly_early);
   if (carry != 1.0) gradients_->guard(all_);
+}
+
+void GradientReducer::retire() {
+  retired_ = true;
+  abandon_pass();
 }
 
 void GradientReducer::on_step() {

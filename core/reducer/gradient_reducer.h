@@ -61,6 +61,9 @@ class GradientReducer {
   bool has_unreduced();
   void run_round();
   void on_step();
+  /// Another rank has dropped this optimizer, so passes no longer reduce.
+  void retire();
+  bool is_retired() const { return retired_; }
 
   /// While another rank serves from step(), it misses what the user does to the gradients here.
   void watch_for_edits();
@@ -119,6 +122,7 @@ class GradientReducer {
   std::vector<Flight> late_;
 
   bool syncing_ = true;
+  bool retired_ = false;
   bool in_pass_ = false;
   bool pass_reduces_ = false;
   bool abandoned_ = false;  // Since the last round.

@@ -38,6 +38,11 @@ class Gradients {
   /// Runs the collectives that reduce a sparse gradient. This rank may have none.
   virtual void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) = 0;
 
+  /// Whether nothing else, a later hook say, will touch the gradient that is being reported right now.
+  virtual bool is_final(size_t parameter) = 0;
+  /// The parameters whose gradient is another tensor than the one that was last reduced.
+  virtual std::vector<size_t> replaced() = 0;
+
   /// From now on, call the reducer's `before_accumulation` for these. It costs a hook, so few get it.
   virtual void guard(Indices parameters) = 0;
   /// Takes the gradient off its parameter, so that autograd starts another.

@@ -11,13 +11,15 @@ struct ReducerGroup::Roll {
   /// The reducer whose round comes now; 0 if none is due.
   int64_t next = 0;
   bool more_are_due = false;
+  /// A reducer that some rank has dropped, or 0. If there is one, nothing else in this roll counts.
+  int64_t dropped = 0;
   bool any_in_pass = false;
   bool any_in_synchronize = false;
   bool any_in_step = false;
 
   /// A rank stays until those with a lesser errand have come as far as it has.
   bool lets_go(Errand errand) const {
-    if (more_are_due) return false;
+    if (more_are_due || dropped != 0) return false;
     if (errand == Errand::kPass) return true;
     return !any_in_pass && (errand == Errand::kSynchronize || !any_in_synchronize);
   }
@@ -43,7 +45,9 @@ std::shared_ptr<GradientReducer> ReducerGroup::add(int64_t id, std::span<const s
 }
 
 std::vector<std::shared_ptr<GradientReducer>> ReducerGroup::live() {
-  std::erase_if(reducers_, [](const auto& entry) { return entry.second.expired(); });
+  std::erase_if(reducers_, [&](const auto& entry) {
+    return entry.second.expired() && dropped_.insert(entry.first).second;
+  });
   std::vector<std::shared_ptr<GradientReducer>> reducers;
   for (const auto& [id, reducer] : reducers_) {
     if (auto alive = reducer.lock()) reducers.push_back(std::move(alive));
@@ -56,6 +60,12 @@ std::shared_ptr<GradientReducer> ReducerGroup::find(int64_t id) {
   if (auto reducer = entry == reducers_.end() ? nullptr : entry->second.lock()) return reducer;
   fail(ErrorCode::kMismatch, "other ranks reduce the gradients of an optimizer that rank ",
        poll_.runtime().placement().rank, " does not have. Wrap and keep the same optimizers on every rank.");
+}
+
+void ReducerGroup::retire(int64_t id) {
+  dropped_.erase(id);
+  const auto entry = reducers_.extract(id);
+  if (const auto reducer = entry ? entry.mapped().lock() : nullptr) reducer->retire();
 }
 
 void ReducerGroup::end_pass() {
@@ -100,13 +110,22 @@ void ReducerGroup::attend(Errand errand, std::span<GradientReducer* const> reduc
 void ReducerGroup::serve(Errand errand, std::span<GradientReducer* const> reducers) {
   std::vector<int64_t> due;
   for (GradientReducer* reducer : reducers) {
-    if (errand == Errand::kPass || reducer->has_unreduced()) due.push_back(reducer->id());
+    if (errand == Errand::kPass || (!reducer->is_retired() && reducer->has_unreduced()))
+      due.push_back(reducer->id());
   }
   std::vector<std::shared_ptr<GradientReducer>> served;
   Roll roll;
   do {
+    if (errand != Errand::kPass && reducers[0]->is_retired()) {
+      fail(ErrorCode::kMismatch,
+           "another rank has dropped this optimizer. Keep the same optimizers on every rank.");
+    }
     roll = call_roll(errand, reducers, due, !served.empty());
-    if (roll.next == 0) continue;
+    if (roll.dropped != 0) {
+      retire(roll.dropped);
+      std::erase(due, roll.dropped);
+    }
+    if (roll.next == 0 || roll.dropped != 0) continue;
     served.push_back(find(roll.next));
     served.back()->stop_watching();
     served.back()->run_round();
@@ -131,11 +150,15 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
     kHighestStep,
     kLowestStep,
     kEdited,
+    kDropped,
     kFields
   };
   constexpr int64_t kAbstain = std::numeric_limits<int64_t>::min();
   const int64_t stepping = errand == Errand::kStep ? reducers[0]->id() : 0;
-  const bool edited = std::ranges::any_of(reducers, &GradientReducer::was_edited);
+  const auto all = live();
+  // A step ends the watch over every optimizer's gradients, so it answers for them all.
+  const bool edited = errand == Errand::kPass ? std::ranges::any_of(reducers, &GradientReducer::was_edited)
+                                              : std::ranges::any_of(all, &GradientReducer::was_edited);
   std::array<int64_t, kFields> votes{};
   votes[kHighestDue] = due.empty() ? 0 : std::ranges::max(due);
   votes[kLowestDue] = due.empty() ? kAbstain : -std::ranges::min(due);
@@ -144,6 +167,7 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
   votes[kHighestStep] = stepping;
   votes[kLowestStep] = stepping == 0 ? kAbstain : -stepping;
   votes[kEdited] = edited ? 1 : 0;
+  votes[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
   poll_.take_highest("hvdcpp.roll_call", std::span<int64_t>(votes));
 
   if (votes[kEdited] != 0) {
@@ -162,6 +186,7 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
   }
   return {.next = votes[kHighestDue],
           .more_are_due = votes[kHighestDue] != 0 && votes[kHighestDue] != -votes[kLowestDue],
+          .dropped = votes[kDropped],
           .any_in_pass = votes[kInPass] != 0,
           .any_in_synchronize = votes[kInSynchronize] != 0,
           .any_in_step = votes[kHighestStep] != 0};

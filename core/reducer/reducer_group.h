@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -43,9 +44,12 @@ class ReducerGroup {
   Roll call_roll(Errand errand, std::span<GradientReducer* const> reducers, std::span<const int64_t> due,
                  bool has_served);
   std::shared_ptr<GradientReducer> find(int64_t id);
+  void retire(int64_t id);
 
   Poll poll_;
   std::map<int64_t, std::weak_ptr<GradientReducer>> reducers_;
+  /// Reducers that this rank no longer has. Garbage collection drops them at different times on each rank.
+  std::set<int64_t> dropped_;
   bool busy_ = false;
 };
 

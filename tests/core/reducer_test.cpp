@@ -50,6 +50,8 @@ struct FakeGradients final : Gradients {
   void reduce_sparse(size_t /*parameter*/, int /*sparse_dims*/, const std::string& name) override {
     ADD_FAILURE() << name;
   }
+  bool is_final(size_t /*parameter*/) override { return true; }
+  std::vector<size_t> replaced() override { return {}; }
   void guard(Indices parameters) override { guarded.insert(parameters.begin(), parameters.end()); }
   void set_aside(size_t parameter) override { aside[parameter] = std::exchange(current[parameter], nullptr); }
   void put_back(size_t parameter) override {

@@ -22,6 +22,8 @@ struct GpuGradients final : Gradients {
     for (const size_t parameter : parameters) loan->lent.push_back(tensors[parameter]);
     return loan;
   }
+  bool is_final(size_t /*parameter*/) override { return true; }
+  std::vector<size_t> replaced() override { return {}; }
   void guard(Indices /*parameters*/) override {}
   void remember() override {}
   bool is_remembered(size_t /*parameter*/) override { return true; }

@@ -42,6 +42,8 @@ class PythonGradients final : public core::Gradients {
   void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) override {
     self_.attr("reduce_sparse")(parameter, sparse_dims, name);
   }
+  bool is_final(size_t parameter) override { return self_.attr("is_final")(parameter).cast<bool>(); }
+  std::vector<size_t> replaced() override { return self_.attr("replaced")().cast<std::vector<size_t>>(); }
   void guard(Indices parameters) override { self_.attr("guard")(to_list(parameters)); }
   void set_aside(size_t parameter) override { self_.attr("set_aside")(parameter); }
   void put_back(size_t parameter) override { self_.attr("put_back")(parameter); }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from hvdcpp._process_sets import ProcessSet
 from hvdcpp.torch._allreduce import allreduce_
 from hvdcpp.torch._backward import passes
 from hvdcpp.torch._compression import Compression, Compressor, kernel_form
-from hvdcpp.torch._requests import Sum, resolved
+from hvdcpp.torch._requests import resolved
 from hvdcpp.torch._sparse import sparse_allreduce_async
 
 _NONE, _DENSE = -1, 0
@@ -54,22 +54,29 @@ def _hookable(parameter: Tensor) -> Iterator[Tensor]:
 
 
 class _Loan:
-    def __init__(self, gradients: list[Tensor], compression: Compressor) -> None:
-        self._compression = compression
-        self._stand_ins: list[tuple[Tensor, Tensor, Any]] = []
-        if compression is not Compression.none:
+    def __init__(self, gradients: list[Tensor], compression: Compressor, in_use: Container[int]) -> None:
+        """The memory of the gradients at the positions `in_use` must stay as it is until `settle`."""
+        self._stand_ins: list[tuple[Tensor, Tensor, Compressor, Any]] = []
+        if compression is not Compression.none or in_use:
             gpu_compresses = kernel_form(compression) != _native.AS_IS
-            gradients = [g if gpu_compresses and g.is_cuda else self._compress(g) for g in gradients]
+            gradients = [
+                self._stand_in(
+                    g, Compression.none if gpu_compresses and g.is_cuda else compression, i in in_use
+                )
+                for i, g in enumerate(gradients)
+            ]
         self.capsules = [to_dlpack(gradient) for gradient in gradients]
 
-    def _compress(self, gradient: Tensor) -> Tensor:
-        stand_in, ctx = self._compression.compress(gradient.detach())
-        self._stand_ins.append((gradient, stand_in, ctx))
+    def _stand_in(self, gradient: Tensor, compression: Compressor, is_in_use: bool) -> Tensor:
+        if compression is Compression.none and not is_in_use:
+            return gradient
+        stand_in, ctx = compression.compress(gradient.detach().clone() if is_in_use else gradient.detach())
+        self._stand_ins.append((gradient, stand_in, compression, ctx))
         return stand_in
 
     def settle(self) -> None:
-        for gradient, stand_in, ctx in self._stand_ins:
-            gradient.detach().copy_(self._compression.decompress(stand_in, ctx))
+        for gradient, stand_in, compression, ctx in self._stand_ins:
+            gradient.detach().copy_(compression.decompress(stand_in, ctx))
 
 
 class Gradients:
@@ -84,6 +91,7 @@ class Gradients:
         self._wants_guard: set[int] = set()
         self._owned = [False] * len(parameters)
         self._aside: dict[int, Tensor | None] = {}
+        self._reduced: dict[int, weakref.ref[Tensor]] = {}
         self._remembered: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def report_to(self, reducer: _native.Reducer, owns: Callable[[Tensor], bool]) -> None:
@@ -116,10 +124,8 @@ class Gradients:
         return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
 
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
-        # Autograd may hand one block of memory to several gradients, and still read it further on.
-        # Averaging it twice does no harm on the CPU, but a GPU would do both at once.
-        needs_own_memory = in_pass or self._settings.op == Sum
-        gradients = []
+        gradients: list[Tensor] = []
+        in_use = set()
         for index in indices:
             parameter = self.parameters[index]
             gradient = parameter.grad
@@ -127,14 +133,26 @@ class Gradients:
                 gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
             elif gradient.is_sparse:
                 gradient = parameter.grad = gradient.to_dense()
-            elif (
-                gradient.is_conj()
-                or gradient.is_neg()
-                or ((needs_own_memory or gradient.is_cuda) and _storage_users(gradient) > _SOLE_USER)
-            ):
+            elif gradient.is_conj() or gradient.is_neg():
                 gradient = parameter.grad = gradient.clone()
+            elif _storage_users(gradient) > _SOLE_USER:
+                if gradient.untyped_storage().nbytes() == gradient.nbytes and not gradient._is_view():
+                    # Autograd may hand one block of memory to several gradients, whose results can differ.
+                    gradient = parameter.grad = gradient.clone()
+                elif in_pass:
+                    # Part of the user's flat buffer, where it must stay, or of one that backward still reads.
+                    in_use.add(len(gradients))
+            self._reduced[index] = weakref.ref(gradient)
             gradients.append(gradient)
-        return _Loan(gradients, self._settings.compression)
+        return _Loan(gradients, self._settings.compression, in_use)
+
+    def is_final(self, index: int) -> bool:
+        hooks: dict[int, object] = self.parameters[index]._post_accumulate_grad_hooks or {}
+        return max(hooks) == self._hooks[index].id
+
+    def replaced(self) -> list[int]:
+        parameters = self.parameters
+        return [i for i, reduced in self._reduced.items() if parameters[i].grad is not reduced()]
 
     def reduce_sparse(self, index: int, sparse_dims: int, name: str) -> None:
         parameter, settings = self.parameters[index], self._settings
@@ -153,6 +171,7 @@ class Gradients:
                 gradient.detach().coalesce(), name, settings.op, settings.process_set
             )
             parameter.grad = wait().coalesce()
+        self._reduced[index] = weakref.ref(parameter.grad)
 
     def guard(self, indices: list[int]) -> None:
         self._wants_guard.update(indices)
@@ -172,6 +191,7 @@ class Gradients:
             if second is not None:
                 first.detach().add_(second.detach())
             parameter.grad = first
+            self._reduced[index] = weakref.ref(first)
 
     def scale(self, index: int, factor: float) -> None:
         gradient = self.parameters[index].grad

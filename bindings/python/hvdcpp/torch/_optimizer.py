@@ -60,7 +60,7 @@ class WrappedOptimizer(Optimizer):
         return self._reduction.names
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Reduce on every `passes`th backward, counting from now."""
+        """Reduce from a step's `passes`th backward on, counting from now."""
         self.backward_passes_per_step = passes
 
     @contextlib.contextmanager
@@ -118,7 +118,11 @@ class WrappedOptimizer(Optimizer):
         )
         if not is_number:
             return loss
-        return value.to(loss).reshape(loss.shape) if isinstance(loss, Tensor) else value.item()
+        if not isinstance(loss, Tensor):
+            return value.item()
+        reduced = loss.clone()  # Keeps the graph, for an optimizer that calls backward itself.
+        reduced.detach().copy_(value.reshape(loss.shape))
+        return reduced
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._reduction.on_zero_grad()
@@ -226,8 +230,8 @@ def DistributedOptimizer(
 ) -> WrappedOptimizer:
     """Make `optimizer` data-parallel, in place, and return it. Every member of `process_set` calls this.
 
-    From now on the gradients are averaged over the ranks when `backward()` returns: on every
-    `backward_passes_per_step`th pass, and never inside `no_sync()`. `step()` reduces what is still local.
+    From now on the gradients are averaged over the ranks when `backward()` returns: from a step's
+    `backward_passes_per_step`th pass on, and never inside `no_sync()`. `step()` reduces what is still local.
     `groups` is checked but changes nothing, since gradients always travel in buckets.
     """
     if not isinstance(optimizer, Optimizer):
