@@ -51,7 +51,8 @@ class Channel {
   }
 
   /// A member may read its own buffer this way too, until it acquires that buffer again.
-  const std::byte* await(size_t member, size_t step) {
+  /// A sole reader may write an answer into it, which the owner finds by acquiring that step again.
+  std::byte* await(size_t member, size_t step) {
     const SlotHeader& theirs = header(member, step);
     const uint64_t expected = stamp(step);
     if (member != self_) host_.waiter().until([&] { return theirs.stamp.load() == expected; });

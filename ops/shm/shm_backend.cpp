@@ -1,5 +1,7 @@
 #include "ops/shm/shm_backend.h"
 
+#include <array>
+
 #include "ops/cpu/kernels.h"
 
 namespace hvd::ops::shm {
@@ -87,27 +89,55 @@ void ShmBackend::unstage(const std::byte* buffer, const PieceStream& stream, Ext
 void ShmBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
   channel_.next_operation();
   const PieceStream stream(pieces);
-  if (channel_.size() == 2 || stream.whole().size <= kWholeLimit) {
+  if (stream.whole().size <= kWholeLimit) {
     allreduce_whole(stream, reduction);
+  } else if (channel_.size() == 2) {
+    allreduce_pair(stream, reduction);
   } else {
     allreduce_in_shares(stream, reduction);
   }
 }
 
-/// Every member reduces every chunk.
+/// Every member reduces everything, in one step.
 void ShmBackend::allreduce_whole(const PieceStream& stream, const Reduction& reduction) {
-  const auto chunk = [&](size_t step) { return stream.whole().chunk(step, chunk_size_); };
-  const auto send = [&](size_t step) { stage(step, stream, chunk(step), reduction); };
-  const auto receive = [&](size_t step) {
-    with_sources(step, [&] {
-      workers_.spread(chunk(step), [&](Extent share) {
-        stream.for_each(share, [&](Piece part, size_t at) {
-          cpu::reduce(reduction, sources_, share.offset - chunk(step).offset + at, part.out, part.size);
-        });
+  stage(0, stream, stream.whole(), reduction);
+  with_sources(0, [&] {
+    stream.for_each(stream.whole(), [&](Piece part, size_t at) {
+      cpu::reduce(reduction, sources_, at, part.out, part.size);
+    });
+  });
+}
+
+/// Each of the two lends half of a chunk to the other, who reduces it right there. A cache line then carries
+/// data both ways, which halves the traffic between the cores.
+void ShmBackend::allreduce_pair(const PieceStream& stream, const Reduction& reduction) {
+  const size_t self = channel_.self();
+  const size_t peer = 1 - self;
+  const auto half = [&](size_t step, size_t member) {
+    return stream.whole().chunk(step, 2 * chunk_size_).share(member, 2);
+  };
+  const auto reduce_borrowed = [&](size_t step) {
+    std::byte* buffer = channel_.await(peer, step);
+    const Extent own = half(step, self);
+    workers_.spread(own, [&](Extent share) {
+      stream.for_each(share, [&](Piece part, size_t at) {
+        std::byte* theirs = buffer + (share.offset - own.offset) + at;
+        std::array<const std::byte*, 2> sources{theirs, theirs};
+        sources[self] = reduction.prescale == 1.0 ? part.in : part.out;
+        if (reduction.prescale != 1.0)
+          cpu::scale(reduction.dtype, part.in, part.out, part.size, reduction.prescale);
+        cpu::reduce(reduction, sources, 0, theirs, part.size);
+        cpu::copy(theirs, part.out, part.size);
       });
     });
+    channel_.release(peer, step);
   };
-  pipeline(stream.whole().chunk_count(chunk_size_), send, receive);
+  const size_t count = stream.whole().chunk_count(2 * chunk_size_);
+  for (size_t step = 0; step < count + 2; ++step) {
+    if (step < count) stage(step, stream, half(step, peer), reduction);
+    if (step >= 1 && step <= count) reduce_borrowed(step - 1);
+    if (step >= 2) unstage(channel_.acquire(step - 2), stream, half(step - 2, peer));
+  }
 }
 
 /// Every member reduces its share of each chunk and copies the other shares. Chunk i travels in step 2i, and

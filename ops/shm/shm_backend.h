@@ -22,6 +22,7 @@ class ShmBackend final : public Backend {
 
  private:
   void allreduce_whole(const PieceStream& stream, const Reduction& reduction);
+  void allreduce_pair(const PieceStream& stream, const Reduction& reduction);
   void allreduce_in_shares(const PieceStream& stream, const Reduction& reduction);
 
   /// Publishes the prescaled `chunk` of the stream to all.
