@@ -138,6 +138,9 @@ class WrappedOptimizer(Optimizer):
         super().load_state_dict(*args, **kwargs)
         self._reduction.restart(self.backward_passes_per_step)
 
+    def consolidate_state_dict(self) -> None:
+        """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or an unpickled optimizer, is a plain one: it has no part in the job."""
         return copyreg._reconstructor, (self._plain_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
