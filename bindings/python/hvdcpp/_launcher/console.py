@@ -10,6 +10,7 @@ import select
 import threading
 from typing import Callable
 
+from .logs import FILE_NAMES, Log, Output, timestamp
 from .protocol import STDERR, STDOUT
 
 # Longer lines are broken, so that binary output cannot use up the memory.
@@ -32,8 +33,13 @@ class Console:
     """hvdrun's stdout and stderr. `on_error` is called, on any thread, when one cannot be written."""
 
     def __init__(
-        self, on_error: Callable[[OSError], None], stdout_fd: int = STDOUT, stderr_fd: int = STDERR
+        self,
+        on_error: Callable[[OSError], None],
+        output: Output | None = None,
+        stdout_fd: int = STDOUT,
+        stderr_fd: int = STDERR,
     ) -> None:
+        self._output = output or Output()
         self._on_error = on_error
         self._fds = {STDOUT: stdout_fd, STDERR: stderr_fd}
         stdout = _Screen(stdout_fd)
@@ -41,8 +47,14 @@ class Console:
         self._screens = {STDOUT: stdout, STDERR: stderr}
         self._is_closed = False
 
-    def open_stream(self, kind: int, tag: str) -> Stream:
-        return Stream(self._screens[kind], lambda data: self._write(kind, data), tag.encode())
+    def open_stream(self, kind: int, tag: str, rank: int | None = None) -> Stream:
+        shows_time, folders = self._output
+        log = None
+        if folders and rank is not None:
+            log = Log(os.path.join(folders[rank], FILE_NAMES[kind]), shows_time, self._warn)
+        return Stream(
+            self._screens[kind], lambda data: self._write(kind, data), tag.encode(), shows_time, log
+        )
 
     def is_writing(self) -> bool:
         return any(screen.lock.locked() for screen in self._screens.values())
@@ -54,6 +66,9 @@ class Console:
             screen = self._screens[STDERR]
             with screen.lock, contextlib.suppress(OSError):
                 _write_all(self._fds[STDERR], b"\n" + last_words if screen.unfinished else last_words)
+
+    def _warn(self, text: str) -> None:
+        self.open_stream(STDERR, "hvdrun: ").feed(f"{text}\n".encode(errors="backslashreplace"))
 
     def _write(self, kind: int, data: bytes) -> None:
         try:
@@ -70,10 +85,14 @@ class Stream:
     and each state of it shows at once.
     """
 
-    def __init__(self, screen: _Screen, write: Callable[[bytes], None], tag: bytes) -> None:
+    def __init__(
+        self, screen: _Screen, write: Callable[[bytes], None], tag: bytes, shows_time: bool, log: Log | None
+    ) -> None:
         self._screen = screen
         self._write = write
         self._tag = tag
+        self._shows_time = shows_time
+        self._log = log
         self._tail: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
         self._line = bytearray()
         self._shown_bytes = 0
@@ -81,6 +100,11 @@ class Stream:
         self._is_at_margin = False  # After a carriage return: more text replaces the line.
 
     def feed(self, chunk: bytes) -> None:
+        if self._log:
+            self._log.write(chunk)
+        self._print(chunk)
+
+    def _print(self, chunk: bytes) -> None:
         with self._screen.lock:
             output = bytearray()
             for piece in re.split(rb"([\r\n])", chunk):
@@ -108,7 +132,9 @@ class Stream:
 
     def close(self) -> None:
         if self._line:
-            self.feed(b"\n")
+            self._print(b"\n")
+        if self._log:
+            self._log.close()
 
     def tail(self) -> list[bytes]:
         """The last lines, tagged."""
@@ -145,7 +171,7 @@ class Stream:
             clear = _ERASE_LINE
         else:
             clear = b"\r" if previous is self else b"\n"
-        return clear + self._tag + self._line
+        return clear + (timestamp() if self._shows_time else b"") + self._tag + self._line
 
 
 def _write_all(fd: int, data: bytes) -> None:

@@ -1,4 +1,6 @@
-"""Why a job cannot start."""
+"""Why a job cannot start, and hvdrun's other lines."""
+
+import sys
 
 
 class LaunchError(Exception):
@@ -14,3 +16,7 @@ class UsageError(LaunchError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, exit_code=2)
+
+
+def say(message: str) -> None:
+    print(f"hvdrun: {message}", file=sys.stderr, flush=True)

@@ -1,113 +1,24 @@
-"""The table of hvdrun's flags, and the parsers of their values."""
+"""The table of hvdrun's flags."""
 
 from __future__ import annotations
 
-import math
-import os
-import re
-import shlex
-from typing import Callable, NamedTuple
-
+from . import values
+from .flag import Flag
 from .hosts import parse_host_list, read_hostfile
-
-BACKENDS = ("auto", "shm", "mpi")
-
-
-class Flag(NamedTuple):
-    """A row of the table.
-
-    `parse` raises ValueError with what it expected; a flag without one is a switch. The value goes
-    to the field of `Options` named `field`, and to the ranks as `variable`.
-    """
-
-    names: tuple[str, ...]
-    help: str
-    metavar: str | None = None
-    parse: Callable[[str], object] | None = None
-    field: str | None = None
-    variable: str | None = None
-    repeats: bool = False
-
-
-def _whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) <= most:
-            bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-            raise ValueError(f"expected a whole number {bounds}, got {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _amount(text: str, unit: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text):
-        raise ValueError(f"expected a number of {unit} such as 30 or 0.5, got {text!r}")
-    return float(text)
-
-
-def _seconds(text: str) -> float:
-    seconds = _amount(text, "seconds")
-    return int(seconds) if seconds.is_integer() else seconds
-
-
-def parse_timeout(text: str) -> float:
-    if (seconds := _seconds(text)) == 0:
-        raise ValueError(f"expected more than 0 seconds, got {text!r}")
-    return seconds
-
-
-def _mebibytes_as_bytes(text: str) -> int:
-    return int(_amount(text, "MiB") * 2**20)
-
-
-def parse_backend(text: str) -> str:
-    if text not in BACKENDS:
-        raise ValueError(f"expected one of {', '.join(BACKENDS)}, got {text!r}")
-    return text
-
-
-def _export(text: str) -> list[tuple[str, str]]:
-    name, has_value, value = text.partition("=")
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError(f"expected NAME or NAME=VALUE, got {text!r}")
-    if has_value:
-        return [(name, value)]
-    # Launch scripts list variables that only some sites set, and mpirun lets them.
-    return [(name, os.environ[name])] if name in os.environ else []
-
-
-def _interfaces(text: str) -> list[str]:
-    names = [name.strip() for name in text.split(",")]
-    if not all(re.fullmatch(r"\w[\w.:-]*", name, re.ASCII) for name in names):
-        raise ValueError(f"expected names such as eth0,eth1, got {text!r}")
-    return names
-
-
-def _existing_file(text: str) -> str:
-    path = os.path.abspath(os.path.expanduser(text))
-    if not os.path.isfile(path):
-        raise ValueError(f"no such file: {text!r}")
-    return path
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError:
-        raise ValueError(f"a quote or an escape is not closed in {text!r}") from None
-
+from .ignored import IGNORED_FLAGS
 
 # fmt: off
-FLAGS: dict[str, tuple[Flag, ...]] = {
+MPI = Flag(("--mpi",), "the same as --backend mpi", field="wants_mpi")
+
+EVERYDAY_FLAGS: dict[str, tuple[Flag, ...]] = {
     "job": (
-        Flag(("-np", "-n", "--num-proc"), "number of ranks (default with hosts: one for each slot)",
-             "N", _whole_number(1, 1 << 20), field="size"),
+        Flag(("-np", "-n", "--num-proc"), "number of ranks (with hosts: one for each slot)",
+             "N", values.whole_number(1, 1 << 20), field="size"),
         Flag(("-x",), "give every rank this variable; repeats",
-             "NAME[=VALUE]", _export, field="exports", repeats=True),
-        Flag(("--start-timeout",), "how long ranks may take to start and meet",
-             "SECONDS", parse_timeout, variable="HOROVOD_START_TIMEOUT"),
-        Flag(("--grace-period",), "how long ranks get to end after SIGTERM (default: 10)",
-             "SECONDS", _seconds, field="grace_seconds"),
+             "NAME[=VALUE]", values.parse_export, field="exports", repeats=True),
+        Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod"),
+        Flag(("--backend",), "auto (MPI only between hosts), shm or mpi",
+             "NAME", values.parse_backend, variable="HVDCPP_BACKEND"),
     ),
     "hosts": (
         Flag(("-H", "--hosts"), "hosts and their slots, filled in order",
@@ -115,28 +26,81 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag(("-hostfile", "--hostfile"), "the same from a file, with lines such as 'a slots=2'",
              "FILE", read_hostfile, field="hostfile_hosts"),
         Flag(("-p", "--ssh-port"), "ssh port of the hosts",
-             "PORT", _whole_number(1, 65535), field="ssh_port"),
+             "PORT", values.whole_number(1, 65535), field="ssh_port"),
         Flag(("-i", "--ssh-identity-file"), "ssh key for the hosts",
-             "FILE", _existing_file, field="ssh_identity_file"),
+             "FILE", values.parse_existing_file, field="ssh_identity_file"),
         Flag(("--network-interface", "--network-interfaces"), "interfaces for traffic between hosts",
-             "NAME,...", _interfaces, field="interfaces", repeats=True),
-        Flag(("--mpi-args",), "more arguments for mpirun, as one string",
-             "ARGS", _words, field="mpi_arguments", repeats=True),
+             "NAME,...", values.parse_interfaces, field="interfaces", repeats=True),
     ),
-    "runtime": (
-        Flag(("--backend",), "auto (shared memory within a host, MPI between hosts), shm or mpi",
-             "NAME", parse_backend, variable="HVDCPP_BACKEND"),
-        Flag(("--mpi",), "the same as --backend mpi", field="wants_mpi"),
-        Flag(("--fusion-threshold-mb",), "largest fused request; 0 turns fusion off",
-             "MIB", _mebibytes_as_bytes, variable="HOROVOD_FUSION_THRESHOLD"),
-        Flag(("--cache-capacity",), "requests that negotiation remembers; 0 turns the cache off",
-             "N", _whole_number(0), variable="HOROVOD_CACHE_CAPACITY"),
+    "watching": (
+        Flag(("--output-filename",), "also keep each rank's output in DIR/rank.N/",
+             "DIR", values.parse_path, field="log_directory"),
+        Flag(("--timeline-filename",), "write a trace that Perfetto opens",
+             "FILE", values.parse_path, variable="HOROVOD_TIMELINE", key="timeline.filename"),
+        Flag(("--report",), "end with a table of the time spent in communication", variable="HVDCPP_REPORT"),
+        Flag(("--verbose",), "say what is started where", field="verbose"),
     ),
     "information": (
-        Flag(("--verbose",), "say what is started where", field="verbose"),
         Flag(("-cb", "--check-build"), "show which backends and libraries are found", field="check_build"),
         Flag(("-v", "--version"), "show the version", field="show_version"),
-        Flag(("-h", "--help"), "show this help", field="show_help"),
+        Flag(("-h", "--help"), "show the everyday flags", field="show_help"),
+        Flag(("--help-all",), "also show limits, tuning and legacy flags", field="show_all_help"),
+    ),
+}
+
+FURTHER_FLAGS: dict[str, tuple[Flag, ...]] = {
+    "time limits": (
+        Flag(("--start-timeout",), "how long ranks may take to start and meet (30)",
+             "SECONDS", values.parse_timeout, variable="HOROVOD_START_TIMEOUT"),
+        Flag(("--grace-period",), "how long ranks get to end after SIGTERM (10)",
+             "SECONDS", values.parse_seconds, field="grace_seconds"),
+        Flag(("--stall-check",), "watch for ranks that keep the others waiting (on)",
+             negations=("--no-stall-check",), variable="HOROVOD_STALL_CHECK_DISABLE", inverts=True,
+             key="stall_check.enabled"),
+        Flag(("--stall-check-warning-time-seconds",), "warn of a stall after this long (60)",
+             "SECONDS", values.parse_seconds, variable="HOROVOD_STALL_CHECK_TIME_SECONDS",
+             key="stall_check.warning_time_seconds"),
+        Flag(("--stall-check-shutdown-time-seconds",), "fail after a stall this long; 0 is never (1800)",
+             "SECONDS", values.parse_seconds, variable="HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+             key="stall_check.shutdown_time_seconds"),
+    ),
+    "tuning": (
+        Flag(("--config-file",), "read settings from horovodrun's YAML file; flags beat it",
+             "FILE", values.parse_path, field="config_file"),
+        Flag(("--fusion-threshold-mb",), "largest fused request; 0 is off (128)",
+             "MIB", values.parse_mebibytes, variable="HOROVOD_FUSION_THRESHOLD",
+             key="params.fusion_threshold_mb"),
+        Flag(("--cache-capacity",), "requests that negotiation remembers; 0 is off (1024)",
+             "N", values.whole_number(0), variable="HOROVOD_CACHE_CAPACITY", key="params.cache_capacity"),
+    ),
+    "MPI": (
+        MPI,
+        Flag(("--mpi-args",), "more arguments for mpirun, as one string",
+             "ARGS", values.parse_words, field="mpi_arguments", repeats=True),
+        Flag(("--binding-args",), "mpirun's arguments for binding ranks to cores, as one string",
+             "ARGS", values.parse_words, field="mpi_arguments", repeats=True),
+        Flag(("--tcp",), "keep MPI and NCCL off InfiniBand and its like", field="wants_tcp"),
+    ),
+    "logging": (
+        Flag(("-prefix-timestamp", "--prefix-output-with-timestamp"), "start each line with the time",
+             field="shows_time"),
+        Flag(("--log-level",), f"{', '.join(values.LOG_LEVELS)} (WARNING)",
+             "LEVEL", values.parse_log_level, variable="HOROVOD_LOG_LEVEL", key="logging.level"),
+        Flag(("--log-with-timestamp", "--no-log-hide-timestamp"), "the time in the runtime's own messages",
+             negations=("--log-without-timestamp", "--log-hide-timestamp"),
+             variable="HOROVOD_LOG_HIDE_TIME", inverts=True, key="logging.with_timestamp"),
+        Flag(("--timeline-mark-cycles",), "mark each round of negotiation in the trace (off)",
+             negations=("--no-timeline-mark-cycles",), variable="HOROVOD_TIMELINE_MARK_CYCLES",
+             key="timeline.mark_cycles"),
     ),
 }
 # fmt: on
+
+REFUSED_FLAGS = {
+    "--jsrun": "hvdrun cannot drive jsrun; run `jsrun python train.py` itself, or list the hosts with -H",
+}
+
+ALL_FLAGS = (
+    *(flag for group in (*EVERYDAY_FLAGS.values(), *FURTHER_FLAGS.values()) for flag in group),
+    *IGNORED_FLAGS,
+)

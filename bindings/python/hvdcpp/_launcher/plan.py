@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from .errors import LaunchError
+from .logs import Output, timestamp
 from .protocol import STDERR, Start
 
 
@@ -59,13 +60,17 @@ class Plan:
         hosts: Sequence[Host],
         variables: Mapping[str, str],
         grace_seconds: float,
+        output: Output,
     ) -> None:
         self.command = list(command)
         self.slots = assign_slots(hosts)
         self.directory = working_directory()
         self.grace_seconds = grace_seconds
+        self.output = output
         self._variables = {
-            **_terminal_variables(tag_width=len(self.tag(0))),
+            **_terminal_variables(
+                tag_width=len(self.tag(0)) + (len(timestamp()) if output.shows_time else 0)
+            ),
             "PYTHONUNBUFFERED": "1",
             **variables,
             "HVDCPP_JOB_ID": os.urandom(16).hex(),

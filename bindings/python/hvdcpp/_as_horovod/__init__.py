@@ -1,0 +1,44 @@
+"""Makes `import horovod` give hvdcpp.
+
+The stand-in package lies in a folder that is on no search path until it is asked for. So a real Horovod
+can be installed beside it, and child processes need nothing but PYTHONPATH.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+
+_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
+
+
+def stand_in_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environment`, so that a process that starts with it finds the stand-in."""
+    search_path = environment.get("PYTHONPATH")
+    others = [entry for entry in search_path.split(os.pathsep) if entry != _FOLDER] if search_path else []
+    return {
+        "PYTHONPATH": os.pathsep.join([_FOLDER, *others]),
+        # Horovod lets replicas differ, and a script that ran there must not start to fail.
+        "HVDCPP_CHECK_REPLICAS": environment.get("HVDCPP_CHECK_REPLICAS") or "warn",
+    }
+
+
+def as_horovod() -> None:
+    """From now on `import horovod.torch` gives hvdcpp, here and in child processes.
+
+    Call it before anything imports Horovod. Replicas that differ then get a warning instead of an error,
+    unless HVDCPP_CHECK_REPLICAS is set.
+    """
+    imported = sys.modules.get("horovod")
+    origin = getattr(imported, "__file__", None) or "elsewhere"
+    if imported is not None and not os.path.realpath(origin).startswith(os.path.realpath(_FOLDER)):
+        raise RuntimeError(
+            f"as_horovod: horovod has already been imported from {origin}. Call as_horovod() before that "
+            "import, or start the script with `hvdrun --as-horovod`."
+        )
+    os.environ.update(stand_in_variables(os.environ))
+    # It stays on the path, because multiprocessing gives its children this list in place of their own.
+    sys.path[:] = [_FOLDER, *(entry for entry in sys.path if entry != _FOLDER)]
+    importlib.import_module("horovod")
