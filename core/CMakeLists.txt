@@ -6,6 +6,7 @@ add_library(hvdcpp_core STATIC
   executor.cpp
   launch.cpp
   ledger.cpp
+  log.cpp
   negotiation/codec.cpp
   negotiation/fusion.cpp
   negotiation/negotiator.cpp

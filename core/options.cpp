@@ -1,24 +1,47 @@
 #include "core/options.h"
 
-#include <cstdio>
+#include <array>
 #include <cstdlib>
 
 namespace hvd::core {
 namespace {
 
-BackendChoice backend_from_environment() {
-  const std::string name = environment("HVDCPP_BACKEND");
-  if (name.empty() || name == "auto") return BackendChoice::kAuto;
-  if (name == "shm") return BackendChoice::kSharedMemory;
-  if (name == "mpi") return BackendChoice::kMpi;
-  fail(ErrorCode::kInvalidArgument, "HVDCPP_BACKEND is '", name,
-       "'. Set it to auto, shm or mpi, or unset it.");
+std::string lowered(std::string text) {
+  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter + 32) : letter;
+  return text;
+}
+
+/// Reads one of the enum's names, from its first value to `last`.
+template <class Enum>
+void read_choice(const char* variable, Enum& field, Enum last) {
+  const std::string text = environment(variable);
+  if (text.empty()) return;
+  std::string choices;
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    field = static_cast<Enum>(value);
+    if (name_of(field) == lowered(text)) return;
+    choices += cat(value == 0 ? "" : field == last ? " or " : ", ", name_of(field));
+  }
+  fail(ErrorCode::kInvalidArgument, variable, " is '", text, "'. Set it to ", choices, ", or unset it.");
+}
+
+bool switch_from_environment(const char* variable, bool fallback) {
+  const std::string text = lowered(environment(variable));
+  if (text.empty()) return fallback;
+  if (text == "1" || text == "on" || text == "true" || text == "yes") return true;
+  if (text == "0" || text == "off" || text == "false" || text == "no") return false;
+  fail(ErrorCode::kInvalidArgument, variable, " is '", environment(variable),
+       "'. Set it to 1 (on) or 0 (off), or unset it.");
 }
 
 }  // namespace
 
-void print_warning(const std::string& text) {
-  std::fputs(cat("hvdcpp: warning: ", text, "\n").c_str(), stderr);
+std::string_view name_of(BackendChoice choice) {
+  return std::to_array<std::string_view>({"auto", "shm", "mpi"}).at(static_cast<size_t>(choice));
+}
+
+std::string_view name_of(ReplicaCheck check) {
+  return std::to_array<std::string_view>({"error", "warn", "off"}).at(static_cast<size_t>(check));
 }
 
 double number_from_environment(const char* name, double fallback, double highest) {
@@ -44,8 +67,22 @@ Options Options::from_environment() {
   read_count("HOROVOD_CACHE_CAPACITY", options.cache_capacity, 1e9);
   read_seconds("HOROVOD_START_TIMEOUT", options.start_timeout);
   read_count("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
-  options.backend = backend_from_environment();
+  read_choice("HVDCPP_BACKEND", options.backend, BackendChoice::kMpi);
   options.nccl_library = environment("HVDCPP_NCCL_LIBRARY");
+
+  read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", options.stall_warning);
+  read_seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", options.stall_shutdown);
+  if (switch_from_environment("HOROVOD_STALL_CHECK_DISABLE", false))
+    options.stall_warning = options.stall_shutdown = {};
+  options.check_deadlock = switch_from_environment("HVDCPP_CHECK_DEADLOCK", true);
+  read_choice("HVDCPP_CHECK_REPLICAS", options.replica_check, ReplicaCheck::kOff);
+
+  // In Horovod, DYNAMIC only permits start_timeline().
+  if (environment("HOROVOD_TIMELINE") != "DYNAMIC") options.timeline = environment("HOROVOD_TIMELINE");
+  options.timeline_marks_cycles = switch_from_environment("HOROVOD_TIMELINE_MARK_CYCLES", false);
+  options.report = switch_from_environment("HVDCPP_REPORT", false);
+  read_choice("HOROVOD_LOG_LEVEL", options.log_level, LogLevel::kFatal);
+  options.log = stderr_sink(!switch_from_environment("HOROVOD_LOG_HIDE_TIME", true));
   return options;
 }
 

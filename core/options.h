@@ -4,19 +4,38 @@
 #include <string>
 #include <vector>
 
+#include "core/log.h"
 #include "core/types.h"
 #include "ops/cuda/stream.h"
 
 namespace hvd::core {
 
 enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi };
+enum class ReplicaCheck : uint8_t { kError, kWarn, kOff };
+
+std::string_view name_of(BackendChoice choice);
+std::string_view name_of(ReplicaCheck check);
 
 /// The stream on which the framework would now queue the calling thread's work for that GPU.
 using StreamSource = std::function<ops::cuda::Stream(int gpu)>;
-/// May be called on any thread.
-using WarningSink = std::function<void(const std::string&)>;
 
-void print_warning(const std::string& text);
+/// Where a thread of the application is.
+struct Whereabouts {
+  /// "train.py:31", or empty.
+  std::string line;
+  /// Whether other threads are at work that might submit later.
+  bool has_company = false;
+};
+
+/// What an adapter can tell of the program that it serves. Any member may be empty.
+struct Application {
+  /// Whether the calling thread works for one that waits for it, as autograd's threads do.
+  std::function<bool()> is_helper_thread;
+  /// Called on a thread that has been waiting for a while.
+  std::function<Whereabouts()> locate;
+  /// The stacks of its threads. Called on any thread, and must return within about a second.
+  std::function<std::string()> stacks;
+};
 
 /// Settings of a runtime. `from_environment` reads each from the variable named at its field.
 struct Options {
@@ -35,11 +54,37 @@ struct Options {
   /// system's.
   std::string nccl_library;
 
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: how long a request may wait for a rank before each warning; 0 is for
+  /// ever. HOROVOD_STALL_CHECK_DISABLE sets this and the next to 0.
+  Duration stall_warning = std::chrono::seconds(60);
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: the same, before the job fails.
+  Duration stall_shutdown = std::chrono::minutes(30);
+  /// HVDCPP_CHECK_DEADLOCK: whether ranks that wait for each other fail at once.
+  bool check_deadlock = true;
+  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ.
+  ReplicaCheck replica_check = ReplicaCheck::kError;
+
+  /// HOROVOD_TIMELINE: the file to which rank 0 writes a trace from the start; empty for none.
+  std::string timeline;
+  /// HOROVOD_TIMELINE_MARK_CYCLES: whether that trace marks each round of negotiation.
+  bool timeline_marks_cycles = false;
+  /// HVDCPP_REPORT: whether to tell hvdrun, at shutdown, where the time went.
+  bool report = false;
+  /// HOROVOD_LOG_LEVEL: the least that reaches `log`.
+  LogLevel log_level = LogLevel::kWarning;
+  /// HOROVOD_LOG_HIDE_TIME=0 makes the default sink show the time.
+  LogSink log = stderr_sink();
+
   /// Called only on threads that submit or wait. If empty, callers use the default stream.
   StreamSource current_stream;
-  WarningSink warn = print_warning;
+  Application application;
 
   static Options from_environment();
+
+  void say(LogLevel level, const std::string& text) const {
+    if (level >= log_level && log) log(level, text);
+  }
+  void warn(const std::string& text) const { say(LogLevel::kWarning, text); }
 };
 
 /// The value of a variable that must hold a number from 0 to `highest`, or `fallback` if it is not set.

@@ -15,6 +15,8 @@ enum class ErrorCode : uint8_t {
   kMismatch,         ///< Ranks disagree. All of them get this error, and the runtime stays usable.
   kPeerLost,         ///< Another rank died, left or never came.
   kNotRunning,       ///< The runtime has ended, or belongs to the parent of this forked process.
+  kDeadlock,         ///< Ranks wait for each other. The runtime has ended on all of them.
+  kStall,            ///< A rank was awaited for too long. The runtime has ended.
   kSystem,           ///< The operating system or a library failed.
 };
 

@@ -34,8 +34,7 @@ DeviceExecutor::DeviceExecutor(Streams& streams, Transport& transport, const Opt
     : streams_(streams),
       transport_(transport),
       rank_(transport.placement().rank),
-      nccl_library_(options.nccl_library),
-      warn_(options.warn),
+      options_(options),
       check_(std::move(check)) {}
 
 template <class Call>
@@ -84,10 +83,10 @@ std::unique_ptr<ops::Backend> DeviceExecutor::make_carrier(Route& route, const G
   const ops::cuda::SharedGpu& gpu = streams_.gpu();
   if (group.members.size() == 1) return ops::cuda::make_solo_carrier(gpu);
   auto through_host = ops::cuda::make_host_carrier(gpu, *group.backend, check_);
-  auto verdict = ops::nccl::vote(nccl_library_, *gpu, *group.backend, group.members, rank_);
+  auto verdict = ops::nccl::vote(options_.nccl_library, *gpu, *group.backend, group.members, rank_);
   if (!verdict.api) {
     if (!std::exchange(has_warned_, true) && rank_ == group.members.first()) {
-      warn_(cat("CUDA tensors travel through host memory, which is slow: ", verdict.obstacle));
+      options_.warn(cat("CUDA tensors travel through host memory, which is slow: ", verdict.obstacle));
     }
     return through_host;
   }
@@ -141,8 +140,9 @@ void DeviceExecutor::abort(const Error& reason) {
   }
   // The callers of queued operations have gone on, and there may be no later call to raise in.
   if (!was_idle)
-    warn_(cat("rank ", rank_,
-              " gives up the collectives on its GPU, whose results are now undefined: ", reason.what()));
+    options_.warn(
+        cat("rank ", rank_,
+            " gives up the collectives on its GPU, whose results are now undefined: ", reason.what()));
 
   // An abort may wait for the device, where another communicator's kernel can be stuck, so all start first.
   for (auto& [set, route] : routes_) {
@@ -153,7 +153,7 @@ void DeviceExecutor::abort(const Error& reason) {
     // The tensors are released as soon as their operations have failed.
     gpu.drain(with_deadline(kAbortPatience, "the GPU is still busy"));
   } catch (const Error& error) {
-    warn_(cat("rank ", rank_, " could not wait for its GPU: ", error.what()));
+    options_.warn(cat("rank ", rank_, " could not wait for its GPU: ", error.what()));
   }
 }
 

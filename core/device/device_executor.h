@@ -50,8 +50,7 @@ class DeviceExecutor {
   Streams& streams_;
   Transport& transport_;
   const int rank_;
-  const std::string nccl_library_;
-  const WarningSink warn_;
+  const Options options_;
   const Check check_;
   std::map<int, Route> routes_;
   std::atomic<bool> needs_watching_ = false;

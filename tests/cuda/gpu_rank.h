@@ -54,7 +54,7 @@ class GpuRank {
     cuStreamCreateWithPriority(&side, CU_STREAM_NON_BLOCKING, 0);
     current = main;
     options.current_stream = [this](int /*gpu*/) { return current; };
-    options.warn = [this](const std::string& text) { warnings.push_back(text); };
+    options.log = [this](core::LogLevel, const std::string& text) { warnings.push_back(text); };
     emulator::take_trace(gpu);
     runtime = std::make_unique<Runtime>(launch, options);
     // Only the runtime's own pushes may serve its calls, on this thread too.
