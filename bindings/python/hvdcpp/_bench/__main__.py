@@ -1,0 +1,5 @@
+import sys
+
+from hvdcpp._bench.cli import main
+
+sys.exit(main())

@@ -1,0 +1,110 @@
+"""How each library runs a case. Whatever can be prepared is, so that the timed call is the library's own."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import hvdcpp.torch as hvd
+from hvdcpp._bench.cases import Case
+
+OURS = "hvdcpp"
+
+# A call, and the tensor that it fills; None if it returns its result.
+Prepared = tuple[Callable[[], Any], "Tensor | None"]
+
+
+class Library(Protocol):
+    def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        """If the library cannot run the case, this or the call raises on every rank before data moves."""
+
+
+def _output_for(case: Case, source: Tensor, in_place: bool) -> Tensor:
+    return source if in_place else source.new_zeros(case.output_count)
+
+
+def _after_copy(call: Callable[[], Any], source: Tensor, output: Tensor) -> Callable[[], Any]:
+    """The out-of-place form of a call that only works in place."""
+
+    def copy_and_call() -> None:
+        output.copy_(source)
+        call()
+
+    return call if output is source else copy_and_call
+
+
+class Hvdcpp:
+    def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        arguments: dict[str, object] = {"name": case.collective}
+        if case.op is not None:
+            ops = {"sum": hvd.Sum, "prod": hvd.Product, "max": hvd.Max, "min": hvd.Min, "avg": hvd.Average}
+            arguments["op"] = ops[case.op]
+        if case.root is not None:
+            arguments["root_rank"] = case.root
+        function = getattr(hvd, f"{case.collective}_" if in_place else case.collective)
+        return partial(function, source, **arguments), None
+
+
+class TorchDistributed:
+    """Gloo or NCCL."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        output = _output_for(case, source, in_place)
+        arguments: dict[str, Any] = {"group": self._group}
+        if case.op is not None:
+            arguments["op"] = getattr(dist.ReduceOp, "PRODUCT" if case.op == "prod" else case.op.upper())
+        if case.collective == "allreduce":
+            return _after_copy(partial(dist.all_reduce, output, **arguments), source, output), output
+        if case.collective == "broadcast":
+            call = partial(dist.broadcast, output, case.root, **arguments)
+            return _after_copy(call, source, output) if hvd.rank() == case.root else call, output
+        # The newest name first.
+        names = {
+            "allgather": ["all_gather_single", "all_gather_into_tensor"],
+            "reducescatter": ["reduce_scatter_single", "reduce_scatter_tensor"],
+            "alltoall": ["all_to_all_single"],
+        }
+        function = next(getattr(dist, name) for name in names[case.collective] if hasattr(dist, name))
+        return partial(function, output, source, **arguments), output
+
+
+class Mpi:
+    def __init__(self, mpi: Any, communicator: Any) -> None:
+        """`mpi` is the module mpi4py.MPI."""
+        self._mpi = mpi
+        self._communicator = communicator
+
+    def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        mpi, communicator = self._mpi, self._communicator
+        if case.op == "avg":
+            raise NotImplementedError("it has no average")
+        if case.op is not None and case.dtype.itemsize == 2:
+            raise NotImplementedError("it does not reduce 16-bit floats")
+        output = _output_for(case, source, in_place)
+        sent, received = mpi.IN_PLACE if in_place else self._message(source), self._message(output)
+        if case.collective == "broadcast":
+            call = partial(communicator.Bcast, received, case.root)
+            return _after_copy(call, source, output) if hvd.rank() == case.root else call, output
+        function = {
+            "allreduce": communicator.Allreduce,
+            "allgather": communicator.Allgather,
+            "reducescatter": communicator.Reduce_scatter_block,
+            "alltoall": communicator.Alltoall,
+        }[case.collective]
+        ops = [] if case.op is None else [getattr(mpi, case.op.upper())]
+        return partial(function, sent, received, *ops), output
+
+    def _message(self, tensor: Tensor) -> list[object]:
+        """A plain buffer, which mpi4py reads many times sooner than a tensor. It does not own the memory."""
+        names = {torch.float: "FLOAT", torch.double: "DOUBLE", torch.uint8: "UINT8_T"}
+        datatype = getattr(self._mpi, names.get(tensor.dtype, f"INT{8 * tensor.itemsize}_T"))
+        return [(ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), datatype]

@@ -1,0 +1,138 @@
+"""Starts the libraries that hvdcpp is compared with. One that cannot start is refused on all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import hvdcpp.torch as hvd
+from hvdcpp import _native
+from hvdcpp._bench.libraries import Library, Mpi, TorchDistributed
+from hvdcpp._bench.together import RefusalError, agree, first_line
+
+_MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMIX_RANK")
+_PATIENCE = timedelta(seconds=120)
+
+
+@contextlib.contextmanager
+def _on_all_ranks(step: str, advice: str) -> Iterator[None]:
+    problem = None
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        problem = f"{step} ({first_line(error)}). {advice}"
+    agree(problem)
+
+
+def _point_mpi4py_at_the_launchers_library() -> None:
+    """mpi4py looks only on the loader's paths, while the runtime also looks beside the launcher."""
+    if "MPI4PY_LIBMPI" not in os.environ:
+        _native.probe_backends()
+        if loaded := re.search(r"/.*/libmpi(ch|_cray)?\.so.*", Path("/proc/self/maps").read_text()):
+            os.environ["MPI4PY_LIBMPI"] = loaded[0]
+
+
+class Peers:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cleanup = contextlib.ExitStack()
+        self._mpi_to_finalize: Any = None
+        # By the name of the peer: its version, or why it does not run.
+        self.versions: dict[str, str] = {}
+        self.missing: dict[str, str] = {}
+
+    def __enter__(self) -> Peers:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
+        with self._cleanup:
+            # These wait for the other ranks, which come here only after an end that all agreed on.
+            if kind in (None, RefusalError):
+                if dist.is_available() and dist.is_initialized():
+                    dist.destroy_process_group()
+                hvd.barrier()
+                if self._mpi_to_finalize is not None:
+                    self._mpi_to_finalize.Finalize()
+
+    def start_all(self) -> dict[str, Library]:
+        libraries: dict[str, Library] = {}
+        for name in ("MPI", "Gloo", "NCCL"):
+            try:
+                libraries[name] = self._start_mpi() if name == "MPI" else TorchDistributed(self.group(name))
+            except RefusalError as refusal:
+                self.missing[name] = str(refusal)
+        return libraries
+
+    def group(self, name: str) -> dist.ProcessGroup:
+        """Starts torch.distributed on "Gloo" or "NCCL"."""
+        backend = name.lower()
+        if name == "NCCL":
+            agree(None if self._device.type == "cuda" else "it moves only CUDA tensors. Use --device cuda.")
+            shared = hvd.local_size() > torch.cuda.device_count()
+            agree("it needs a GPU for each rank. Start fewer ranks." if shared else None)
+        built_in = dist.is_available() and getattr(dist, f"is_{backend}_available")()
+        agree(None if built_in else f"this torch was built without {name}.")
+        if hvd.local_size() == hvd.size():
+            # Gloo would look the host's name up, which fails on many laptops and in many containers.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = None if dist.is_initialized() else self._open_store()
+        with _on_all_ranks("it did not start", f"Name the interface in {backend.upper()}_SOCKET_IFNAME."):
+            group: object
+            if store is None:
+                group = dist.new_group(backend=backend, timeout=_PATIENCE)
+            else:
+                place: dict[str, Any] = {"rank": hvd.rank(), "world_size": hvd.size()}
+                dist.init_process_group(backend, store=store, timeout=_PATIENCE, **place)
+                group = dist.group.WORLD
+        assert isinstance(group, dist.ProcessGroup)
+        self.versions[name] = f"of torch {torch.__version__}"
+        return group
+
+    def _open_store(self) -> Any:
+        stores: Any = dist  # torch's annotations hide them.
+        first = hvd.rank() == 0
+        if hvd.local_size() == hvd.size():
+            folder = first and self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdbench-"))
+            return stores.FileStore(f"{hvd.broadcast_object(folder)}/store", hvd.size())
+        host = hvd.broadcast_object(os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname())
+        with _on_all_ranks(f"rank 0 cannot listen on {host}", "Check that the name resolves."):
+            if first:
+                store = stores.TCPStore(host, 0, is_master=True, timeout=_PATIENCE, wait_for_workers=False)
+        port = hvd.broadcast_object(store.port if first else None)
+        with _on_all_ranks(f"no connection to {host}:{port}", "Check that the name resolves on all hosts."):
+            if not first:
+                store = stores.TCPStore(host, port, timeout=_PATIENCE)
+        return store
+
+    def _start_mpi(self) -> Mpi:
+        agree(None if self._device.type == "cpu" else "it is compared on CPU tensors only. Use --device cpu.")
+        launched = any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES)
+        agree(None if launched else "no MPI launcher started this job. Use mpirun in place of hvdrun.")
+        # MPI_Init waits for all ranks, so none may call it before all have the library.
+        with _on_all_ranks("mpi4py did not load", "Run: pip install mpi4py"):
+            import mpi4py
+
+            _point_mpi4py_at_the_launchers_library()
+            mpi4py.rc.initialize = False
+            from mpi4py import MPI
+        if not MPI.Is_initialized():
+            MPI.Init_thread()
+            self._mpi_to_finalize = MPI
+        world = MPI.COMM_WORLD
+        if not all(hvd.allgather_object((world.rank, world.size) == (hvd.rank(), hvd.size()))):
+            raise RefusalError(
+                "mpi4py's world is not this job. Name the launcher's library in MPI4PY_LIBMPI."
+            )
+        vendor, version = MPI.get_vendor()
+        self.versions["MPI"] = f"{vendor} {'.'.join(map(str, version))}, by mpi4py {mpi4py.__version__}"
+        return Mpi(MPI, world.Dup())
