@@ -14,9 +14,12 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Mapping
 
 from . import processes
 from .cores import usable_cores
+from .elastic.courier import Courier
+from .elastic.wire import SOCKET_VARIABLE
 from .protocol import Channel, Exited, Link, PeerLost, Signal, Start, StartFailed
 from .relay import OutputRelay, relay_input
 from .reports import ReportSocket
@@ -35,9 +38,9 @@ _SIGNALS_FOR_THE_RANK_ALONE = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _SIGNALS_TO_OUTLIVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def main(control_fd: str, streams_fd: str) -> None:
-    """Serve the hvdrun that started this process and passed it two sockets."""
-    sockets = [socket.socket(fileno=int(fd)) for fd in (control_fd, streams_fd)]
+def main(*fds: str) -> None:
+    """Serve the hvdrun that started this process and passed it the sockets of a link."""
+    sockets = [socket.socket(fileno=int(fd)) for fd in fds]
     for connection in sockets:
         connection.set_inheritable(False)
     serve(Link(*map(Channel, sockets)))
@@ -50,15 +53,19 @@ def serve(link: Link) -> None:
     with processes.leaving_nothing_behind():
         signals = _listen_for_signals()
         reports = ReportSocket()
+        courier = Courier(link.commits) if link.commits and start.carries_commits else None
+        sockets = {"HVDCPP_REPORT_SOCKET": reports.name, SOCKET_VARIABLE: courier.name if courier else ""}
         try:
-            rank = _spawn(start, reports.name)
+            rank = _spawn(start, sockets)
         except OSError as error:
             link.control.send(_explain(error, start))
             link.streams.finish_sending()
+            if courier:
+                courier.finish()
             while link.control.receive() is not None:
                 pass
         else:
-            _Agent(link, rank, reports, signals).run()
+            _Agent(link, rank, reports, signals, courier).run()
 
 
 def _listen_for_signals() -> socket.socket:
@@ -72,8 +79,8 @@ def _listen_for_signals() -> socket.socket:
     return reader
 
 
-def _spawn(start: Start, report_socket: str) -> subprocess.Popen[bytes]:
-    environment = {**os.environ, **start.variables, "HVDCPP_REPORT_SOCKET": report_socket}
+def _spawn(start: Start, sockets: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    environment = {**os.environ, **start.variables, **sockets}
     if not any(environment.get(name) for name in THREAD_COUNT_VARIABLES):
         share = usable_cores() // int(environment["HOROVOD_LOCAL_SIZE"])
         environment["OMP_NUM_THREADS"] = str(max(1, share))
@@ -96,7 +103,7 @@ def _explain(error: OSError, start: Start) -> StartFailed:
 
 class _Agent:
     def __init__(
-        self, link: Link, rank: subprocess.Popen[bytes], reports: ReportSocket, signals: socket.socket
+        self, link: Link, rank: subprocess.Popen[bytes], reports: ReportSocket, signals: socket.socket, courier: Courier | None
     ) -> None:
         assert rank.stdout
         assert rank.stderr
@@ -104,6 +111,7 @@ class _Agent:
         self._rank = rank
         self._reports = reports
         self._signals = signals
+        self._courier = courier
         self._output = OutputRelay(rank.stdout, rank.stderr, link.streams)
         if rank.stdin:
             relay_input(link.streams, rank.stdin)
@@ -124,6 +132,9 @@ class _Agent:
             # hvdrun is gone. When one agent exits mpirun may kill the rest, so let them clear up first.
             processes.kill_descendants()
             time.sleep(_LINGER_SECONDS)
+        elif self._courier:
+            self._courier.finish()
+            self._courier.join()
 
     def _obey(self) -> None:
         message = self._control.receive()
@@ -150,7 +161,7 @@ class _Agent:
                 self._report_exit(returncode)
                 self._end_leftovers()
         if not processes.has_children():
-            self._output.finish()
+            self._finish_relaying()
 
     def _note_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -174,7 +185,12 @@ class _Agent:
     def _kill_leftovers(self) -> None:
         if processes.has_children():
             processes.kill_descendants()
+        self._finish_relaying()
+
+    def _finish_relaying(self) -> None:
         self._output.finish()
+        if self._courier:
+            self._courier.finish()
 
     def _signal_all(self, number: int) -> None:
         if processes.has_children():

@@ -10,7 +10,7 @@ import time
 from .entry import helper_command
 from .errors import LaunchError
 from .job import Job
-from .protocol import Channel, Link
+from .protocol import Channel, Link, channel_count
 from .verdict import History, Verdict
 
 _EXIT_SECONDS = 0.3
@@ -25,7 +25,7 @@ class LocalStarter:
     def start(self, job: Job) -> None:
         for slot in job.unstarted_slots():
             try:
-                link = self._start_agent()
+                link = self._start_agent(slot.rank)
             except OSError as error:
                 raise LaunchError(
                     f"cannot start rank {slot.rank}: {error.strerror}; see `ulimit -a`"
@@ -41,16 +41,15 @@ class LocalStarter:
     def explain(self, history: History) -> Verdict | None:
         return None
 
-    def _start_agent(self) -> Link:
-        control, agent_control = socket.socketpair()
-        streams, agent_streams = socket.socketpair()
-        with agent_control, agent_streams:
-            agent_control.set_inheritable(True)
-            agent_streams.set_inheritable(True)
+    def _start_agent(self, rank: int) -> Link:
+        own_ends, agent_ends = zip(*(socket.socketpair() for _ in range(channel_count(rank))))
+        with contextlib.ExitStack() as closing:
+            for end in agent_ends:
+                closing.enter_context(end).set_inheritable(True)
             agent = subprocess.Popen(
-                helper_command("agent", str(agent_control.fileno()), str(agent_streams.fileno())),
+                helper_command("agent", *(str(end.fileno()) for end in agent_ends)),
                 close_fds=False,  # The command may name one of hvdrun's, as in `<(...)`.
                 start_new_session=True,  # Signals from the terminal go to hvdrun alone.
             )
         self._agents.append(agent)
-        return Link(Channel(control), Channel(streams))
+        return Link(*map(Channel, own_ends))

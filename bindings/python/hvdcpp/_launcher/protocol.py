@@ -1,7 +1,7 @@
 """What hvdrun and an agent say to each other.
 
 They share two connections. Messages have one to themselves, so that a pager that holds up the
-output delays neither the news of a failure nor a signal.
+output delays neither the news of a failure nor a signal. Rank 0 has a third, for commits.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ class Start(NamedTuple):
     directory: str
     variables: dict[str, str]
     stdin: Literal["inherit", "relay", "empty"]
+    carries_commits: bool = False
 
 
 class Signal(NamedTuple):
@@ -92,11 +93,20 @@ class Link(NamedTuple):
     """`control` carries messages, and its end tells the agent to leave.
 
     `streams` carries the rank's output one way, in frames of kind STDOUT or STDERR, and its input
-    the other way.
+    the other way. `commits` is for `elastic.wire`.
     """
 
     control: Channel
     streams: Channel
+    commits: Channel | None = None
+
+    def channels(self) -> list[Channel]:
+        return [channel for channel in self if channel is not None]
+
+
+def channel_count(rank: int) -> int:
+    """How many of a link's fields this rank's agent fills."""
+    return 3 if rank == 0 else 2
 
 
 def receive_exactly(connection: socket.socket, size: int) -> bytes:

@@ -42,7 +42,7 @@ class Rank:
             self._link.control.finish_sending()
 
     def close(self) -> None:
-        for channel in self._link or ():
+        for channel in self._link.channels() if self._link else ():
             channel.socket.close()
 
     def stderr_tail(self) -> list[bytes]:

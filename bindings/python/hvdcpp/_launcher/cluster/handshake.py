@@ -10,12 +10,12 @@ import struct
 from ..protocol import receive_exactly
 
 SECRET_VARIABLE = "HVDCPP_CONTROL_SECRET"
-CONTROL, STREAMS = 0, 1
+CONTROL, STREAMS, COMMITS = range(3)  # The fields of a Link.
 TIMEOUT_SECONDS = 10
 
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
-_CLAIM = struct.Struct("!IB")  # rank, CONTROL or STREAMS
+_CLAIM = struct.Struct("!IB")  # rank, purpose
 
 
 def greet(connection: socket.socket, secret: str, rank: int, purpose: int) -> None:

@@ -7,7 +7,7 @@ import socket
 import sys
 
 from .. import agent
-from ..protocol import Channel, Link
+from ..protocol import Channel, Link, channel_count
 from . import handshake
 
 _CONNECT_SECONDS = 5
@@ -25,7 +25,7 @@ def main(rank_variable: str, port: str, *addresses: str) -> None:
     problems = []
     for address in addresses:
         try:
-            link = Link(connect(address, handshake.CONTROL), connect(address, handshake.STREAMS))
+            link = Link(*(connect(address, purpose) for purpose in range(channel_count(rank))))
         except OSError as error:
             problems.append(f"{address}:{port}: {error}")
         else:

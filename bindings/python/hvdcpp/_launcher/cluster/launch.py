@@ -46,7 +46,11 @@ def prepare(options: Options, hosts: Sequence[Host], local_name: str | None) -> 
         preflight = Preflight(
             ssh, _own_addresses(options.interfaces), listener.port, paths, options.interfaces
         )
-        facts |= preflight.check(remote)
+        try:
+            facts |= preflight.check(remote)
+        except LaunchError:
+            listener.close()  # An elastic job goes on, and tries again.
+            raise
     _refuse_aliases(facts)
 
     addresses = list(dict.fromkeys(host.hvdrun_address for host in facts.values() if host.hvdrun_address))

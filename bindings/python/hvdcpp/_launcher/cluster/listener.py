@@ -11,7 +11,7 @@ import time
 from typing import Callable
 
 from ..loop import start_thread
-from ..protocol import Channel, Link
+from ..protocol import Channel, Link, channel_count
 from . import handshake
 
 
@@ -54,8 +54,8 @@ class Listener:
                 return
             channels = self._channels.setdefault(rank, {})
             channels[purpose] = Channel(connection)
-            if len(channels) == 2:
+            if len(channels) == channel_count(rank):
                 self._awaited.remove(rank)
-                on_link(rank, Link(channels[handshake.CONTROL], channels[handshake.STREAMS]))
+                on_link(rank, Link(*(channel for _, channel in sorted(channels.items()))))
             if not self._awaited:
                 self.close()

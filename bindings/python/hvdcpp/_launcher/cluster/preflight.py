@@ -29,6 +29,16 @@ class _HostError(Exception):
     """What is wrong with a host, worded to follow its name."""
 
 
+class BadHostsError(LaunchError):
+    """`problems` says what is wrong with each host, worded to follow its name."""
+
+    def __init__(self, problems: Mapping[str, str]) -> None:
+        first, *others = problems
+        more = f" (also failing: {', '.join(others)})" if others else ""
+        super().__init__(f"host {first} {problems[first]}{more}")
+        self.problems = problems
+
+
 class Preflight:
     """`addresses` and `port` are where hvdrun listens; `paths` maps what hosts need to its description."""
 
@@ -46,7 +56,7 @@ class Preflight:
         self._question = Question(list(paths), addresses, port)
 
     def check(self, hosts: Sequence[str]) -> dict[str, Facts]:
-        """The facts of each host, or one LaunchError that names every bad host."""
+        """The facts of each host, or one BadHostsError that names every bad host."""
         if not shutil.which("ssh"):
             raise LaunchError(f"cannot reach {hosts[0]}: there is no ssh on PATH; install an OpenSSH client")
         deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -60,9 +70,7 @@ class Preflight:
                 except _HostError as error:
                     problems[host] = str(error)
         if problems:
-            first, *others = problems
-            more = f" (also failing: {', '.join(others)})" if others else ""
-            raise LaunchError(f"host {first} {problems[first]}{more}")
+            raise BadHostsError(problems)
         return facts
 
     def _start_probe(self, host: str, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
