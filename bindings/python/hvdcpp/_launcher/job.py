@@ -47,7 +47,7 @@ class Job:
 
     def __init__(self, plan: Plan, starter: Starter) -> None:
         self.loop = Loop()
-        self.console = Console(on_error=functools.partial(self.loop.post, self._on_output_error))
+        self.console = Console(functools.partial(self.loop.post, self._on_output_error), plan.output)
         self._plan = plan
         self._starter = starter
         self._ranks = [Rank(slot.rank, plan.tag(slot.rank), self.console) for slot in plan.slots]

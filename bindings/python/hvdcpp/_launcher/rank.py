@@ -18,7 +18,7 @@ class Rank:
     def __init__(self, number: int, tag: str, console: Console) -> None:
         self.number = number
         self._link: Link | None = None
-        self._streams = {kind: console.open_stream(kind, tag) for kind in (STDOUT, STDERR)}
+        self._streams = {kind: console.open_stream(kind, tag, number) for kind in (STDOUT, STDERR)}
 
     @property
     def is_attached(self) -> bool:
