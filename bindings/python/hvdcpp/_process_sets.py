@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterable
+from typing import Any
+
+
+def is_communicator(candidate: object) -> bool:
+    """Without importing mpi4py, which would start MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(candidate, mpi.Comm)
 
 
 class ProcessSet:
-    """Ranks that run collectives among themselves. Register it with `init` or `add_process_set`."""
+    """Ranks that run collectives among themselves. Register it with `init` or `add_process_set`.
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+    Given an mpi4py communicator, it learns its ranks when it is registered. Each rank may then pass its own
+    part of a split communicator, and every part becomes a set.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.mpi_comm: Any = ranks_or_comm if is_communicator(ranks_or_comm) else None
         try:
-            self.ranks = sorted(map(operator.index, ranks_or_comm))
+            self.ranks = sorted(map(operator.index, ranks_or_comm)) if self.mpi_comm is None else []
         except TypeError:
-            raise ValueError(f"ProcessSet takes a list of ranks, not {ranks_or_comm!r}.") from None
+            raise ValueError(
+                f"ProcessSet takes a list of ranks or an mpi4py communicator, not {ranks_or_comm!r}."
+            ) from None
         if len(set(self.ranks)) < len(self.ranks):
             raise ValueError(f"ProcessSet: {self.ranks} repeats a rank. List each one once.")
-        self.mpi_comm: object | None = None
         self.process_set_id: int | None = None
         self._own_rank = -1
 
@@ -61,6 +75,7 @@ class _GlobalProcessSet(ProcessSet):
 
     def _unregister(self) -> None:
         self.ranks = []
+        self.mpi_comm = None
 
 
 global_process_set: ProcessSet = _GlobalProcessSet()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import operator
 import os
 import sys
@@ -12,12 +13,13 @@ from typing import Any, Literal
 
 from hvdcpp import _native
 from hvdcpp._native import HorovodInternalError
-from hvdcpp._process_sets import ProcessSet, global_process_set
+from hvdcpp._process_sets import ProcessSet, global_process_set, is_communicator
 
 _NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
 
 _session: _native.Session | None = None
 _process_sets: list[ProcessSet] = []
+_parts: dict[ProcessSet, list[int]] = {}  # The ids of all the sets that a split communicator has made.
 _shutdown_callbacks: list[Callable[[], None]] = []
 _lifecycle = threading.RLock()
 
@@ -40,8 +42,8 @@ def on_shutdown(callback: Callable[[], None]) -> None:
 
 
 def _ranks_or_handle(comm: Any) -> tuple[list[int], int | None]:
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and isinstance(comm, mpi.Comm):
+    if is_communicator(comm):
+        mpi = sys.modules["mpi4py.MPI"]
         if comm == mpi.COMM_NULL or comm.Is_inter():
             raise ValueError("init: comm is null or an intercommunicator. Pass one that holds this rank.")
         return [], mpi._handleof(comm)
@@ -70,6 +72,7 @@ def init(
             return
         _session = _native.Session(*_ranks_or_handle(comm))
         global_process_set.ranks = list(range(_session.size))
+        global_process_set.mpi_comm = comm if is_communicator(comm) else None
         _register(global_process_set, 0)
         try:
             _session.agree("init()", [("the number of process sets", str(len(static_sets)))], 0)
@@ -78,6 +81,16 @@ def init(
         except BaseException:
             shutdown()
             raise
+        if _session.rank == 0 and "HVDCPP_JOB_ID" not in os.environ:  # hvdrun has said it already.
+            _mention_ignored_variables()
+
+
+@functools.cache
+def _mention_ignored_variables() -> None:
+    from hvdcpp._launcher.ignored import ignored_variables, no_effect_notice
+
+    if names := ignored_variables(os.environ):
+        print(f"hvdcpp: {no_effect_notice(names)}", file=sys.stderr)
 
 
 @atexit.register
@@ -91,6 +104,7 @@ def shutdown() -> None:
         _session = None
         for callback in _shutdown_callbacks:
             callback()
+        _parts.clear()
         while _process_sets:
             _process_sets.pop()._unregister()
 
@@ -138,6 +152,11 @@ def cross_size() -> int:
     return _placement().cross_size
 
 
+def is_homogeneous() -> bool:
+    """Whether all hosts have equally many ranks."""
+    return _placement().is_homogeneous
+
+
 def _register(process_set: ProcessSet, number: int) -> None:
     process_set._register(number, rank())
     _process_sets.append(process_set)
@@ -147,15 +166,38 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set of ranks and return it. Every rank calls this, member or not."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    _register(process_set, _placement().add_process_set(process_set.ranks))
+    if process_set.mpi_comm is None:
+        _register(process_set, _placement().add_process_set(process_set.ranks))
+    else:
+        _add_parts(process_set)
     return process_set
+
+
+def _add_parts(process_set: ProcessSet) -> None:
+    """Adds a set for each communicator that some rank holds. A rank with a null one is outside the first."""
+    mpi, comm = sys.modules["mpi4py.MPI"], process_set.mpi_comm
+    world = global_process_set.mpi_comm or mpi.COMM_WORLD
+    if (world.rank, world.size) != (rank(), size()):
+        raise ValueError(
+            "a ProcessSet of a communicator needs a job of MPI's ranks. Start it with `hvdrun --mpi` or "
+            "mpirun, and pass init() no list of ranks; or give the ProcessSet a list of ranks."
+        )
+    own = sorted(mpi.Group.Translate_ranks(comm.group, range(comm.size), world.group)) if comm else []
+    parts = sorted({tuple(ranks) for ranks in world.allgather(own) if ranks})
+    if not parts or any(mpi.UNDEFINED in part for part in parts):
+        raise ValueError("a ProcessSet's communicator must hold one rank or more, and only ranks of the job.")
+    numbers = {part: session().add_process_set(part) for part in parts}
+    process_set.ranks = own or list(parts[0])
+    _register(process_set, numbers[tuple(process_set.ranks)])
+    _parts[process_set] = list(numbers.values())
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set; every rank calls this. False for the global set and for an unregistered one."""
     if not process_set.process_set_id:
         return False
-    _placement().remove_process_set(process_set.process_set_id)
+    for number in _parts.pop(process_set, [process_set.process_set_id]):
+        _placement().remove_process_set(number)
     _process_sets[:] = [known for known in _process_sets if known is not process_set]
     process_set._unregister()
     return True

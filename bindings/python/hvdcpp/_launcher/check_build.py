@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
+import json
 from collections.abc import Sequence
 
 from .. import __version__
@@ -15,6 +16,11 @@ Row = tuple[str, bool, str]  # name, available, what was found or else why not
 
 def build_report() -> str:
     return f"hvdcpp {__version__}\n\n" + format_rows([_pytorch(), *_backends(), _mpi_launcher()])
+
+
+def main() -> None:
+    """For `mpi_built` and its like: the backends' rows, as a line of JSON."""
+    print(f"\n{json.dumps(_backends())}")
 
 
 def format_rows(rows: Sequence[Row]) -> str:

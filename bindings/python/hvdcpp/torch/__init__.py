@@ -14,6 +14,18 @@ if _torch.__version__ < "2.4.0.dev0":
         f"hvdcpp.torch needs PyTorch 2.4 or later, not {_torch.__version__}. Run: pip install --upgrade torch"
     )
 
+from hvdcpp._capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 from hvdcpp._native import HorovodInternalError
 from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp._runtime import (
@@ -22,6 +34,7 @@ from hvdcpp._runtime import (
     cross_rank,
     cross_size,
     init,
+    is_homogeneous,
     is_initialized,
     join,
     local_rank,
@@ -91,9 +104,14 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -103,17 +121,26 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "init",
+    "is_homogeneous",
     "is_initialized",
     "join",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "rank",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
+    "rocm_built",
     "shutdown",
     "size",
     "sparse_allreduce_async",
     "synchronize",
 ]
+
+# Last, because mpi_ops takes its names from here. Scripts reach these as attributes, with no import.
+from hvdcpp.torch import compression, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401

@@ -1,0 +1,98 @@
+"""Runs a job for a Python caller, and turns its end into results or an exception."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ..entry import helper_command
+from ..protocol import CHUNK_BYTES
+from .exchange import Exchange
+
+_USAGE_EXIT_CODE = 2
+_STOP_SECONDS = 5
+_TAIL_CHARACTERS = 1 << 17
+_OWN_LINE = "hvdrun: "
+
+
+def call_on_ranks(call: bytes, flags: Sequence[str], python: str, spans_hosts: bool) -> list[Any]:
+    """`call` is a pickled function with its args and kwargs. Returns its results in rank order."""
+    worker = [python, "-m", f"{__package__}.worker"]
+    with contextlib.closing(Exchange([pickle.dumps(sys.path), call], spans_hosts)) as exchange:
+        exit_code, stderr = _run_hvdrun([*flags, "--", *worker], exchange.variables())
+    if exit_code == _USAGE_EXIT_CODE and not exchange.results:
+        raise ValueError(f"run: {_cause(stderr)}")
+    if exit_code != 0:
+        raise RuntimeError(f"run: the job failed with exit code {exit_code}: {_cause(stderr)}")
+    results = [result for result in exchange.results if result is not None]
+    if not results or len(results) < len(exchange.results):
+        silent = exchange.results.index(None) if exchange.results else 0
+        raise RuntimeError(
+            f"run: rank {silent} exited before the function had returned. Do not call exit() in it."
+        )
+    return [pickle.loads(result) for result in results]
+
+
+def _run_hvdrun(arguments: Sequence[str], variables: dict[str, str]) -> tuple[int, str]:
+    with subprocess.Popen(
+        helper_command("call.supervised", str(os.getpid()), *arguments),
+        env={**os.environ, **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C reaches the job once, through the caller.
+    ) as hvdrun:
+        try:
+            stderr = _copy_output(hvdrun)
+            return hvdrun.wait(), stderr
+        finally:
+            if hvdrun.poll() is None:
+                _stop(hvdrun)
+
+
+def _stop(hvdrun: subprocess.Popen[bytes]) -> None:
+    try:
+        hvdrun.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            hvdrun.communicate(timeout=_STOP_SECONDS)
+    finally:
+        hvdrun.kill()
+
+
+def _copy_output(hvdrun: subprocess.Popen[bytes]) -> str:
+    """To `sys.stdout` and `sys.stderr`, which in a notebook are no files. Returns the end of stderr."""
+    assert hvdrun.stdout
+    assert hvdrun.stderr
+    tail = ""
+    with selectors.DefaultSelector() as selector:
+        for pipe, sink in ((hvdrun.stdout, sys.stdout), (hvdrun.stderr, sys.stderr)):
+            decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+            selector.register(pipe, selectors.EVENT_READ, (decoder, sink))
+        while selector.get_map():
+            for key, _ in selector.select():
+                decoder, sink = key.data
+                chunk = os.read(key.fd, CHUNK_BYTES)
+                text = decoder.decode(chunk, final=not chunk)
+                encoding = getattr(sink, "encoding", None) or "utf-8"
+                print(text.encode(encoding, "replace").decode(encoding), end="", file=sink, flush=True)
+                if key.fileobj is hvdrun.stderr:
+                    tail = (tail + text)[-_TAIL_CHARACTERS:]
+                if not chunk:
+                    selector.unregister(key.fileobj)
+    return tail
+
+
+def _cause(stderr: str) -> str:
+    """hvdrun's last line, and then what it had quoted before that."""
+    *earlier, verdict = stderr.splitlines() or ["hvdrun said nothing"]
+    own = [number for number, line in enumerate(earlier) if line.startswith(_OWN_LINE)]
+    has_quote = own and earlier[own[-1]].startswith(f"{_OWN_LINE}the end of")
+    return "\n".join([verdict.removeprefix(_OWN_LINE), *(earlier[own[-1] + 1 :] if has_quote else [])])

@@ -1,0 +1,85 @@
+"""Carries a pickled call to the ranks, and their pickled results back. Only who knows the secret is heard."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+from ..cluster.handshake import CONTROL, admit, greet
+from ..loop import start_thread
+from ..network import interface_addresses
+
+_INVITATION_VARIABLE = "HVDCPP_CALLER"
+_LOOPBACK = "127.0.0.1"
+_DIAL_SECONDS = 2
+
+
+class Exchange:
+    """The caller's side. It listens on loopback alone, unless ranks may be on other hosts."""
+
+    def __init__(self, call: Sequence[bytes], spans_hosts: bool) -> None:
+        self._call = call
+        self._secret = os.urandom(32).hex()
+        self._addresses = [_LOOPBACK]
+        if spans_hosts:
+            self._addresses += [own for own in interface_addresses().values() if own != _LOOPBACK]
+        self._listener = socket.create_server(("" if spans_hosts else _LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        self._lock = threading.Lock()
+        self._job = ""
+        self.results: list[bytes | None] = []  # By rank; empty until a rank has called.
+        start_thread(self._accept)
+
+    def variables(self) -> dict[str, str]:
+        """What a rank needs in its environment."""
+        port = self._listener.getsockname()[1]
+        return {_INVITATION_VARIABLE: json.dumps([self._secret, port, self._addresses])}
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                start_thread(self._serve, self._listener.accept()[0])
+
+    def _serve(self, peer: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError), peer:
+            rank, _ = admit(peer, self._secret)
+            with Connection(peer.detach()) as connection:
+                results = self._results_of(*json.loads(connection.recv_bytes()))
+                for part in self._call:
+                    connection.send_bytes(part)
+                results[rank] = connection.recv_bytes()
+                connection.send_bytes(b"")
+
+    def _results_of(self, job: str, size: int) -> list[bytes | None]:
+        """An elastic job starts its ranks again, and only the last ones count."""
+        with self._lock:
+            if job != self._job:
+                self._job, self.results = job, [None] * size
+            return self.results
+
+
+def connect_to_caller() -> Connection:
+    """A rank's side: receive the parts of the call, send the result, and wait for an empty receipt."""
+    secret, port, addresses = json.loads(os.environ.pop(_INVITATION_VARIABLE))
+    for address in addresses:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection((address, port), _DIAL_SECONDS) as peer,
+        ):
+            greet(peer, secret, int(os.environ["HOROVOD_RANK"]), CONTROL)
+            connection: Connection = Connection(peer.detach())
+            job = [os.environ["HVDCPP_JOB_ID"], int(os.environ["HOROVOD_SIZE"])]
+            connection.send_bytes(json.dumps(job).encode())
+            return connection
+    raise ConnectionError(
+        f"cannot reach the caller of hvdcpp.run() at {', '.join(addresses)}, port {port}. "
+        "Allow TCP between the hosts."
+    )

@@ -1,0 +1,5 @@
+"""The exceptions that a training loop may catch."""
+
+from hvdcpp._native import HorovodInternalError
+
+__all__ = ["HorovodInternalError"]

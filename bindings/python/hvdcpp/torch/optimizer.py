@@ -1,0 +1,5 @@
+"""`DistributedOptimizer`, where Horovod's scripts look for it."""
+
+from hvdcpp.torch._optimizer import DistributedOptimizer
+
+__all__ = ["DistributedOptimizer"]
