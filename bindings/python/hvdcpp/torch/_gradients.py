@@ -15,11 +15,12 @@ from torch.utils.hooks import RemovableHandle
 
 from hvdcpp import _native
 from hvdcpp._process_sets import ProcessSet
-from hvdcpp.torch._allreduce import allreduce_
+from hvdcpp.torch._allreduce import allreduce
 from hvdcpp.torch._backward import passes
 from hvdcpp.torch._compression import Compression, Compressor, kernel_form
 from hvdcpp.torch._requests import resolved
 from hvdcpp.torch._sparse import sparse_allreduce_async
+from hvdcpp.torch._weights import Weights
 
 _NONE, _DENSE = -1, 0
 
@@ -79,12 +80,12 @@ class _Loan:
             gradient.detach().copy_(compression.decompress(stand_in, ctx))
 
 
-class Gradients:
+class Gradients(Weights):
     """The gradients of a fixed list of parameters, and the autograd hooks that report them."""
 
-    def __init__(self, parameters: Sequence[Tensor], settings: Settings) -> None:
-        self.parameters = parameters
-        self._settings = settings
+    def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], settings: Settings) -> None:
+        super().__init__(parameters, names)
+        self.settings = settings
         self._reducer: _native.Reducer | None = None
         self._hooks: dict[int, RemovableHandle] = {}
         self._guards: dict[int, RemovableHandle] = {}
@@ -144,7 +145,7 @@ class Gradients:
                     in_use.add(len(gradients))
             self._reduced[index] = weakref.ref(gradient)
             gradients.append(gradient)
-        return _Loan(gradients, self._settings.compression, in_use)
+        return _Loan(gradients, self.settings.compression, in_use)
 
     def is_final(self, index: int) -> bool:
         hooks: dict[int, object] = self.parameters[index]._post_accumulate_grad_hooks or {}
@@ -155,15 +156,21 @@ class Gradients:
         return [i for i, reduced in self._reduced.items() if parameters[i].grad is not reduced()]
 
     def reduce_sparse(self, index: int, sparse_dims: int, name: str) -> None:
-        parameter, settings = self.parameters[index], self._settings
+        parameter, settings = self.parameters[index], self.settings
         gradient = parameter.grad
         if gradient is None:
             indices = parameter.new_empty((sparse_dims, 0), dtype=torch.int64)
             values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
             gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
         if settings.sparse_as_dense:
-            dense = allreduce_(
-                gradient.detach().to_dense(), name=name, op=settings.op, process_set=settings.process_set
+            dense = allreduce(
+                gradient.detach().to_dense(),
+                name=name,
+                compression=settings.compression,
+                op=settings.op,
+                prescale_factor=1 / settings.predivide,
+                postscale_factor=settings.predivide,
+                process_set=settings.process_set,
             )
             parameter.grad = dense.to_sparse(sparse_dims)
         else:

@@ -14,9 +14,15 @@ from hvdcpp._runtime import id_of, on_shutdown, session
 from hvdcpp.torch._backward import passes
 from hvdcpp.torch._compression import kernel_form
 from hvdcpp.torch._gradients import Gradients, Settings
-from hvdcpp.torch._state import describe
+from hvdcpp.torch._requests import Adasum
 
 ParamGroups = Iterable[Mapping[str, Any]]
+# What all ranks must have alike: a subject and its value, as an error shows them.
+Terms = list[tuple[str, str]]
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
 class _Connection:
@@ -37,6 +43,8 @@ def _assign_owners() -> None:
     """A parameter that several optimizers hold is reduced once: by the one that was wrapped last."""
     owners: dict[int, _Connection] = {}
     for connection in reversed(list(_connections)):
+        if connection.gradients.settings.op == Adasum:
+            continue  # Its gradients stay local.
         own = {id(p): owners.setdefault(id(p), connection) for p in connection.gradients.parameters}
         connection.gradients.report_to(connection.reducer, lambda p, c=connection: owners[id(p)] is c)  # type: ignore[misc]
         others = dict.fromkeys(o for o in own.values() if o is not connection and o.group is connection.group)
@@ -62,11 +70,16 @@ class Reduction:
     It holds no reference to the optimizer, so that dropping the optimizer removes the hooks at once.
     """
 
-    def __init__(self, settings: Settings, names: dict[Tensor, str], passes_per_step: int) -> None:
+    def __init__(
+        self, settings: Settings, names: dict[Tensor, str], passes_per_step: int, terms: Terms
+    ) -> None:
         self.settings = settings
         self.names = names
         self.passes_per_step = passes_per_step
         self.syncing = True
+        # Those that can have a gradient, each once.
+        self.parameters: list[Tensor] = []
+        self._terms = terms
         self._session: _native.Session | None = None
         self._held: list[Tensor] = []
         self._lazy: list[Tensor] = []
@@ -83,26 +96,32 @@ class Reduction:
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         if is_same and self._session is session() and not any(map(_can_have_gradient, self._lazy)):
             return
+        group_of: dict[Tensor, int] = {}
         for group_index, group in enumerate(param_groups):
             for index, parameter in enumerate(group["params"]):
                 self.names.setdefault(parameter, f"allreduce.noname.{group_index}.{index}")
-        self._connect([parameter for parameter in dict.fromkeys(held) if _can_have_gradient(parameter)])
+                if _can_have_gradient(parameter):
+                    group_of.setdefault(parameter, group_index)
+        self._connect(group_of)
         for dropped in set(self._held).difference(held):
             del self.names[dropped]
-        self._session, self._held = session(), held
+        self._session, self._held, self.parameters = session(), held, list(group_of)
         self._lazy = [parameter for parameter in held if isinstance(parameter, UninitializedParameter)]
 
-    def _connect(self, parameters: list[Tensor]) -> None:
-        settings, old = self.settings, self._connection
+    def _connect(self, group_of: dict[Tensor, int]) -> None:
+        settings, old, parameters = self.settings, self._connection, list(group_of)
         session()
         set_id = id_of(settings.process_set)
         if not settings.process_set.included() or settings.process_set.size() == 1:
             self.close()
             return
-        terms = [(f"parameter {i}", f"'{self.names[p]}' {describe(p)}") for i, p in enumerate(parameters)]
-        terms.append(("sparse_as_dense", str(settings.sparse_as_dense)))
+        names = [self.names[parameter] for parameter in parameters]
+        terms = self._terms + [
+            (f"parameter {i}", f"'{names[i]}' {describe(p)} on {p.device.type}, in group {group_of[p]}")
+            for i, p in enumerate(parameters)
+        ]
         sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
-        group, gradients = passes.group(set_id), Gradients(parameters, settings)
+        group, gradients = passes.group(set_id), Gradients(parameters, names, settings)
         reducer = group.add(
             terms, sizes, settings.op, settings.predivide, kernel_form(settings.compression), gradients
         )
@@ -146,3 +165,7 @@ class Reduction:
     def close_step(self) -> None:
         if self._connection is not None:
             self._connection.group.step(self._connection.reducers)
+
+    def note_weights(self) -> None:
+        if self._connection is not None:
+            self._connection.gradients.note_weights()
