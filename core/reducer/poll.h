@@ -17,6 +17,7 @@ class Poll {
 
   Runtime& runtime() const { return runtime_; }
   int set() const { return set_; }
+  const RankSet& members() const { return members_; }
   int size() const { return members_.size(); }
   void wait(Operation& operation) const { wait_(operation); }
 
