@@ -57,6 +57,7 @@ from hvdcpp.torch._allreduce import (
 from hvdcpp.torch._alltoall import alltoall, alltoall_async
 from hvdcpp.torch._broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
 from hvdcpp.torch._compression import Compression
+from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._gather_scatter import (
     allgather,
     allgather_async,
@@ -79,6 +80,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "EvaluationSampler",
     "HorovodInternalError",
     "Max",
     "Min",
@@ -86,6 +88,7 @@ __all__ = [
     "Product",
     "Sum",
     "SyncBatchNorm",
+    "WeightedAverage",
     "add_process_set",
     "allgather",
     "allgather_async",
