@@ -7,6 +7,7 @@ add_library(hvdcpp_core STATIC
   launch.cpp
   ledger.cpp
   log.cpp
+  monitor.cpp
   negotiation/codec.cpp
   negotiation/fusion.cpp
   negotiation/negotiator.cpp
@@ -14,14 +15,19 @@ add_library(hvdcpp_core STATIC
   negotiation/tree.cpp
   negotiation/tree_node.cpp
   negotiation/validation.cpp
+  negotiation/waits.cpp
   options.cpp
   reducer/gradient_reducer.cpp
   reducer/reducer_group.cpp
   runtime.cpp
+  timeline/timeline.cpp
+  timeline/trace_file.cpp
   transport/cluster.cpp
   transport/cluster_transport.cpp
   transport/host_transport.cpp
   transport/probe.cpp
   transport/transport.cpp
-  transport/tree_link.cpp)
+  transport/tree_link.cpp
+  usage.cpp
+  watchdog.cpp)
 target_link_libraries(hvdcpp_core PUBLIC hvdcpp_ops)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/limits.h"
+
 namespace hvd::core {
 namespace {
 
@@ -82,6 +84,10 @@ TensorSpec spec_of(const Tensor& tensor, Kind kind) {
 
 Handle prepare(Collective collective, const RankSet& members) {
   const Kind kind = collective.kind;
+  if (collective.name.size() > kLongestName) {
+    fail(ErrorCode::kInvalidArgument, name_of(kind), ": the name has ", collective.name.size(),
+         " bytes, and the limit is ", kLongestName, ". Use a shorter one.");
+  }
   check_tensors(collective);
   if (reduces(kind)) check_reduction(collective);
   if (kind == Kind::kBroadcast && !members.contains(collective.root)) {
@@ -93,6 +99,7 @@ Handle prepare(Collective collective, const RankSet& members) {
   if (collective.detached && kind == Kind::kAllreduce) operation->state = Operation::State::kDetached;
   operation->inputs = std::move(collective.inputs);
   operation->outputs = std::move(collective.outputs);
+  operation->labels = std::move(collective.labels);
 
   auto request = std::make_shared<Request>();
   request->kind = kind;

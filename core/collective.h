@@ -32,6 +32,8 @@ struct Collective {
   bool mixes_devices = false;
   /// For the CUDA tensors of an all-reduce.
   Compression compression = Compression::kNone;
+  /// None, or a name for each input, which then gets a row of its own in the timeline.
+  std::vector<std::string> labels;
 };
 
 /// Checks all that one rank can check alone, and throws before anything is sent.

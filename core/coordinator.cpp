@@ -15,6 +15,10 @@ constexpr Duration kCheckInterval = ops::Waiter::kCheckInterval;
 constexpr Duration kShutdownPatience = 1s;
 /// An interrupt in the middle of a transfer ends the runtime, so it is heard only in one that is stuck.
 constexpr int kChecksBeforeInterrupt = 10;
+/// How long a caller is blocked before it says so: longer beside threads that might yet make their first
+/// call.
+constexpr Duration kBlockedAlone = 400ms;
+constexpr Duration kBlockedInCompany = 10s;
 
 Handle operation_for(Request request) {
   auto operation = std::make_shared<Operation>();
@@ -49,6 +53,8 @@ class Coordinator::Driver {
           !self_.background_checks_ || self_.transport_->sleep_limit(true) < kCheckInterval;
       if (self_.has_work() || (is_caller && needs_timer)) doorbell.summon();
     }
+    const bool owes_flush = self_.monitor_.timeline().has_unflushed() && !self_.background_checks_;
+    if (self_.queued_ || owes_flush) doorbell.summon();
     self_.driver_ = {};
     self_.changed_.notify_all();
   }
@@ -58,23 +64,80 @@ class Coordinator::Driver {
   std::unique_lock<std::mutex>& lock_;
 };
 
+/// A caller's wait that has become a long one. It makes the claim from which a deadlock is found.
+class Coordinator::Vigil {
+ public:
+  Vigil(Coordinator& coordinator, Operation& operation) : self_(coordinator), operation_(operation) {
+    const std::scoped_lock lock(self_.mutex_);
+    self_.note_caller();
+    ++operation_.waiters;
+  }
+  Vigil(const Vigil&) = delete;
+  Vigil& operator=(const Vigil&) = delete;
+
+  ~Vigil() {  // NOLINT(bugprone-exception-escape): a claim that stayed could end a healthy job.
+    const std::scoped_lock lock(self_.mutex_);
+    --operation_.waiters;
+    if (!self_.ledger_.claims_wait()) return;
+    self_.ledger_.withdraw_wait();
+    self_.announce_soon();
+  }
+
+  void keep() {
+    const Clock::time_point now = Clock::now();
+    if (now < next_look_) return;
+    next_look_ = now + kBlockedAlone;
+    const auto may_claim = [&](const Ledger& ledger) { return self_.sole_caller_ && !ledger.claims_wait(); };
+    if (!self_.options_.check_deadlock || !self_.with_ledger(may_claim)) return;
+    const auto& locate = self_.options_.application.locate;
+    Whereabouts whereabouts = locate ? locate() : Whereabouts();
+    if (whereabouts.has_company && now < since_ + kBlockedInCompany) return;
+    self_.with_ledger([&](Ledger& ledger) {
+      if (!may_claim(ledger)) return;
+      ledger.claim_wait(operation_, std::move(whereabouts.line));
+      self_.queued_ = true;
+    });
+  }
+
+ private:
+  Coordinator& self_;
+  Operation& operation_;
+  const Clock::time_point since_ = Clock::now();
+  Clock::time_point next_look_ = since_ + kBlockedAlone;
+};
+
 Coordinator::Coordinator(std::unique_ptr<Transport> transport, const Options& options)
     : transport_(std::move(transport)),
       placement_(transport_->placement()),
-      fusion_threshold_(options.fusion_threshold),
+      options_(options),
       waiter_(transport_->waiter()),
       streams_(options.current_stream, placement_.local_rank),
       ledger_(placement_.rank, placement_.size),
-      device_(streams_, *transport_, options, [this] { check_in_transfer(); }) {
+      device_(streams_, *transport_, options, [this] { check_in_transfer(); }),
+      monitor_(
+          *transport_, options, [this](const auto& use) { with_ledger(use); }, [this] { announce_soon(); }) {
   waiter_.set_check([this] { check_in_transfer(); });
   if (placement_.size > 1)
     background_ = ops::start_thread("hvd-coordinator", [this] { run_in_background(); });
   transport_->set_shutdown([this] { shutdown(); });
 }
 
+void Coordinator::note_caller() {
+  if (!sole_caller_ || *sole_caller_ == std::this_thread::get_id()) return;
+  const auto& is_helper = options_.application.is_helper_thread;
+  if (!is_helper || !is_helper()) sole_caller_.reset();
+}
+
 void Coordinator::enqueue(const Handle& operation) {
+  if (monitor_.is_timing()) operation->submitted = Clock::now();
+  note_caller();
   ledger_.admit(operation);
   queued_ = true;
+}
+
+void Coordinator::announce_soon() {
+  queued_ = true;
+  waiter_.doorbell().ring();
 }
 
 bool Coordinator::schedule(const Operation& operation, Start start) {
@@ -114,7 +177,8 @@ Handle Coordinator::submit(Request request) {
   return operation;
 }
 
-void Coordinator::wait(const Operation& operation, const Check& interrupt) {
+void Coordinator::wait(Operation& operation, const Check& interrupt) {
+  std::optional<Vigil> vigil;
   while (!operation.is_done()) {
     std::unique_lock lock(mutex_);
     if (driver_ == std::this_thread::get_id()) {
@@ -132,7 +196,10 @@ void Coordinator::wait(const Operation& operation, const Check& interrupt) {
       drive_for(operation);
     }
     lock.unlock();
-    if (!operation.is_done() && interrupt) interrupt();
+    if (operation.is_done()) return;
+    if (!vigil) vigil.emplace(*this, operation);
+    if (interrupt) interrupt();
+    vigil->keep();
   }
 }
 
@@ -177,8 +244,9 @@ void Coordinator::run_in_background() {
       }
     }
     if (closed_) return;
-    const bool is_waiting = background_checks_ = ledger_.open_count() > 0;
-    sleep = std::min<Duration>(transport_->sleep_limit(is_waiting), needs_watching() ? kCheckInterval : 1h);
+    background_checks_ = needs_watching();
+    sleep = std::min<Duration>(transport_->sleep_limit(ledger_.open_count() > 0),
+                               background_checks_ ? kCheckInterval : 1h);
   }
 }
 
@@ -189,10 +257,12 @@ bool Coordinator::step() {
       queued_ = false;
       ledger.take_queued(announcements_);
     });
-    transport_->announce(announcements_);
+    monitor_.send_notes();
+    if (!announcements_.empty()) transport_->announce(announcements_);
   }
   if (!transport_->receive(batch_)) return false;
-  for (const FusedGroup& decisions : plan_fusion(batch_, fusion_threshold_)) {
+  if (monitor_.timeline().is_on()) monitor_.timeline().mark_cycle();
+  for (const FusedGroup& decisions : plan_fusion(batch_, options_.fusion_threshold)) {
     if (!closed_) run(decisions);
   }
   return true;
@@ -217,6 +287,7 @@ void Coordinator::run(const FusedGroup& decisions) {
     return close(Error(ErrorCode::kNotRunning, "Horovod has been shut down on this rank."), std::nullopt);
   }
   const bool is_holder = request.kind != Kind::kLeave && !first.absent.contains(placement_.rank);
+  const auto began = monitor_.is_timing() ? std::optional(Clock::now()) : std::nullopt;
   tasks_.clear();
   std::unique_lock lock(mutex_);
   for (const Decision* decision : decisions) {
@@ -225,14 +296,19 @@ void Coordinator::run(const FusedGroup& decisions) {
     const bool has_data =
         operation && operation->state.compare_exchange_strong(pending, Operation::State::kRunning);
     tasks_.push_back({decision, has_data ? operation.get() : nullptr});
+    if (!began || !operation) continue;
+    operation->began = *began;
+    operation->last_rank = decision->last_rank();
   }
+  lock.unlock();
   if (first.objection.empty() && moves_tensors(request.kind)) {
-    lock.unlock();
     checks_in_transfer_ = 0;
     device_.run(tasks_, *group);
     execute(tasks_, *group, ops::host_memory(), *group->backend);
-    lock.lock();
   }
+  monitor_.on_progress();
+  if (began) monitor_.record(running_, *began, !first.objection.empty());
+  lock.lock();
   for (const Handle& operation : running_) {
     if (!operation) continue;
     operation->value = first.value;
@@ -250,6 +326,7 @@ void Coordinator::check_health() {
   if (closed_) return;
   transport_->check_peers();
   device_.check_health();
+  monitor_.check();
   if (Clock::now() > give_up_at_.load()) {
     fail(ErrorCode::kNotRunning, "Horovod has been shut down on this rank, while another did not respond.");
   }
@@ -277,6 +354,7 @@ void Coordinator::break_down() {
 
 void Coordinator::close(const Error& reason, std::optional<int> culprit) {
   if (closed_.exchange(true)) return;
+  monitor_.close();
   transport_->close(culprit);
   device_.abort(reason);
   with_ledger([&](Ledger& ledger) { ledger.close(reason); });
@@ -285,6 +363,8 @@ void Coordinator::close(const Error& reason, std::optional<int> culprit) {
 
 void Coordinator::shutdown() {
   std::call_once(shut_down_, [&] {
+    monitor_.timeline().stop(present());
+    monitor_.timeline().flush();
     give_up_at_ = Clock::now() + kShutdownPatience;
     const Handle leave = operation_for({.kind = Kind::kLeave});
     const bool is_open = with_ledger([&](const Ledger& ledger) {

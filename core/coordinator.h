@@ -11,6 +11,7 @@
 #include "core/executor.h"
 #include "core/idle_meter.h"
 #include "core/ledger.h"
+#include "core/monitor.h"
 #include "core/negotiation/fusion.h"
 #include "core/transport/transport.h"
 
@@ -36,12 +37,13 @@ class Coordinator {
 
   const Placement& placement() const { return placement_; }
   Streams& streams() { return streams_; }
+  Monitor& monitor() { return monitor_; }
 
   Handle submit(Collective collective, Start start);
   /// For the kinds that move no tensor. The caller is about to wait.
   Handle submit(Request request);
   /// Returns when the operation is done. If `interrupt` throws, the operation stays pending.
-  void wait(const Operation& operation, const Check& interrupt);
+  void wait(Operation& operation, const Check& interrupt);
 
   /// Calls `use(ledger)` under the lock.
   template <class Use>
@@ -50,13 +52,22 @@ class Coordinator {
     return use(ledger_);
   }
 
+  /// The ranks that can still be reached.
+  RankSet present() {
+    return closed_ ? RankSet() : with_ledger([](const Ledger& ledger) { return ledger.sets().present(); });
+  }
+
   /// Runs what was decided before this rank left, and fails the rest.
   void shutdown();
 
  private:
   class Driver;
+  class Vigil;
 
+  /// Notes that the calling thread submits or waits. Needs the lock.
+  void note_caller();
   void enqueue(const Handle& operation);
+  void announce_soon();
   /// Returns whether the background thread needs waking.
   bool schedule(const Operation& operation, Start start);
   void run_in_background();
@@ -67,8 +78,10 @@ class Coordinator {
   void run(const FusedGroup& decisions);
   const Group* group_for(int set);
   bool has_work() { return queued_.load() || transport_->has_news(); }
-  /// Whether anything could be left waiting for a dead peer. Needs the lock.
-  bool needs_watching() const { return ledger_.open_count() > 0 || device_.needs_watching(); }
+  /// Whether anything could be left waiting for a dead peer, or for a flush. Needs the lock.
+  bool needs_watching() const {
+    return ledger_.open_count() > 0 || device_.needs_watching() || monitor_.timeline().has_unflushed();
+  }
   void check_health();
   void check_in_transfer();
   /// Turns the exception in flight into the end of the runtime.
@@ -77,7 +90,7 @@ class Coordinator {
 
   const std::unique_ptr<Transport> transport_;
   const Placement placement_;
-  const size_t fusion_threshold_;
+  const Options options_;
   ops::Waiter& waiter_;
   Streams streams_;
 
@@ -85,6 +98,8 @@ class Coordinator {
   std::condition_variable changed_;  // An operation is done, or the driver's seat is free.
   Ledger ledger_;
   std::thread::id driver_;
+  /// While one thread makes all calls, its being blocked means that this rank is.
+  std::optional<std::thread::id> sole_caller_ = std::this_thread::get_id();
   bool background_checks_ = true;      // The background thread will wake by itself to look for deaths.
   std::optional<IdleMeter> deferral_;  // Set while all open operations wait for a spare core.
   std::atomic<bool> queued_ = false;
@@ -94,6 +109,7 @@ class Coordinator {
   // The driver's own.
   std::map<int, Group> groups_;
   DeviceExecutor device_;
+  Monitor monitor_;
   std::vector<Announcement> announcements_;
   Batch batch_;
   std::vector<Handle> running_;

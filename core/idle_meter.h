@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ctime>
+#include <utility>
 
 #include "core/types.h"
 
@@ -11,14 +12,15 @@ class IdleMeter {
  public:
   static constexpr Duration kWindow = std::chrono::milliseconds(10);
 
-  /// Whether it used next to no processor time in the window that has just ended.
+  /// Whether it used next to no processor time in the window that has just ended. After a second it says so
+  /// anyway: a rank that computes without end must still answer the watchdog.
   bool has_idled() {
     const IdleMeter now;
     const Duration elapsed = now.wall_ - wall_;
     if (elapsed < kWindow) return false;
-    const Duration used = now.used_ - used_;
-    *this = now;
-    return used < elapsed / 10;
+    wall_ = now.wall_;
+    return now.used_ - std::exchange(used_, now.used_) < elapsed / 10 ||
+           wall_ > start_ + std::chrono::seconds(1);
   }
 
  private:
@@ -29,6 +31,7 @@ class IdleMeter {
   }
 
   Clock::time_point wall_ = Clock::now();
+  Clock::time_point start_ = wall_;
   Duration used_ = processor_time();
 };
 

@@ -122,12 +122,18 @@ Launch Launch::narrowed() const {
           .job = cat(job, ".", std::hash<std::string>()(bracketed(subset)))};
 }
 
-void Launch::report_lost_peer(int peer) const {
+void Launch::report_culprit(const Error& error) const {
+  if (comm) return;
+  const int culprit = subset.empty() ? error.peer() : subset.at(error.peer());
+  if (culprit != rank) report(error.code() == ErrorCode::kStall ? "stalled" : "lost", cat(culprit));
+}
+
+void Launch::report(std::string_view event, const std::string& details) const {
   const std::string name = environment("HVDCPP_REPORT_SOCKET");
-  if (name.empty() || comm) return;
+  if (name.empty()) return;
   const ops::File socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const ops::AbstractAddress address(name);
-  const std::string text = cat("lost ", rank, " ", subset.empty() ? peer : subset.at(peer));
+  const std::string text = cat(event, " ", rank, " ", details);
   sendto(socket.get(), text.data(), text.size(), MSG_DONTWAIT | MSG_NOSIGNAL, address.get(), address.size());
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/types.h"
 #include "ops/mpi/loader.h"
 
 namespace hvd::core {
@@ -38,9 +39,10 @@ struct Launch {
   /// Throws unless `subset` lists different ranks of such a world, this one among them.
   void check_subset(int world_rank, int world_size) const;
 
-  /// Tells hvdrun, if it listens, that this rank fails only because `peer` is gone, so that it blames the
-  /// right one. `peer` is numbered as in the runtime.
-  void report_lost_peer(int peer) const;
+  /// Sends hvdrun, if it listens, "<event> <this rank> <details>". docs/hvdrun.md lists the events.
+  void report(std::string_view event, const std::string& details = "") const;
+  /// Tells hvdrun that this rank fails only because of another, so that it blames the right one.
+  void report_culprit(const Error& error) const;
 };
 
 }  // namespace hvd::core

@@ -1,9 +1,13 @@
 #include "core/ledger.h"
 
+#include "core/limits.h"
+#include "core/negotiation/waits.h"
+
 namespace hvd::core {
 
 std::optional<Error> Ledger::obstacle_for(int set) const {
   if (closing_reason_) return closing_reason_;
+  if (deadlock_) return deadlock_;
   const RankSet* members = sets_.find(set);
   if (members == nullptr) {
     return Error(ErrorCode::kInvalidArgument,
@@ -28,6 +32,10 @@ const RankSet& Ledger::members_for_submission(int set) const {
 
 void Ledger::admit(const Handle& operation) {
   Key& key = operation->key;
+  if (operations_.size() >= kMostPendingRequests && moves_tensors(key.request->kind)) {
+    fail(ErrorCode::kInvalidArgument, name_of(key.request->kind), ": ", operations_.size(),
+         " requests are pending, which is the limit. Synchronize the earlier ones first.");
+  }
   if (key.request->name.empty()) key.serial = serials_[{key.request->set, key.scope()}]++;
   if (!operations_.emplace(key, operation).second) {
     fail(ErrorCode::kInvalidArgument, key.label(),
@@ -35,14 +43,56 @@ void Ledger::admit(const Handle& operation) {
          "another name.");
   }
   operation->forgotten = operation->forgotten || key.request->name.empty();
-  queue_.push_back(key);
+  withdraw_wait();
+  queue_.push_back({key, {rank_}, rank_});
   ++open_count_;
 }
 
 void Ledger::take_queued(std::vector<Announcement>& announcements) {
   announcements.clear();
-  for (Key& key : queue_) announcements.push_back({std::move(key), {rank_}});
-  queue_.clear();
+  announcements.swap(queue_);
+}
+
+void Ledger::claim_wait(const Operation& operation, std::string line) {
+  if (operation.is_done()) return;
+  queue_.push_back(core::claim_wait(rank_, operation.key, std::move(line)));
+  claimed_ = &operation;
+}
+
+void Ledger::withdraw_wait() {
+  if (std::exchange(claimed_, nullptr) != nullptr) queue_.push_back(core::withdraw_wait(rank_));
+}
+
+std::optional<Overdue> Ledger::age(Duration elapsed, bool has_progressed) {
+  const Operation* longest = nullptr;
+  for (const auto& [key, operation] : operations_) {
+    if (operation->is_done() || operation->state == Operation::State::kDetached) continue;
+    // A rank in join() is served for as long as the others train.
+    const bool is_held_up = !has_progressed || (operation->waiters > 0 && key.request->kind != Kind::kJoin);
+    operation->waited = is_held_up ? operation->waited + elapsed : Duration{};
+    const auto urgency = [](const Operation& open) { return std::pair(open.waited, open.waiters); };
+    if (longest == nullptr || urgency(*operation) > urgency(*longest)) longest = operation.get();
+  }
+  const RankSet* members = longest == nullptr ? nullptr : sets_.find(longest->key.request->set);
+  if (members == nullptr) return std::nullopt;
+  return Overdue{longest->key, longest->waited, *members};
+}
+
+Standing Ledger::standing(const Key& key) const {
+  Standing standing{.has_submitted = find_open(key) != nullptr};
+  for (const Handle& open : open_operations()) {
+    if (open->key.request->kind == Kind::kJoin) standing.has_submitted = true;
+    if (open->waiters > 0) standing.waits_in = open->key.label();
+  }
+  return standing;
+}
+
+std::vector<Handle> Ledger::open_operations() const {
+  std::vector<Handle> open;
+  for (const auto& [key, operation] : operations_) {
+    if (!operation->is_done()) open.push_back(operation);
+  }
+  return open;
 }
 
 Handle Ledger::find_open(const Key& key) const {
@@ -53,6 +103,7 @@ Handle Ledger::find_open(const Key& key) const {
 void Ledger::complete(Operation& operation, std::optional<Error> error) {
   operation.error = std::move(error);
   --open_count_;
+  if (claimed_ == &operation) claimed_ = nullptr;
   if (operation.forgotten) operations_.erase(operation.key);
   operation.state.store(Operation::State::kDone);
 }
@@ -64,11 +115,7 @@ void Ledger::release(Operation& operation) {
 
 template <class ErrorFor>
 void Ledger::fail_open(const ErrorFor& error_for) {
-  std::vector<Handle> open;
-  for (const auto& [key, operation] : operations_) {
-    if (!operation->is_done()) open.push_back(operation);
-  }
-  for (const Handle& operation : open) {
+  for (const Handle& operation : open_operations()) {
     if (const std::optional<Error> error = error_for(*operation->key.request)) {
       complete(*operation,
                Error(error->code(), cat(operation->key.label(), ": ", error->what()), error->peer()));
@@ -87,7 +134,8 @@ void Ledger::apply(const Decision& decision) {
   if (request.kind == Kind::kRemoveSet && decision.objection.empty()) {
     std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == request.target; });
   }
-  if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave) {
+  if (request.kind == Kind::kWaiting) deadlock_.emplace(decision.code, decision.objection);
+  if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave || request.kind == Kind::kWaiting) {
     fail_open([&](const Request& open) {
       return open.kind == Kind::kLeave ? std::nullopt : obstacle_for(open.set);
     });

@@ -7,6 +7,7 @@
 
 #include "core/negotiation/process_sets.h"
 #include "core/operation.h"
+#include "core/watchdog.h"
 
 namespace hvd::core {
 
@@ -29,8 +30,21 @@ class Ledger {
   /// Frees the name, at once or when the operation is done.
   void release(Operation& operation);
   size_t open_count() const { return open_count_; }
+  std::vector<Handle> open_operations() const;
 
-  /// Follows a change of the sets, a departure or the end of a join, and fails what can no longer complete.
+  /// Tells the negotiator that this rank can do nothing until `operation` is decided. A later submission
+  /// takes that back.
+  void claim_wait(const Operation& operation, std::string line);
+  void withdraw_wait();
+  bool claims_wait() const { return claimed_ != nullptr; }
+
+  /// Adds `elapsed` to the open operations' waits, and returns the longest. `has_progressed`: this rank has
+  /// run something meanwhile, so only an operation on which a caller is blocked counts as held up.
+  std::optional<Overdue> age(Duration elapsed, bool has_progressed);
+  Standing standing(const Key& key) const;
+
+  /// Follows a change of the sets, a departure, a deadlock or the end of a join, and fails what can no longer
+  /// complete.
   void apply(const Decision& decision);
   /// How many times all ranks have joined.
   uint64_t join_count() const { return join_count_; }
@@ -47,10 +61,12 @@ class Ledger {
   int rank_;
   ProcessSets sets_;
   std::unordered_map<Key, Handle, Key::Hash> operations_;
-  std::vector<Key> queue_;
+  std::vector<Announcement> queue_;
+  const Operation* claimed_ = nullptr;
   std::map<std::pair<int, Kind>, uint64_t> serials_;
   size_t open_count_ = 0;
   uint64_t join_count_ = 0;
+  std::optional<Error> deadlock_;
   std::optional<Error> closing_reason_;
 };
 

@@ -29,6 +29,8 @@ struct Operation {
   std::vector<Tensor> outputs;
   /// Of an alltoall: the rows for each member.
   std::vector<int64_t> splits;
+  /// As in Collective.
+  std::vector<std::string> labels;
   /// Null unless it has CUDA tensors.
   std::shared_ptr<Ticket> ticket;
 
@@ -41,12 +43,26 @@ struct Operation {
   int absent = 0;
   std::optional<Error> error;
 
+  /// These three are set only while the timeline or the report is on.
+  std::optional<Clock::time_point> submitted;
+  Clock::time_point began;
+  int last_rank = -1;
+
   std::atomic<State> state{State::kPending};
   /// Nobody will ask for the outcome, so the name is free as soon as it is done. Guarded by the coordinator.
   bool forgotten = false;
+  /// For the watchdog, and guarded likewise: how long it has been open, and whether a caller is blocked on
+  /// it.
+  Duration waited{};
+  int waiters = 0;
 
   bool is_done() const { return state.load(std::memory_order_acquire) == State::kDone; }
   const Tensor& output(size_t index) const { return outputs.empty() ? inputs[index] : outputs[index]; }
+  size_t size_bytes() const {
+    size_t size = 0;
+    for (const Tensor& input : inputs) size += input.size_bytes();
+    return size;
+  }
 };
 
 using Handle = std::shared_ptr<Operation>;

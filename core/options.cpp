@@ -6,11 +6,6 @@
 namespace hvd::core {
 namespace {
 
-std::string lowered(std::string text) {
-  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter + 32) : letter;
-  return text;
-}
-
 /// Reads one of the enum's names, from its first value to `last`.
 template <class Enum>
 void read_choice(const char* variable, Enum& field, Enum last) {
@@ -19,17 +14,17 @@ void read_choice(const char* variable, Enum& field, Enum last) {
   std::string choices;
   for (int value = 0; value <= static_cast<int>(last); ++value) {
     field = static_cast<Enum>(value);
-    if (name_of(field) == lowered(text)) return;
+    if (upper_case(name_of(field)) == upper_case(text)) return;
     choices += cat(value == 0 ? "" : field == last ? " or " : ", ", name_of(field));
   }
   fail(ErrorCode::kInvalidArgument, variable, " is '", text, "'. Set it to ", choices, ", or unset it.");
 }
 
 bool switch_from_environment(const char* variable, bool fallback) {
-  const std::string text = lowered(environment(variable));
+  const std::string text = upper_case(environment(variable));
   if (text.empty()) return fallback;
-  if (text == "1" || text == "on" || text == "true" || text == "yes") return true;
-  if (text == "0" || text == "off" || text == "false" || text == "no") return false;
+  if (text == "1" || text == "ON" || text == "TRUE" || text == "YES") return true;
+  if (text == "0" || text == "OFF" || text == "FALSE" || text == "NO") return false;
   fail(ErrorCode::kInvalidArgument, variable, " is '", environment(variable),
        "'. Set it to 1 (on) or 0 (off), or unset it.");
 }

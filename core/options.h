@@ -75,6 +75,9 @@ struct Options {
   /// HOROVOD_LOG_HIDE_TIME=0 makes the default sink show the time.
   LogSink log = stderr_sink();
 
+  /// MPI_Init cannot be given up. If this is false, a start that times out there is logged and goes on
+  /// waiting.
+  bool may_exit = true;
   /// Called only on threads that submit or wait. If empty, callers use the default stream.
   StreamSource current_stream;
   Application application;

@@ -19,22 +19,35 @@ auto Runtime::reporting_loss(const Call& call) {
   try {
     return call();
   } catch (const Error& error) {
-    if (error.peer() >= 0 && !reported_loss_.exchange(true)) launch_.report_lost_peer(error.peer());
+    if (error.peer() >= 0 && !reported_loss_.exchange(true)) launch_.report_culprit(error);
     throw;
   }
 }
 
 Runtime::Runtime(const Launch& launch, const Options& options, const Check& interrupt)
     : launch_(launch), options_(options), forks_at_start_(fork_depth()) {
+  launch.report("arrived");
   coordinator_ = std::make_unique<Coordinator>(
       reporting_loss([&] { return connect(launch, options, interrupt); }), options);
   placement_ = coordinator_->placement();
-  agree("init()", {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)}}, kGlobalSet, interrupt);
+  agree("init()",
+        {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)},
+         {"HVDCPP_CHECK_REPLICAS", cat(name_of(options.replica_check))}},
+        kGlobalSet, interrupt);
+  coordinator_->monitor().usage().restart();
+  if (!options.timeline.empty()) start_timeline(options.timeline, options.timeline_marks_cycles);
+  options.say(LogLevel::kInfo,
+              cat("rank ", placement_.rank, " of ", placement_.size, " is ready, with ",
+                  placement_.local_size, " on its host; started by ", name_of(launch.launcher)));
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a running thread must not outlive it.
 Runtime::~Runtime() {
   // The child has neither the threads nor the shared memory, and a lock may be held for good.
-  if (is_forked()) static_cast<void>(coordinator_.release());
+  if (is_forked())
+    static_cast<void>(coordinator_.release());
+  else
+    shutdown();
 }
 
 bool Runtime::is_forked() const { return fork_depth() != forks_at_start_; }
@@ -60,6 +73,7 @@ bool Runtime::poll(Operation& operation) {
 void Runtime::wait(Operation& operation, const Check& interrupt) {
   Coordinator& owner = coordinator();
   const auto release = [&] { owner.with_ledger([&](Ledger& ledger) { ledger.release(operation); }); };
+  const Clock::time_point since = options_.report ? Clock::now() : Clock::time_point();
   try {
     owner.wait(operation, interrupt);
   } catch (...) {
@@ -67,6 +81,7 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
     throw;
   }
   release();
+  if (options_.report) owner.monitor().usage().add_wait(operation, since);
   if (operation.error) reporting_loss([&] { throw Error(*operation.error); });
   if (operation.ticket) owner.streams().hand_over(operation);
 }
@@ -133,8 +148,25 @@ RankSet Runtime::members(int set) {
   });
 }
 
+void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
+  if (path.empty() || path.find('\0') != std::string::npos) {
+    fail(ErrorCode::kInvalidArgument, "start_timeline: the path is empty or holds a null byte. Name a file.");
+  }
+  stop_timeline();
+  coordinator().monitor().timeline().start(path, mark_cycles);
+}
+
+void Runtime::stop_timeline() {
+  Coordinator& owner = coordinator();
+  owner.monitor().timeline().stop(owner.present());
+}
+
 void Runtime::shutdown() {
-  if (!is_forked()) coordinator_->shutdown();
+  if (is_forked()) return;
+  if (options_.report && !reported_usage_.exchange(true)) {
+    launch_.report("usage", coordinator_->monitor().usage().summary());
+  }
+  coordinator_->shutdown();
 }
 
 }  // namespace hvd::core

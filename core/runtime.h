@@ -19,7 +19,7 @@ class Runtime {
   Runtime(const Launch& launch, const Options& options, const Check& interrupt = {});
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
-  ~Runtime();
+  ~Runtime();  // NOLINT(bugprone-exception-escape)
 
   const Placement& placement() const { return placement_; }
   const Options& options() const { return options_; }
@@ -51,6 +51,13 @@ class Runtime {
   /// Throws unless this rank is a member.
   RankSet members(int set);
 
+  /// Rank 0's calls start and end the trace for all ranks, and it alone writes. A start ends an earlier
+  /// trace.
+  void start_timeline(const std::string& path, bool mark_cycles = false);
+  void stop_timeline();
+  /// Whether `Collective::labels` are worth making.
+  bool has_timeline() const { return coordinator_->monitor().timeline().is_on(); }
+
   /// Tells the other ranks, and fails what is pending. May be called twice.
   void shutdown();
 
@@ -68,6 +75,7 @@ class Runtime {
   Placement placement_;
   std::unique_ptr<Coordinator> coordinator_;
   std::atomic<bool> reported_loss_ = false;
+  std::atomic<bool> reported_usage_ = false;
 };
 
 }  // namespace hvd::core

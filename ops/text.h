@@ -31,6 +31,9 @@ std::string bracketed(const Range& items) {
 /// The fields between separators. An empty last field is left out.
 std::vector<std::string> split(std::string_view text, char separator);
 
+/// Changes ASCII letters alone, whatever the locale.
+std::string upper_case(std::string_view text);
+
 /// The variable's value; empty if it is not set.
 std::string environment(const char* name);
 

@@ -42,7 +42,7 @@ TensorSpec read_tensor(wire::Reader& in) {
 }
 
 Request read_request(wire::Reader& in) {
-  return {.kind = in.number(Kind::kLeave),
+  return {.kind = in.number(Kind::kWaiting),
           .set = in.number<int>(),
           .name = std::string(in.text()),
           .tensors = in.list([&] { return read_tensor(in); }),
@@ -103,13 +103,19 @@ std::string_view Encoder::encode(std::span<const Announcement> announcements) {
   out.list(announcements, [&](const Announcement& announcement) {
     write_key(out, announcement.key);
     out.ranks(announcement.ranks);
+    if (announcement.ranks.size() > 1) out.number(announcement.last);
   });
   return message_;
 }
 
 std::vector<Announcement> Decoder::decode_announcements(std::string_view message) {
   wire::Reader in(message);
-  auto announcements = in.list([&] { return Announcement{read_key(in), in.ranks()}; });
+  auto announcements = in.list([&] {
+    Announcement announcement{read_key(in), in.ranks()};
+    wire::Reader::require(!announcement.ranks.empty());
+    announcement.last = announcement.ranks.size() > 1 ? in.number<int>() : announcement.ranks.first();
+    return announcement;
+  });
   wire::Reader::require(in.at_end());
   return announcements;
 }

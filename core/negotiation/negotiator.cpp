@@ -18,7 +18,9 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
     record({.key = announcement.key, .value = announcement.ranks.first()}, decided);
     return;
   }
-  // Its sender fails such a request itself, when it learns of the removal or the departure.
+  // Its sender fails such a request itself, when it learns of the deadlock, removal or departure.
+  if (is_deadlocked_) return;
+  if (request.kind == Kind::kWaiting) return note_wait(announcement, decided);
   if (sets_.find_whole(request.set) == nullptr) return;
   if (request.kind == Kind::kJoin) return join(announcement, decided);
 
@@ -26,8 +28,34 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   Pending& pending = entry->second;
   if (is_new) pending.arrival = arrivals_++;
   pending.count += announcement.ranks.size();
+  const int last = announcement.last;
   merge(std::move(announcement), pending.claims);
-  decide_if_ready(entry, decided);
+  decide_if_ready(entry, last, decided);
+}
+
+void Negotiator::note_wait(const Announcement& claim, Batch& decided) {
+  waits_.remove(claim.ranks);
+  const std::optional<Key> awaited = awaited_in(claim);
+  if (!awaited) return;
+  // The decision may have crossed the claim on its way, and others may have used the name again since.
+  const auto entry = pending_.find(*awaited);
+  const RankSet holders = entry != pending_.end()                 ? entry->second.holders()
+                          : awaited->request->kind == Kind::kJoin ? joined_
+                                                                  : RankSet();
+  if (!claim.ranks.without(holders).empty()) return;
+  waits_.add(*awaited, claim);
+  std::string deadlock = waits_.find_deadlock([this](const Key& key) { return missing_from(key); });
+  if (deadlock.empty()) return;
+  is_deadlocked_ = true;
+  decided.push_back(
+      {.key = withdraw_wait(0).key, .code = ErrorCode::kDeadlock, .objection = std::move(deadlock)});
+}
+
+RankSet Negotiator::missing_from(const Key& key) const {
+  const RankSet* members = sets_.find_whole(key.request->set);
+  if (members == nullptr) return {};
+  const auto entry = pending_.find(key);
+  return members->without(joined_).without(entry == pending_.end() ? RankSet() : entry->second.holders());
 }
 
 void Negotiator::join(const Announcement& announcement, Batch& decided) {
@@ -35,13 +63,13 @@ void Negotiator::join(const Announcement& announcement, Batch& decided) {
   std::vector<Table::iterator> entries;
   for (auto entry = pending_.begin(); entry != pending_.end(); ++entry) entries.push_back(entry);
   std::ranges::sort(entries, {}, [](Table::iterator entry) { return entry->second.arrival; });
-  for (const auto entry : entries) decide_if_ready(entry, decided);
+  for (const auto entry : entries) decide_if_ready(entry, announcement.last, decided);
   if (joined_.size() < size_) return;
   joined_ = {};
   record({.key = announcement.key, .value = announcement.ranks.first()}, decided);
 }
 
-void Negotiator::decide_if_ready(Table::iterator entry, Batch& decided) {
+void Negotiator::decide_if_ready(Table::iterator entry, int last, Batch& decided) {
   const Pending& pending = entry->second;
   const RankSet& members = *sets_.find(entry->first.request->set);
   RankSet absent;
@@ -50,7 +78,7 @@ void Negotiator::decide_if_ready(Table::iterator entry, Batch& decided) {
     absent = members.without(pending.holders());
     if (!absent.without(joined_).empty()) return;
   }
-  Decision decision{.key = entry->first, .absent = std::move(absent)};
+  Decision decision{.key = entry->first, .absent = std::move(absent), .value = last};
   judge(pending, decision);
   pending_.erase(entry);
   record(std::move(decision), decided);
@@ -84,6 +112,7 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
 void Negotiator::record(Decision decision, Batch& decided) {
   const Kind kind = decision.key.request->kind;
   sets_.apply(decision);
+  waits_.remove(decision.key);
   // A departure fails every join(), so those ranks speak for themselves again.
   if (kind == Kind::kLeave) joined_ = {};
   // Ranks in join() always object to a removal, so `join` never loses an entry under its feet.

@@ -4,6 +4,7 @@
 
 #include "core/negotiation/process_sets.h"
 #include "core/negotiation/request.h"
+#include "core/negotiation/waits.h"
 
 namespace hvd::core {
 
@@ -30,7 +31,9 @@ class Negotiator {
   using Table = std::unordered_map<Key, Pending, Key::Hash>;
 
   void join(const Announcement& announcement, Batch& decided);
-  void decide_if_ready(Table::iterator entry, Batch& decided);
+  void note_wait(const Announcement& claim, Batch& decided);
+  RankSet missing_from(const Key& key) const;
+  void decide_if_ready(Table::iterator entry, int last, Batch& decided);
   void judge(const Pending& pending, Decision& decision);
   void record(Decision decision, Batch& decided);
 
@@ -38,6 +41,8 @@ class Negotiator {
   ProcessSets sets_;
   Table pending_;
   RankSet joined_;
+  Waits waits_;
+  bool is_deadlocked_ = false;
   uint64_t arrivals_ = 0;
   int64_t sets_added_ = 0;
   int64_t agreements_ = 0;

@@ -39,6 +39,7 @@ class ProcessSets {
     return -1;
   }
 
+  RankSet present() const { return sets_.at(kGlobalSet).without(RankSet(departed_)); }
   size_t departed_count() const { return departed_.size(); }
   const std::map<int, RankSet>& all() const { return sets_; }
 

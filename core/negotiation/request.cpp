@@ -7,7 +7,7 @@ namespace hvd::core {
 std::string_view name_of(Kind kind) {
   static constexpr auto kNames = std::to_array<std::string_view>(
       {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "agreement",
-       "add_process_set", "remove_process_set", "join", "shutdown"});
+       "add_process_set", "remove_process_set", "join", "shutdown", "deadlock"});
   return kNames.at(static_cast<size_t>(kind));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ enum class Kind : uint8_t {
   kRemoveSet,
   kJoin,
   kLeave,
+  kWaiting,  ///< Announced by a rank that is blocked, and decided only for a deadlock. See waits.h.
 };
 
 /// Numbered as in Horovod.
@@ -109,6 +111,8 @@ struct Key {
 struct Announcement {
   Key key;
   RankSet ranks;
+  /// The one of them that submitted last.
+  int last = 0;
 };
 
 /// Adds an announcement to those of its key, keeping one for each different version of the request.
@@ -121,11 +125,17 @@ struct Decision {
   RankSet absent;
   /// Whether all ranks asked for the same strides. If not, tensors travel row-major.
   bool same_layout = true;
-  /// The rank that joined last or left; the id of an added set; a number for an agreement, unique in the job.
+  /// The id of an added set; a number for an agreement, unique in the job; else the rank that submitted last.
   int64_t value = 0;
   /// If there is an `objection`, nothing runs, and the request fails with it.
   ErrorCode code = ErrorCode::kMismatch;
   std::string objection;
+
+  /// -1 where `value` holds something else.
+  int last_rank() const {
+    const Kind kind = key.request->kind;
+    return kind == Kind::kAgreement || kind == Kind::kAddSet ? -1 : static_cast<int>(value);
+  }
 };
 
 /// Decisions that every rank gets together, and may therefore fuse.

@@ -37,6 +37,11 @@ std::vector<int> TreePosition::neighbours() const {
   return ranks;
 }
 
+int TreePosition::towards(int other) const {
+  const auto child = std::ranges::find_if(children, [&](const Child& c) { return c.branch.contains(other); });
+  return child == children.end() ? parent : child->rank;
+}
+
 TreePosition position_in_tree(std::span<const RankSet> hosts, int rank) {
   const auto host = std::ranges::find_if(hosts, [&](const RankSet& ranks) { return ranks.contains(rank); });
   TreePosition position{.rank = rank};

@@ -17,6 +17,8 @@ struct TreePosition {
 
   /// The parent, if there is one, and the children.
   std::vector<int> neighbours() const;
+  /// The neighbour on the way to another rank.
+  int towards(int other) const;
 
   int rank = 0;
   int parent = -1;

@@ -33,7 +33,8 @@ void TreeNode::deliver(int peer, std::string_view text) {
 void TreeNode::collect(Announcement announcement) {
   if (negotiator_) return negotiator_->receive(std::move(announcement), fresh_);
   const Kind kind = announcement.key.request->kind;
-  if (kind != Kind::kJoin && kind != Kind::kLeave) return hold(std::move(announcement));
+  if (kind != Kind::kJoin && kind != Kind::kLeave && kind != Kind::kWaiting)
+    return hold(std::move(announcement));
   // What the rank announced earlier must get there first, or the root would take it to be absent.
   if (kind == Kind::kJoin) joined_.add(announcement.ranks);
   release_all();
@@ -51,7 +52,9 @@ void TreeNode::hold(Announcement announcement) {
   const auto entry = held_.try_emplace(announcement.key).first;
   Held& held = entry->second;
   held.seen.add(announcement.ranks);
+  const int last = announcement.last;
   merge(std::move(announcement), held.unsent);
+  for (Announcement& version : held.unsent) version.last = last;
   if (!is_complete(entry->first, held)) return;
   release(held);
   held_.erase(entry);

@@ -1,7 +1,6 @@
 #include "core/negotiation/validation.h"
 
 #include <algorithm>
-#include <cctype>
 #include <functional>
 
 namespace hvd::core {
@@ -23,12 +22,6 @@ std::string describe_shape(const Shape& shape) {
   std::vector<std::string> sizes;
   for (const int64_t size : shape) sizes.push_back(size == kAnyRows ? "*" : cat(size));
   return bracketed(sizes);
-}
-
-std::string upper_case(std::string_view text) {
-  std::string upper(text);
-  for (char& letter : upper) letter = static_cast<char>(std::toupper(letter));
-  return upper;
 }
 
 /// A field is looked at only if those before it agree, so indices are valid on every rank.

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <future>
@@ -20,12 +19,13 @@ namespace {
 
 namespace mpi = ops::mpi;
 
-/// Ends the process unless it is destroyed in time, since a wait inside MPI_Init cannot be given up.
+/// Raises the alarm unless it is destroyed in time. A wait inside MPI_Init cannot be given up, so that has to
+/// end the process.
 class StartDeadline {
  public:
-  explicit StartDeadline(Duration timeout)
+  StartDeadline(const Launch& launch, const Options& options)
       : thread_(ops::start_thread("hvd-mpi-start",
-                                  [timeout, met = met_.get_future()] { watch(met, timeout); })) {}
+                                  [&, met = met_.get_future()] { watch(met, launch, options); })) {}
   StartDeadline(const StartDeadline&) = delete;
   StartDeadline& operator=(const StartDeadline&) = delete;
 
@@ -36,17 +36,19 @@ class StartDeadline {
 
  private:
   /// Counts short waits, so that a job that is suspended and resumed does not run out of time.
-  static void watch(const std::future<void>& met, Duration timeout) {
-    for (Duration waited{}; waited <= timeout; waited += ops::Waiter::kCheckInterval) {
+  static void watch(const std::future<void>& met, const Launch& launch, const Options& options) {
+    for (Duration waited{}; waited <= options.start_timeout; waited += ops::Waiter::kCheckInterval) {
       if (met.wait_for(ops::Waiter::kCheckInterval) == std::future_status::ready) return;
     }
-    const std::string message =
-        cat("hvdcpp: some rank did not reach init() within ", std::chrono::duration<double>(timeout).count(),
-            " s. MPI starts only once every launched process calls init() or imports mpi4py.MPI, even one "
-            "that `comm` leaves out. Check that, or allow more time with hvdrun's --start-timeout or "
-            "HOROVOD_START_TIMEOUT.\n");
-    std::fputs(message.c_str(), stderr);
-    std::_Exit(EXIT_FAILURE);
+    options.say(
+        LogLevel::kFatal,
+        cat("some rank did not reach init() within ",
+            std::chrono::duration<double>(options.start_timeout).count(),
+            " s. MPI starts only once every launched process calls init() or imports mpi4py.MPI, even "
+            "one that `comm` leaves out. Check that, or allow more time with hvdrun's --start-timeout "
+            "or HOROVOD_START_TIMEOUT."));
+    launch.report("timeout");
+    if (options.may_exit) std::_Exit(EXIT_FAILURE);
   }
 
   std::promise<void> met_;
@@ -134,7 +136,7 @@ Placement Cluster::placement() const {
 }
 
 Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt) {
-  const StartDeadline deadline(options.start_timeout);
+  const StartDeadline deadline(launch, options);
   ops::Doorbell doorbell;
   ops::Waiter waiter(doorbell, /*crowded=*/true);
   waiter.set_check([&] {

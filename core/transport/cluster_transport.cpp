@@ -56,6 +56,18 @@ class ClusterTransport final : public Transport {
                              : std::clamp<Duration>(quiet / 2, 1ms, 20ms);
   }
 
+  void send(const Note& note) override { link_->pass_on(note, note.from); }
+  void set_listener(const NoteListener& listener) override { link_->set_listener(listener); }
+
+  RankSet hidden_among(const RankSet& silent) const override {
+    RankSet hidden;
+    silent.for_each([&](int rank) {
+      if (silent.contains(position_in_tree(cluster_.hosts, rank).towards(cluster_.comm.rank)))
+        hidden.add(rank);
+    });
+    return hidden;
+  }
+
   std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
     std::vector<RankSet> hosts;
     for (const RankSet& host : cluster_.hosts) {
@@ -74,8 +86,8 @@ class ClusterTransport final : public Transport {
   void set_shutdown(const std::function<void()>& shut_down) override { ops::mpi::set_shutdown(shut_down); }
 
   void check_peers() override {
-    if (host_) host_->check_peers();
     pump();
+    if (host_) host_->check_peers();
   }
 
   void close(std::optional<int> culprit) override {

@@ -32,9 +32,7 @@ class HostTransport final : public Transport {
   }
 
   bool receive(Batch& batch) override {
-    log_.flush();
-    // Reading to the end makes sure that the last rank to write wakes those who wait for it.
-    while (const auto message = log_.read()) negotiate(*message);
+    read_log();
     if (decided_.empty()) return false;
     batch = std::move(decided_.front());
     decided_.pop_front();
@@ -47,17 +45,47 @@ class HostTransport final : public Transport {
     return log_.has_unsent() ? std::chrono::microseconds(200) : Duration::max();
   }
 
+  void send(const Note& note) override {
+    log_.append(note.encode());
+    for_each_recipient(note, [&](int rank) { host_.member(rank).doorbell.ring(); });
+  }
+
+  void set_listener(const NoteListener& listener) override { listener_ = listener; }
+
   bool takes_compute_time() const override { return !host_.has_spare_cores(); }
 
   std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
     return std::make_unique<ops::shm::ShmBackend>(host_, members, set);
   }
 
-  void check_peers() override { host_.check_peers(); }
+  void check_peers() override {
+    read_log();
+    host_.check_peers();
+  }
 
   void close(std::optional<int> culprit) override { host_.leave(/*as_dead=*/culprit == placement().rank); }
 
  private:
+  /// Reading to the end makes sure that the last rank to write wakes those who wait for it.
+  void read_log() {
+    log_.flush();
+    while (const auto message = log_.read()) {
+      message->text.starts_with(Note::kMark) ? deliver(Note::decode(message->text)) : negotiate(*message);
+    }
+  }
+
+  template <class Visit>
+  void for_each_recipient(const Note& note, const Visit& visit) const {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (note.is_for(rank)) visit(rank);
+    }
+  }
+
+  void deliver(const Note& note) {
+    for_each_recipient(note, [&](int rank) { log_.alert(rank); });
+    if (listener_ && note.is_for(placement().rank)) listener_(note);
+  }
+
   void negotiate(const ops::shm::Log::Message& message) {
     Batch batch;
     for (Announcement& announcement : decoders_[message.sender].decode_announcements(message.text)) {
@@ -80,6 +108,7 @@ class HostTransport final : public Transport {
   std::vector<Decoder> decoders_;
   Negotiator negotiator_;
   std::deque<Batch> decided_;
+  NoteListener listener_;
 };
 
 }  // namespace

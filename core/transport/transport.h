@@ -7,6 +7,7 @@
 #include "core/launch.h"
 #include "core/negotiation/request.h"
 #include "core/options.h"
+#include "core/transport/note.h"
 #include "ops/backend.h"
 
 namespace hvd::core {
@@ -40,6 +41,12 @@ class Transport {
   /// `is_waiting`: it has a request of its own open.
   virtual Duration sleep_limit(bool is_waiting) const = 0;
 
+  virtual void send(const Note& /*note*/) {}
+  /// It is called from within `receive` and `check_peers`, and may send or throw.
+  virtual void set_listener(const NoteListener& /*listener*/) {}
+  /// Those of `silent` whose notes to this rank pass through another of them.
+  virtual RankSet hidden_among(const RankSet& /*silent*/) const { return {}; }
+
   /// Whether a transfer of CPU tensors is all processor work, on cores that the ranks' computing would fill.
   virtual bool takes_compute_time() const { return false; }
 
@@ -49,7 +56,7 @@ class Transport {
   /// `shut_down` is called if what the transport rests on is about to go, unless it has been closed by then.
   virtual void set_shutdown(const std::function<void()>& /*shut_down*/) {}
 
-  /// Throws if a rank is known to have died.
+  /// Throws if a rank is known to have died. May be called in the middle of a transfer.
   virtual void check_peers() = 0;
   /// The last call. There is no `culprit` if the others have been told that this rank leaves; else the
   /// job has failed because of that rank, which may be this one.

@@ -7,8 +7,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A node's message starts with how many entries it has, and that is never none.
-constexpr char kFailure = '\0';
+/// Like Note::kMark, it cannot start a node's message.
+constexpr std::string_view kFailure{"\0F", 2};
 
 }  // namespace
 
@@ -17,22 +17,43 @@ TreeLink::TreeLink(const ops::mpi::Communicator& comm, TreePosition position, si
       node_(std::move(position), comm.size, cache_capacity),
       mailbox_(comm, node_.position().neighbours()) {}
 
+void TreeLink::send(int peer, std::string_view text) {
+  mailbox_.send(peer, text);
+  is_sending_ = true;
+  if (on_sent_) on_sent_(peer);
+}
+
+void TreeLink::pass_on(const Note& note, int source) {
+  // Once all have left, a neighbour may have closed its mailbox.
+  if (note.to == comm_.rank || node_.sets().present().empty()) return;
+  const TreePosition& position = node_.position();
+  for (const int peer : position.neighbours()) {
+    if (note.to == Note::kToAll ? peer != source : peer == position.towards(note.to))
+      send(peer, note.encode());
+  }
+}
+
 bool TreeLink::pump() {
   bool moved = false;
   while (const auto letter = mailbox_.receive()) {
     if (letter->text.starts_with(kFailure)) {
-      const int culprit = wire::Reader(std::string_view(letter->text).substr(1)).number<int>();
+      const int culprit = wire::Reader(std::string_view(letter->text).substr(kFailure.size())).number<int>();
       throw Error(
           ErrorCode::kPeerLost,
           cat("rank ", culprit, " has failed; its own output may say why. Horovod has been shut down."),
           culprit);
     }
-    node_.deliver(letter->sender, letter->text);
     moved = true;
+    if (!letter->text.starts_with(Note::kMark)) {
+      node_.deliver(letter->sender, letter->text);
+      continue;
+    }
+    const Note note = Note::decode(letter->text);
+    pass_on(note, letter->sender);
+    if (listener_ && note.is_for(comm_.rank)) listener_(note);
   }
   for (const TreeNode::Message& message : node_.take_messages()) {
-    mailbox_.send(message.peer, message.text);
-    if (on_sent_) on_sent_(message.peer);
+    send(message.peer, message.text);
     moved = true;
   }
   is_sending_ = mailbox_.is_sending();
@@ -40,7 +61,7 @@ bool TreeLink::pump() {
 }
 
 void TreeLink::spread_failure(int culprit) {
-  std::string text(1, kFailure);
+  std::string text(kFailure);
   wire::Writer(text).number(culprit);
   try {
     for (const int rank : node_.position().neighbours()) {

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "core/negotiation/tree_node.h"
+#include "core/transport/note.h"
 #include "ops/mpi/mailbox.h"
 
 namespace hvd::core {
@@ -16,6 +17,10 @@ class TreeLink {
   const TreeNode& node() const { return node_; }
   /// Called after each message to a rank, so that one on this host can be woken.
   void set_on_sent(std::function<void(int)> on_sent) { on_sent_ = std::move(on_sent); }
+  void set_listener(NoteListener listener) { listener_ = std::move(listener); }
+
+  /// Sends a note on its way, except back to `source`.
+  void pass_on(const Note& note, int source);
 
   /// Reads what has come and sends what is due. Returns whether anything moved. Throws if the job has failed.
   bool pump();
@@ -28,10 +33,13 @@ class TreeLink {
   bool relay_until_all_have_left();
 
  private:
+  void send(int peer, std::string_view text);
+
   ops::mpi::Communicator comm_;
   TreeNode node_;
   ops::mpi::Mailbox mailbox_;
   std::function<void(int)> on_sent_;
+  NoteListener listener_;
   bool is_sending_ = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "bindings/python/native/application.h"
 #include "bindings/python/native/capsules.h"
 
 namespace hvd::python {
@@ -38,6 +39,7 @@ Session::Session(std::vector<int> subset, std::optional<uintptr_t> comm) {
   launch.comm = comm;
   auto options = core::Options::from_environment();
   options.current_stream = current_stream;
+  options.application = python_application();
   const py::gil_scoped_release no_gil;
   runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
 }
@@ -168,6 +170,14 @@ void bind_session(py::module_& module) {
   session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
       .def("shutdown", &Session::shutdown)
       .def("submit", &submit)
+      .def(
+          "start_timeline",
+          [](Session& self, const std::string& path, bool mark_cycles) {
+            self.runtime().start_timeline(path, mark_cycles);
+          },
+          no_gil)
+      .def(
+          "stop_timeline", [](Session& self) { self.runtime().stop_timeline(); }, no_gil)
       .def(
           "barrier", [](Session& self, int set) { self.runtime().barrier(set, check_signals()); }, no_gil)
       .def(

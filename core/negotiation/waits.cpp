@@ -1,0 +1,64 @@
+#include "core/negotiation/waits.h"
+
+namespace hvd::core {
+
+Announcement claim_wait(int rank, const Key& awaited, std::string line) {
+  Request claim{.kind = Kind::kWaiting,
+                .set = awaited.request->set,
+                .name = awaited.request->name,
+                .target = static_cast<int>(awaited.request->kind),
+                .terms = {{.value = std::move(line)}}};
+  return {{std::make_shared<const Request>(std::move(claim)), awaited.serial}, {rank}, rank};
+}
+
+Announcement withdraw_wait(int rank) {
+  return {{std::make_shared<const Request>(Request{.kind = Kind::kWaiting})}, {rank}, rank};
+}
+
+std::optional<Key> awaited_in(const Announcement& claim) {
+  const Request& request = *claim.key.request;
+  if (request.terms.empty() || request.target > static_cast<int>(Kind::kJoin)) return std::nullopt;
+  Request awaited{.kind = static_cast<Kind>(request.target), .set = request.set, .name = request.name};
+  return Key{std::make_shared<const Request>(std::move(awaited)), claim.key.serial};
+}
+
+void Waits::add(const Key& awaited, const Announcement& claim) {
+  const std::string& line = claim.key.request->terms.at(0).value;
+  auto same =
+      std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == awaited && e.line == line; });
+  if (same == entries_.end()) same = entries_.insert(same, {awaited, line, {}});
+  same->ranks.add(claim.ranks);
+}
+
+void Waits::remove(const RankSet& ranks) {
+  for (Entry& entry : entries_) entry.ranks = entry.ranks.without(ranks);
+  std::erase_if(entries_, [](const Entry& entry) { return entry.ranks.empty(); });
+}
+
+std::string Waits::find_deadlock(const Missing& missing) const {
+  std::vector<std::pair<const Entry*, RankSet>> stuck;
+  stuck.reserve(entries_.size());
+  for (const Entry& entry : entries_) stuck.emplace_back(&entry, missing(entry.key));
+  // Whoever waits only for ranks that can still move will move too.
+  RankSet blocked;
+  for (size_t freed = 1; freed > 0;) {
+    blocked = {};
+    for (const auto& wait : stuck) blocked.add(wait.first->ranks);
+    freed = std::erase_if(stuck, [&](const auto& wait) { return wait.second.within(blocked).empty(); });
+  }
+  if (stuck.empty()) return "";
+
+  std::ranges::sort(stuck, {}, [](const auto& wait) { return wait.first->ranks.first(); });
+  std::string text = "deadlock: these ranks wait for each other.\n";
+  for (const auto& [entry, absent] : stuck) {
+    text += cat("  ", entry->ranks.to_string(), entry->ranks.size() == 1 ? " waits" : " wait", " in ",
+                entry->key.label(), entry->line.empty() ? "" : " at ", entry->line, ", for ",
+                absent.within(blocked).to_string(), "\n");
+  }
+  return text +
+         "Make the same calls on every rank, in the same order; a call under `if rank == 0` is the usual "
+         "cause. "
+         "If another thread was going to submit later, set HVDCPP_CHECK_DEADLOCK=off.";
+}
+
+}  // namespace hvd::core

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/negotiation/request.h"
+
+namespace hvd::core {
+
+/// The announcement that `rank` can submit nothing more until `awaited` is decided. `line` is its place in
+/// the user's code.
+Announcement claim_wait(int rank, const Key& awaited, std::string line);
+Announcement withdraw_wait(int rank);
+/// None for a withdrawal.
+std::optional<Key> awaited_in(const Announcement& claim);
+
+/// Which ranks are blocked on which undecided requests.
+class Waits {
+ public:
+  /// The members that have yet to submit a request.
+  using Missing = std::function<RankSet(const Key&)>;
+
+  void add(const Key& awaited, const Announcement& claim);
+  void remove(const RankSet& ranks);
+  void remove(const Key& decided) {
+    std::erase_if(entries_, [&](const Entry& entry) { return entry.key == decided; });
+  }
+
+  /// Lists the ranks that wait only for each other; empty if there are none.
+  std::string find_deadlock(const Missing& missing) const;
+
+ private:
+  struct Entry {
+    Key key;
+    std::string line;
+    RankSet ranks;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace hvd::core

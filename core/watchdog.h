@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "core/negotiation/request.h"
+#include "core/options.h"
+#include "core/transport/note.h"
+
+namespace hvd::core {
+
+/// The open request of this rank that has waited longest.
+struct Overdue {
+  Key key;
+  Duration waited{};
+  RankSet members;
+};
+
+/// How a rank stands to a request that another waits for.
+struct Standing {
+  bool has_submitted = false;
+  /// What it is blocked in itself, if anything.
+  std::string waits_in;
+};
+
+/// Finds out whom a long wait is for, warns, and in the end fails the job. It has no thread and no clock.
+///
+/// The stalled rank asks all others, outside the job's order, since the rank that has stopped may be the one
+/// that makes the order, or may be in the middle of a transfer.
+class Watchdog {
+ public:
+  struct Surroundings {
+    PostNote post;
+    std::function<Standing(const Key&)> standing;
+    /// The ranks that have not left the job.
+    std::function<RankSet()> present;
+    /// Those of some silent ranks whose answers would have had to pass through another of them.
+    std::function<RankSet(const RankSet&)> hidden_among;
+  };
+
+  Watchdog(int rank, Options options, Surroundings surroundings);
+
+  /// How much of the time since the last call counts as waiting. A suspended job's does not.
+  Duration advance(Clock::time_point now);
+  /// Call it after `advance`. Once it returns an error, deliver the notes and end the runtime with that.
+  std::optional<Error> review(const std::optional<Overdue>& overdue);
+  /// Throws if another rank has given the job up.
+  void hear(const Note& note);
+
+ private:
+  struct Answer {
+    Standing standing;
+    std::string stacks;
+  };
+
+  struct Inquiry {
+    uint64_t number = 0;
+    Key key;
+    bool is_final = false;
+    Duration asked_at{};
+    bool was_repeated = false;
+    RankSet silent;
+    std::map<int, Answer> latecomers;
+  };
+
+  struct Finding {
+    std::string text;
+    int culprit = -1;
+  };
+
+  void ask(const Inquiry& inquiry) const;
+  void answer(int asker, wire::Reader& in);
+  Finding conclude(const Inquiry& inquiry, const Overdue& overdue) const;
+
+  const int rank_;
+  const Options options_;
+  const Surroundings surroundings_;
+  /// Higher ranks ask later, so that one usually asks for all.
+  const Duration turn_;
+  Clock::time_point last_tick_;
+  Duration awake_{};
+  Duration next_warning_{};
+  Duration next_final_{};
+  uint64_t inquiries_ = 0;
+  std::optional<Inquiry> inquiry_;
+};
+
+}  // namespace hvd::core
