@@ -131,6 +131,7 @@ Placement Cluster::placement() const {
   for (size_t host = 0; host < hosts.size(); ++host) {
     if (host == own_host) placement.cross_rank = placement.cross_size;
     if (hosts[host].size() > placement.local_rank) ++placement.cross_size;
+    if (hosts[host].size() != placement.local_size) placement.is_homogeneous = false;
   }
   return placement;
 }

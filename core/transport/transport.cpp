@@ -21,6 +21,12 @@ bool needs_mpi(const Launch& launch, const Options& options) {
 
 }  // namespace
 
+bool is_mpi_job(const Launch& launch, const Options& options) {
+  if (launch.launcher == Launcher::kNone || launch.launcher == Launcher::kTorchrun) return false;
+  if (launch.launcher != Launcher::kHvdrun && launch.mpi.flavor) return true;
+  return options.backend == BackendChoice::kMpi || needs_mpi(launch, options);
+}
+
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt) {
   if (!needs_mpi(launch, options)) return connect_on_one_host(launch.narrowed(), options, interrupt);
   if (launch.launcher == Launcher::kTorchrun) {

@@ -20,6 +20,8 @@ struct Placement {
   int local_size = 1;
   int cross_rank = 0;
   int cross_size = 1;
+  /// Whether all hosts have equally many ranks.
+  bool is_homogeneous = true;
 };
 
 /// How the ranks of a job reach each other: it carries announcements, delivers the one order of decisions
@@ -62,6 +64,9 @@ class Transport {
   /// job has failed because of that rank, which may be this one.
   virtual void close(std::optional<int> culprit) = 0;
 };
+
+/// Whether MPI's launcher started the job, or the runtime needs MPI for it.
+bool is_mpi_job(const Launch& launch, const Options& options);
 
 /// Picks the transport that suits the launch, and blocks until all ranks have arrived.
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt);

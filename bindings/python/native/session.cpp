@@ -149,6 +149,8 @@ void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
   field("local_size", &core::Placement::local_size);
   field("cross_rank", &core::Placement::cross_rank);
   field("cross_size", &core::Placement::cross_size);
+  session.def_property_readonly("is_homogeneous",
+                                [](Session& self) { return self.runtime().placement().is_homogeneous; });
 }
 
 }  // namespace
@@ -161,6 +163,9 @@ std::vector<core::Term> to_terms(const Terms& pairs) {
 }
 
 void bind_session(py::module_& module) {
+  module.def("is_mpi_job", [] {
+    return core::is_mpi_job(core::Launch::from_environment(), core::Options::from_environment());
+  });
   module.def("set_stream_source", [](py::function source) { stream_source() = std::move(source); });
   py::class_<Pending>(module, "Pending").def("poll", &Pending::poll).def("wait", &Pending::wait);
 
