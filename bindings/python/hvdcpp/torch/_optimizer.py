@@ -27,7 +27,7 @@ __all__ = ["DistributedOptimizer", "WrappedOptimizer"]
 
 
 @functools.cache
-def _wrapped_class(plain: type[Optimizer], mixin: type[WrappedOptimizer]) -> type[WrappedOptimizer]:
+def _wrapped_class(plain: type, mixin: type) -> type[WrappedOptimizer]:
     return type(plain.__name__, (mixin, plain), {"_plain_class": plain, "__module__": __name__})
 
 
@@ -93,9 +93,7 @@ def _check_groups(num_groups: int, groups: int | Sequence[Sequence[Tensor]] | No
         raise ValueError("A parameter can only appear once in groups.")
 
 
-def _checked_mixin(
-    optimizer: Optimizer, op: int, shard: bool, process_set: ProcessSet
-) -> type[WrappedOptimizer]:
+def _checked_mixin(optimizer: Optimizer, op: int, shard: bool, process_set: ProcessSet) -> type:
     if not isinstance(shard, bool):
         raise ValueError(f"shard is {shard!r}. Pass True or False.")
     if shard and op == Adasum:

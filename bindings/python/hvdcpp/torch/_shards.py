@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -107,10 +108,10 @@ class Shards:
         self._owners.update(zip(newcomers, divide([_size(parameter) for parameter in newcomers], loads)))
         self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
 
-    def whole_state(self, purpose: str, on_devices: bool) -> State:
+    def whole_state(self, purpose: str, on_devices: bool) -> defaultdict[Tensor, Any]:
         """`optimizer.state` as it would be without sharding. The parked part stays on the host, or not."""
         self.require_whole(purpose)
-        state = self._optimizer.state.copy()  # type: ignore[attr-defined]
+        state = self._optimizer.state.copy()
         for parameter in self._parameters():
             if (parked := self._parked.get(parameter)) is not None:
                 state[parameter] = parked.beside(parameter) if on_devices else parked.state
