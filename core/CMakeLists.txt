@@ -1,4 +1,5 @@
 add_library(hvdcpp_core STATIC
+  adasum.cpp
   collective.cpp
   coordinator.cpp
   device/device_executor.cpp
@@ -19,6 +20,7 @@ add_library(hvdcpp_core STATIC
   options.cpp
   reducer/gradient_reducer.cpp
   reducer/reducer_group.cpp
+  reducer/replica_check.cpp
   runtime.cpp
   timeline/timeline.cpp
   timeline/trace_file.cpp

@@ -23,12 +23,15 @@ void check_reduction(const Collective& collective) {
     refuse(collective, ErrorCode::kUnsupported, "Reducescatter only supports AVERAGE and SUM, not ",
            name_of(op), ". Use allreduce for that.");
   }
-  if (op == ReduceOp::kAdasum) refuse(collective, ErrorCode::kUnsupported, "Adasum is not available.");
   if (!std::isfinite(collective.prescale) || !std::isfinite(collective.postscale)) {
     refuse(collective, ErrorCode::kInvalidArgument, "the scale factors must be finite, but they are ",
            collective.prescale, " and ", collective.postscale, ".");
   }
   for (const Tensor& tensor : collective.inputs) {
+    if (is_integer(tensor.dtype) && op == ReduceOp::kAdasum) {
+      refuse(collective, ErrorCode::kInvalidArgument, "Adasum is not defined for ", name_of(tensor.dtype),
+             ". Cast the tensor to a floating-point dtype.");
+    }
     if (is_complex(tensor.dtype) && (op == ReduceOp::kMin || op == ReduceOp::kMax)) {
       refuse(collective, ErrorCode::kInvalidArgument, name_of(op), " is not defined for ",
              name_of(tensor.dtype), ". Reduce the real and imaginary parts, or the magnitude.");

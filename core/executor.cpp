@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "core/adasum.h"
+
 namespace hvd::core {
 namespace {
 
@@ -218,6 +220,9 @@ void execute(std::span<const Task> tasks, const Group& group, const ops::Memory&
              ops::Backend& backend) {
   const Site site{group, memory, backend};
   const Request& request = request_of(tasks[0]);
+  if (request.op == ReduceOp::kAdasum && request.kind == Kind::kAllreduce && site.device == Device::kCpu) {
+    return allreduce(tasks, {group, memory, *make_adasum_backend(group, group.rank)});
+  }
   // These two may be fused, or mix devices. The other kinds come alone, and have one device.
   if (request.kind == Kind::kAllreduce) return allreduce(tasks, site);
   if (request.kind == Kind::kBroadcast) return broadcast(tasks, site);

@@ -35,6 +35,7 @@ hvdcpp_add_tests(pure
   ops/tensor_test.cpp)
 
 hvdcpp_add_tests(threaded
+  core/adasum_test.cpp
   core/coordinator_test.cpp
   core/reducer_test.cpp
   core/runtime_test.cpp

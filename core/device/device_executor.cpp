@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/adasum.h"
 #include "ops/cuda/carriers.h"
 #include "ops/cuda/gpu_memory.h"
 #include "ops/cuda/nvtx.h"
@@ -57,7 +58,7 @@ void DeviceExecutor::run(std::span<const Task> tasks, const Group& group) {
   naming_culprit([&] {
     const ops::cuda::NvtxRange range([&] { return describe(tasks); });
     const ops::cuda::SharedGpu& gpu = streams_.gpu();
-    ops::Backend& backend = backend_for(tasks[0].decision->key.request->set, group);
+    ops::Backend& backend = backend_for(*tasks[0].decision->key.request, group);
     std::vector<Ticket*> tickets;
     for (const Task& task : tasks) {
       if (task.operation != nullptr && task.operation->ticket)
@@ -70,13 +71,20 @@ void DeviceExecutor::run(std::span<const Task> tasks, const Group& group) {
   });
 }
 
-ops::Backend& DeviceExecutor::backend_for(int set, const Group& group) {
-  Route& route = routes_[set];
+ops::Backend& DeviceExecutor::backend_for(const Request& request, const Group& group) {
+  Route& route = routes_[request.set];
   if (!route.backend) {
     route.members = group.members;
     route.backend = ops::cuda::make_packing_backend(streams_.gpu(), make_carrier(route, group));
   }
-  return *route.backend;
+  if (request.op != ReduceOp::kAdasum || request.kind != Kind::kAllreduce) return *route.backend;
+  if (!route.adasum) {
+    // Scripts scale their learning rate for what Horovod does with NCCL: it averages the ranks of a host.
+    const int team = route.communicator ? transport_.placement().cross_rank : rank_;
+    route.host_adasum = make_adasum_backend(group, team);
+    route.adasum = ops::cuda::make_host_carrier(streams_.gpu(), *route.host_adasum, check_);
+  }
+  return *route.adasum;
 }
 
 std::unique_ptr<ops::Backend> DeviceExecutor::make_carrier(Route& route, const Group& group) {

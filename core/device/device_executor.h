@@ -38,9 +38,12 @@ class DeviceExecutor {
     /// Null where NCCL is not used.
     std::unique_ptr<ops::nccl::Communicator> communicator;
     std::unique_ptr<ops::Backend> backend;
+    /// Adasum works in host memory. Null until it is needed.
+    std::unique_ptr<ops::Backend> host_adasum;
+    std::unique_ptr<ops::Backend> adasum;
   };
 
-  ops::Backend& backend_for(int set, const Group& group);
+  ops::Backend& backend_for(const Request& request, const Group& group);
   std::unique_ptr<ops::Backend> make_carrier(Route& route, const Group& group);
   void close(Route& route);
   /// Calls `call`. If CUDA or NCCL fails in it, the error names a dead peer, or else this rank.

@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from hvdcpp import _native
 from hvdcpp._process_sets import ProcessSet
 from hvdcpp._runtime import id_of, on_shutdown, session
+from hvdcpp.torch._adasum import check_adasum
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
@@ -122,6 +123,8 @@ def submit_overwriting(
     """Starts a collective whose results have its inputs' shapes."""
     originals = list(tensors)
     inputs = [resolved(tensor) for tensor in originals]
+    if op == Adasum:
+        check_adasum(process_set, inputs)
     outputs = None if form & IN_PLACE else [torch.empty_like(tensor) for tensor in inputs]
 
     def finish(_: list[Any]) -> Tensor | list[Tensor]:
