@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from . import processes
 from .cores import usable_cores
 from .elastic.courier import Courier
-from .elastic.wire import SOCKET_VARIABLE
+from .elastic.wire import SOCKET_VARIABLE, notice_silence
 from .protocol import Channel, Exited, Link, PeerLost, Signal, Start, StartFailed
 from .relay import OutputRelay, relay_input
 from .reports import ReportSocket
@@ -50,6 +50,8 @@ def serve(link: Link) -> None:
     start = link.control.receive()
     if not isinstance(start, Start):
         return
+    if start.is_elastic:
+        notice_silence(link.control.socket)
     with processes.leaving_nothing_behind():
         signals = _listen_for_signals()
         reports = ReportSocket()
@@ -103,7 +105,12 @@ def _explain(error: OSError, start: Start) -> StartFailed:
 
 class _Agent:
     def __init__(
-        self, link: Link, rank: subprocess.Popen[bytes], reports: ReportSocket, signals: socket.socket, courier: Courier | None
+        self,
+        link: Link,
+        rank: subprocess.Popen[bytes],
+        reports: ReportSocket,
+        signals: socket.socket,
+        courier: Courier | None,
     ) -> None:
         assert rank.stdout
         assert rank.stderr

@@ -12,6 +12,7 @@ from .. import __version__
 from .errors import LaunchError, say
 from .factory import JobFactory
 from .hosts import fill
+from .job import Job
 from .options import Options, parse_options
 from .plan import Host
 from .usage import help_text
@@ -44,11 +45,15 @@ def _run(options: Options) -> int:
     for notice in options.notices:
         say(notice)
     jobs = JobFactory(options)
+    if options.elastic:
+        from .elastic.supervisor import Supervisor  # Other jobs do not pay for this import.
+
+        return Supervisor(options, jobs).run()
     listed = options.hosts or options.hostfile_hosts
     if not listed:
         assert options.size is not None
         listed = [Host(socket.gethostname(), options.size)]
-    return jobs.make(fill(listed, options.size)).run()
+    return Job(*jobs.prepare(fill(listed, options.size))).run()
 
 
 def _open_missing_standard_streams() -> None:

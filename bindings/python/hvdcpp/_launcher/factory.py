@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from .errors import UsageError, say
-from .job import Job, Starter
+from .job import Starter
 from .local import LocalStarter
 from .logs import LogDirectory, Output
 from .network import merge_local_names
@@ -25,8 +25,10 @@ class JobFactory:
         self._command = resolve_command(options.command, options.setting("PATH"))
         self._logs = LogDirectory(options.log_directory) if options.log_directory else None
 
-    def make(self, hosts: Sequence[Host], more_variables: Mapping[str, str] | None = None) -> Job:
-        """A job with a rank in every slot of `hosts`."""
+    def prepare(
+        self, hosts: Sequence[Host], more_variables: Mapping[str, str] | None = None
+    ) -> tuple[Plan, Starter]:
+        """The parts of a job with a rank in every slot of `hosts`."""
         options = self._options
         local_name: str | None = socket.gethostname()
         if [host.name for host in hosts] != [local_name]:  # A job on this host alone needs no network.
@@ -53,7 +55,7 @@ class JobFactory:
             placement = ", ".join(f"{name}:{slots}" for name, slots in hosts)
             say(f"running {shlex.join(self._command)} on {placement}")
         output = Output(options.shows_time, self._logs.prepare(size) if self._logs else ())
-        return Job(Plan(self._command, hosts, variables, options.grace_seconds, output), starter)
+        return Plan(self._command, hosts, variables, options.grace_seconds, output), starter
 
 
 def _allow_open_files(ranks: int) -> None:

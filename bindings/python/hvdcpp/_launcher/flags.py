@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import values
+from .elastic.flags import EVERYDAY_ELASTIC_FLAGS, FURTHER_ELASTIC_FLAGS
 from .flag import Flag
 from .hosts import parse_host_list, read_hostfile
 from .ignored import IGNORED_FLAGS
@@ -32,6 +33,7 @@ EVERYDAY_FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag(("--network-interface", "--network-interfaces"), "interfaces for traffic between hosts",
              "NAME,...", values.parse_interfaces, field="interfaces", repeats=True),
     ),
+    "elastic training": EVERYDAY_ELASTIC_FLAGS,
     "watching": (
         Flag(("--output-filename",), "also keep each rank's output in DIR/rank.N/",
              "DIR", values.parse_path, field="log_directory"),
@@ -64,6 +66,7 @@ FURTHER_FLAGS: dict[str, tuple[Flag, ...]] = {
              "SECONDS", values.parse_seconds, variable="HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
              key="stall_check.shutdown_time_seconds"),
     ),
+    "elastic limits": FURTHER_ELASTIC_FLAGS,
     "tuning": (
         Flag(("--config-file",), "read settings from horovodrun's YAML file; flags beat it",
              "FILE", values.parse_path, field="config_file"),

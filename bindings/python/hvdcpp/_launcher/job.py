@@ -11,7 +11,7 @@ from . import processes
 from .console import Console
 from .loop import Loop
 from .plan import Plan, Slot
-from .protocol import Exited, Link, Message, PeerLost, StartFailed
+from .protocol import Exited, Link, Message, PeerLost, Start, StartFailed
 from .rank import Rank
 from .relay import send_input
 from .verdict import History, Vanished, Verdict, signal_name
@@ -45,8 +45,11 @@ class Starter(Protocol):
 class Job:
     """Methods run on the main thread; other threads reach them through `loop.post`."""
 
-    def __init__(self, plan: Plan, starter: Starter) -> None:
-        self.loop = Loop()
+    # How long after a failure the survivors get SIGTERM, and all ranks SIGKILL.
+    _failure_seconds = (_TERMINATE_SECONDS, _KILL_SECONDS)
+
+    def __init__(self, plan: Plan, starter: Starter, loop: Loop | None = None) -> None:
+        self.loop = loop or Loop()
         self.console = Console(functools.partial(self.loop.post, self._on_output_error), plan.output)
         self._plan = plan
         self._starter = starter
@@ -62,7 +65,14 @@ class Job:
 
     def run(self) -> int:
         """Run the job to its end, and return hvdrun's exit code."""
-        with self.loop.handling(_signals_to_handle(), self._on_signal), processes.leaving_nothing_behind():
+        with self.loop.handling(signals_to_handle(), self.on_signal):
+            verdict = self.watch()
+        self.console.close(verdict.render())
+        return verdict.exit_code
+
+    def watch(self) -> Verdict:
+        """Start the ranks, and wait until nothing is left of them."""
+        with processes.leaving_nothing_behind():
             try:
                 self._starter.start(self)
                 self.loop.run_until(self._is_over)
@@ -71,11 +81,8 @@ class Job:
                 for rank in self._ranks:
                     rank.dismiss()
                 self._starter.finish()
-                for rank in self._ranks:
-                    rank.close()
-        verdict = self._verdict or self._judge()
-        self.console.close(verdict.render())
-        return verdict.exit_code
+                self._close_links()
+        return self._verdict or self._judge()
 
     def attach(self, number: int, link: Link) -> None:
         """Start a rank through the agent at the other end of `link`."""
@@ -86,7 +93,7 @@ class Job:
         self._unattached -= 1
         self._running.add(rank)
         self._printing.add(rank)
-        start = self._plan.start_message(number, self._starter.relays_stdin)
+        start = self._start_message(number)
         link.control.send(start)
         if start.stdin == "relay":
             send_input(link.streams)
@@ -103,6 +110,13 @@ class Job:
         if not self.is_stopping:
             self._verdict = verdict
             self._stop(signal.SIGTERM, kill_after=_KILL_SECONDS)
+
+    def _start_message(self, rank: int) -> Start:
+        return self._plan.start_message(rank, self._starter.relays_stdin)
+
+    def _close_links(self) -> None:
+        for rank in self._ranks:
+            rank.close()
 
     def _is_over(self) -> bool:
         awaits_agents = self._unattached > 0 and not self.is_stopping
@@ -138,7 +152,7 @@ class Job:
         else:
             self.abort(Verdict(1, f"cannot write the job's output: {error.strerror}"))
 
-    def _on_signal(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
             self._suspend()
         elif number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -174,8 +188,9 @@ class Job:
         # The culprit may still be printing its traceback, and its own exit code is wanted.
         culprit = self._history.culprit()
         survivors = [rank for rank in self._ranks if rank.number != culprit]
-        self.loop.call_later(_TERMINATE_SECONDS, _send_signal, survivors, signal.SIGTERM)
-        self.loop.call_later(_KILL_SECONDS, self._kill)
+        terminate_after, kill_after = self._failure_seconds
+        self.loop.call_later(terminate_after, _send_signal, survivors, signal.SIGTERM)
+        self.loop.call_later(kill_after, self._kill)
 
     def _stop(self, number: int, kill_after: float) -> None:
         self.is_stopping = True
@@ -188,10 +203,13 @@ class Job:
 
     def _give_up(self) -> None:
         """Stop waiting for hosts that no longer answer, but not for a slow reader of the output."""
-        if self.console.is_writing() and not self._is_interrupted:
+        if self._is_worth_waiting():
             self.loop.call_later(_LAST_OUTPUT_SECONDS, self._give_up)
         else:
             self._has_given_up = True
+
+    def _is_worth_waiting(self) -> bool:
+        return self.console.is_writing() and not self._is_interrupted
 
 
 def _send_signal(ranks: Iterable[Rank], number: int) -> None:
@@ -199,7 +217,7 @@ def _send_signal(ranks: Iterable[Rank], number: int) -> None:
         rank.send_signal(number)
 
 
-def _signals_to_handle() -> list[int]:
+def signals_to_handle() -> list[int]:
     numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2]
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [*numbers] if is_under_nohup else [*numbers, signal.SIGHUP]

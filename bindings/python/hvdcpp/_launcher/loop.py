@@ -43,6 +43,9 @@ class Loop:
                 continue
             callback()
 
+    def run_pending(self) -> None:
+        self.run_until(self._callbacks.empty)
+
     @contextlib.contextmanager
     def handling(self, signals: Iterable[int], callback: Callable[[int], object]) -> Iterator[None]:
         def handler(number: int, _frame: object) -> None:

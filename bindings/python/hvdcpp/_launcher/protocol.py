@@ -24,6 +24,7 @@ class Start(NamedTuple):
     variables: dict[str, str]
     stdin: Literal["inherit", "relay", "empty"]
     carries_commits: bool = False
+    is_elastic: bool = False
 
 
 class Signal(NamedTuple):

@@ -93,7 +93,9 @@ class Courier:
 
     def _send_parcels(self) -> None:
         while parcel := self._next_parcel():
-            self._hvdrun.send(parcel.offer._replace(pieces=[(n, False) for n, _ in parcel.offer.pieces]), parcel.pieces)
+            self._hvdrun.send(
+                parcel.offer._replace(pieces=[(n, False) for n, _ in parcel.offer.pieces]), parcel.pieces
+            )
             self._release(parcel)
         self._hvdrun.shut(socket.SHUT_WR)
 

@@ -1,0 +1,110 @@
+"""One start of the ranks, in a job whose commits hvdrun keeps."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import socket
+
+from ..job import Job, Starter
+from ..loop import Loop
+from ..plan import Plan
+from ..protocol import Link, Start
+from .keeper import Keeper, Receiver
+from .wire import notice_silence
+
+# The survivors have nothing to save, and training is to go on within a second.
+_ELASTIC_FAILURE_SECONDS = (0.0, 0.4)
+
+
+class Attempt(Job):
+    """It is over only when the commits that rank 0 made have reached the keeper, or never can."""
+
+    def __init__(
+        self, plan: Plan, starter: Starter, loop: Loop, keeper: Keeper, restarts: int, is_elastic: bool
+    ) -> None:
+        super().__init__(plan, starter, loop)
+        self.left_for_other_hosts = False
+        self.lost_its_output = False
+        self._keeper = keeper
+        self._restarts = restarts
+        self._is_elastic = is_elastic
+        self._receiver: Receiver | None = None
+        self._expects_commits = False
+        self._hosts_have_changed = False
+        self._far_ranks: set[int] = set()
+        if is_elastic:
+            self._failure_seconds = _ELASTIC_FAILURE_SECONDS
+
+    def announce_hosts(self, have_changed: bool) -> None:
+        """If they have, the ranks leave at their next commit."""
+        if self._receiver and have_changed != self._hosts_have_changed:
+            self._hosts_have_changed = have_changed
+            self._receiver.announce_hosts(have_changed)
+
+    def host_to_blame(self) -> str | None:
+        if self._verdict is not None or not self._history.has_failed():
+            return None
+        culprit = self._history.culprit()
+        # mpirun ends the other ranks when it loses a host. This host is evidently not that one.
+        if self._history.was_ended_from_outside() and culprit not in self._far_ranks:
+            return None
+        return self._plan.slots[culprit].host
+
+    def attach(self, number: int, link: Link) -> None:
+        is_wanted = not self.is_stopping and not self._ranks[number].is_attached
+        super().attach(number, link)
+        if not is_wanted:
+            return
+        if _is_far(link.control.socket):
+            self._far_ranks.add(number)
+        if self._is_elastic:
+            for channel in link.channels():
+                notice_silence(channel.socket)
+        if link.commits:
+            self._expects_commits = True
+            self._receiver = Receiver(
+                self._keeper,
+                link.commits.socket,
+                self._restarts,
+                is_far=number in self._far_ranks,
+                on_last_offer=functools.partial(self.loop.post, self._let_ranks_leave),
+                on_end=functools.partial(self.loop.post, self._on_last_commit),
+            )
+
+    def _start_message(self, rank: int) -> Start:
+        return super()._start_message(rank)._replace(carries_commits=True, is_elastic=self._is_elastic)
+
+    def _let_ranks_leave(self) -> None:
+        if not self.is_stopping:
+            self.is_stopping = self.left_for_other_hosts = True
+            self.loop.call_later(
+                self._plan.grace_seconds, self._stop, signal.SIGTERM, self._failure_seconds[1]
+            )
+
+    def _on_last_commit(self) -> None:
+        self._expects_commits = False
+
+    def _on_output_error(self, error: OSError) -> None:
+        self.lost_its_output = True
+        super()._on_output_error(error)
+
+    def _is_over(self) -> bool:
+        return super()._is_over() and (self._has_given_up or not self._expects_commits)
+
+    def _is_worth_waiting(self) -> bool:
+        return super()._is_worth_waiting() or (self._receiver is not None and self._receiver.is_receiving())
+
+    def _close_links(self) -> None:
+        if self._receiver:
+            self._receiver.close()
+        super()._close_links()
+
+
+def _is_far(connection: socket.socket) -> bool:
+    try:
+        return (
+            connection.family != socket.AF_UNIX and connection.getpeername()[0] != connection.getsockname()[0]
+        )
+    except OSError:
+        return True

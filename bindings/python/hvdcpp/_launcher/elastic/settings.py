@@ -1,0 +1,80 @@
+"""What the elastic flags mean together."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..hosts import fill
+from ..network import merge_local_names
+from ..options import Options
+from ..plan import Host
+from ..values import parse_timeout
+from .flags import FURTHER_ELASTIC_FLAGS, TIMEOUT_VARIABLE
+
+_DEFAULT_TIMEOUT = "600"
+
+
+class Settings(NamedTuple):
+    is_elastic: bool  # Otherwise the ranks start once, and only the state directory matters.
+    hosts: Sequence[Host]  # Empty if there is a discovery script.
+    start_size: int
+    min_size: int
+    timeout_seconds: float
+    notices: Sequence[str]
+    max_size: int | None = None
+    discovery_script: str | None = None
+    slots_per_host: int = 1
+    reset_limit: int | None = None
+    cooldown_range: tuple[float, float] | None = None
+    state_directory: str | None = None
+
+
+def settle(options: Options) -> Settings:
+    """Raises UsageError."""
+    given = dict(options.elastic)
+    listed = options.hosts or options.hostfile_hosts
+    if "min_size" not in given and "discovery_script" not in given:
+        return _fixed_size(options, listed)
+
+    min_size = given.pop("min_size", options.size or 1)
+    start_size = options.size or min_size
+    if min_size > start_size:
+        raise UsageError(f"--min-np {min_size} is more than -np {start_size}; lower it, or raise -np")
+    if given.get("max_size", start_size) < start_size:
+        flag = "-np" if options.size else "--min-np"
+        raise UsageError(f"--max-np {given['max_size']} is less than {flag} {start_size}; raise it")
+    notices = []
+    if "discovery_script" not in given:
+        fill(listed or [Host("", start_size)], start_size)  # Refuses too few slots.
+        listed = merge_local_names(listed)[0] if listed else [Host(socket.gethostname(), start_size)]
+        if "slots_per_host" in given:
+            notices.append("--slots-per-host has no effect without --host-discovery-script")
+    elif listed:
+        raise UsageError("give either --host-discovery-script or a list of hosts, not both")
+    return Settings(True, listed, start_size, min_size, _timeout(options), notices, **given)
+
+
+def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
+    if listed:
+        hosts = fill(listed, options.size)
+    elif options.size:
+        hosts = [Host(socket.gethostname(), options.size)]
+    else:
+        raise UsageError("give the number of ranks before the command, as in: -np 4")
+    fields = [f"elastic.{name}" for name in options.elastic]
+    idle = [flag.names[0] for flag in FURTHER_ELASTIC_FLAGS if flag.field in fields]
+    notices = [f"{flag} has no effect without --min-np or --host-discovery-script" for flag in idle]
+    size = sum(host.slots for host in hosts)
+    return Settings(
+        False, hosts, size, size, 0, notices, state_directory=options.elastic.get("state_directory")
+    )
+
+
+def _timeout(options: Options) -> float:
+    try:
+        return parse_timeout(options.setting(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT)
+    except ValueError as error:
+        raise UsageError(f"{TIMEOUT_VARIABLE}: {error}") from None

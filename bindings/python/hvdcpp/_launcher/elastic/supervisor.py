@@ -1,0 +1,221 @@
+"""Starts the ranks again and again, until the job is done or must stop."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Callable
+
+from ..cluster.preflight import BadHostsError
+from ..cluster.ssh import Ssh
+from ..errors import LaunchError, say
+from ..factory import JobFactory
+from ..job import signals_to_handle
+from ..loop import Loop
+from ..options import Options
+from ..plan import Host
+from ..verdict import Verdict, signal_name
+from .attempt import Attempt
+from .discovery import Discovery, Finding
+from .keeper import Keeper
+from .pool import HostPool
+from .restarts import Restarts
+from .settings import settle
+from .store import Store
+
+_REVIEW_SECONDS = 0.5
+_REPEAT_SECONDS = 300
+_HARMLESS_SIGNALS = (signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _Ended(Exception):
+    """The job is over."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class Supervisor:
+    def __init__(self, options: Options, jobs: JobFactory) -> None:
+        self._settings = settle(options)
+        self._ssh = Ssh(options.ssh_port, options.ssh_identity_file)
+        self._jobs = jobs
+        self._loop = Loop()
+        self._pool = HostPool(self._settings.max_size, self._settings.cooldown_range)
+        self._pool.offer(self._settings.hosts)
+        self._restarts = Restarts(self._settings.reset_limit)
+        self._attempt: Attempt | None = None
+        self._hosts: Sequence[Host] = ()  # Those of the last attempt.
+        self._knows_hosts = bool(self._settings.hosts)
+        self._complained_at: dict[str, float] = {}
+        self._ending: Verdict | None = None
+
+    def run(self) -> int:
+        """Run the job to its end, and return hvdrun's exit code. Raises LaunchError."""
+        for notice in self._settings.notices:
+            _report(notice)
+        with self._loop.handling(signals_to_handle(), self._on_signal), contextlib.ExitStack() as cleanup:
+            keeper = self._open_keeper(cleanup)
+            if script := self._settings.discovery_script:
+                on_finding = functools.partial(self._loop.post, self._on_finding)
+                cleanup.callback(
+                    Discovery(script, self._settings.slots_per_host, self._ssh, on_finding).close
+                )
+            self._review_regularly()
+            try:
+                while True:
+                    self._run_ranks(keeper)
+            except _Ended as end:
+                verdict = end.verdict
+        with contextlib.suppress(OSError):
+            sys.stderr.buffer.write(verdict.render())
+            sys.stderr.flush()
+        return verdict.exit_code
+
+    def _open_keeper(self, cleanup: contextlib.ExitStack) -> Keeper:
+        store = None
+        if self._settings.state_directory:
+            store = Store(self._settings.state_directory)
+            cleanup.callback(store.close)
+        keeper = Keeper(store, _report)
+        cleanup.callback(keeper.close)
+        if keeper.commit:
+            _report(f"resuming from {keeper.commit.origin}")
+        return keeper
+
+    def _run_ranks(self, keeper: Keeper) -> None:
+        progress = keeper.progress
+        self._attempt = attempt = self._prepare_attempt(keeper)
+        verdict = attempt.watch()
+        attempt.console.close(b"")
+        self._attempt = None
+        self._loop.run_pending()  # A signal may have come as the ranks ended.
+
+        failure = None if attempt.left_for_other_hosts else verdict
+        if failure and (failure.exit_code == 0 or attempt.lost_its_output or not self._settings.is_elastic):
+            raise _Ended(failure)
+        if self._ending:
+            raise _Ended(self._ending)
+        if refusal := self._restarts.request(failure, has_committed=keeper.progress > progress):
+            _report(refusal.reason)
+            raise _Ended(refusal.verdict)
+        _report(failure.summary if failure else "the hosts have changed")
+        if failure and (host := attempt.host_to_blame()):
+            self._blacklist(host)
+
+    def _blacklist(self, host: str) -> None:
+        now = time.monotonic()
+        seconds = self._pool.blacklist(host, now)
+        if host not in dict(self._pool.choose(self._settings.min_size, now)):
+            _report(f"host {host} is blacklisted" + ("" if seconds == math.inf else f" for {seconds:.0f} s"))
+
+    def _prepare_attempt(self, keeper: Keeper) -> Attempt:
+        settings, restarts = self._settings, self._restarts.count
+        needed = settings.min_size if restarts else settings.start_size
+        deadline = time.monotonic() + settings.timeout_seconds
+        variables = {"HOROVOD_ELASTIC": "1", "HVDCPP_RESTARTS": str(restarts)} if settings.is_elastic else {}
+        while True:
+            hosts = self._await_hosts(needed, deadline)
+            try:
+                plan, starter = self._jobs.prepare(hosts, variables)
+            except BadHostsError as error:
+                self._set_aside(error, needed)
+                continue
+            self._hosts = hosts
+            self._pool.pardon(hosts)
+            if restarts:
+                start = "the last commit" if keeper.commit else "the beginning"
+                _report(f"restart {restarts}: from {start}, on {', '.join(f'{n}:{s}' for n, s in hosts)}")
+            return Attempt(plan, starter, self._loop, keeper, restarts, settings.is_elastic)
+
+    def _await_hosts(self, needed: int, deadline: float) -> list[Host]:
+        def slots() -> int:
+            return sum(host.slots for host in self._pool.choose(needed, time.monotonic()))
+
+        def wait_until(is_done: Callable[[], bool]) -> None:
+            self._loop.run_until(lambda: is_done() or bool(self._ending) or time.monotonic() > deadline)
+
+        self._loop.run_pending()
+        wait_until(lambda: self._knows_hosts)
+        if slots() < needed and not self._ending and self._knows_hosts:
+            self._complain(f"waiting for {needed} slots, of which {slots()} are there; see --elastic-timeout")
+        wait_until(lambda: slots() >= needed)
+        if self._ending:
+            raise _Ended(self._ending)
+        if slots() < needed:
+            raise LaunchError(
+                f"timed out after {self._settings.timeout_seconds:g} s of waiting for {needed} slots, of "
+                f"which {slots()} are there; add hosts, ask for fewer ranks or raise --elastic-timeout"
+            )
+        return self._pool.choose(needed, time.monotonic())
+
+    def _set_aside(self, error: BadHostsError, needed: int) -> None:
+        self._loop.run_pending()  # Ctrl-C ends the checks too, and is no fault of the hosts.
+        if self._ending:
+            raise _Ended(self._ending)
+        now = time.monotonic()
+        for host in error.problems:
+            self._pool.mark_down(host, now)
+        is_short = sum(host.slots for host in self._pool.choose(needed, now)) < needed
+        if is_short and self._settings.hosts and not self._hosts:
+            raise error  # A fixed list that has never worked is a mistake, and waiting will not mend it.
+        for host, problem in error.problems.items():
+            self._complain(f"host {host} {problem}")
+
+    def _on_finding(self, finding: Finding) -> None:
+        if finding.failure and not self._knows_hosts:
+            self._ending = self._ending or Verdict(1, f"the host discovery script {finding.failure}")
+            return
+        self._knows_hosts = True
+        keeps = "; the job keeps the hosts that it has"
+        if finding.failure:
+            self._complain(f"the host discovery script {finding.failure}{keeps}")
+        elif finding.unreachable and not finding.hosts:
+            name, reason = next(iter(finding.unreachable.items()))
+            self._complain(
+                f"the host discovery script printed no host that answers ({name}: {reason}){keeps}"
+            )
+        else:
+            for name, reason in finding.unreachable.items():
+                self._complain(f"discovered host {name} is left out until it answers: {reason}")
+            self._pool.offer(finding.hosts)
+            self._review()
+
+    def _complain(self, message: str) -> None:
+        """Say it now and then, although the same trouble tends to come each second."""
+        now = time.monotonic()
+        self._complained_at = {
+            said: at for said, at in self._complained_at.items() if now < at + _REPEAT_SECONDS
+        }
+        if message not in self._complained_at:
+            self._complained_at[message] = now
+            _report(message)
+
+    def _review_regularly(self) -> None:
+        """Cooldowns and time limits run out with no event."""
+        self._review()
+        self._loop.call_later(_REVIEW_SECONDS, self._review_regularly)
+
+    def _review(self) -> None:
+        if self._attempt:
+            wanted = self._pool.choose(self._settings.min_size, time.monotonic())
+            self._attempt.announce_hosts(have_changed=dict(wanted) != dict(self._hosts))
+
+    def _on_signal(self, number: int) -> None:
+        if number not in _HARMLESS_SIGNALS and not self._ending:
+            verb = "interrupted" if number in (signal.SIGINT, signal.SIGQUIT) else "terminated"
+            self._ending = Verdict(128 + number, f"{verb} by {signal_name(number)}")
+        if self._attempt:
+            self._attempt.on_signal(number)
+        elif number == signal.SIGTSTP:
+            signal.raise_signal(signal.SIGSTOP)
+
+
+def _report(message: str) -> None:
+    with contextlib.suppress(OSError):
+        say(message)
