@@ -1,0 +1,132 @@
+"""Commits that outlive the process. Rank 0 gathers what is special to each rank, and hands it all over."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+
+from hvdcpp import _runtime
+from hvdcpp._elastic import agent_link, layout, peers, saved
+from hvdcpp._elastic.saved import Block
+
+Parts = dict[str, Block]
+
+RANKS_PART = "ranks"
+
+# A commit of this size crosses a network about as fast as it is packed, so it is awaited.
+_AWAITED_BYTES = 1 << 20
+_GO_ON, _LEAVE, _NOT_ON_DISK = range(3)
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """The job moves to other hosts, and the state has been committed. Let it reach `hvd.elastic.run`."""
+
+    def __init__(self, skip_sync: bool = False) -> None:
+        super().__init__("the hosts of the job have changed; let this reach hvd.elastic.run")
+        self.skip_sync = skip_sync
+
+
+class Commits:
+    """All ranks call its methods together.
+
+    A commit holds the last parts of every state that the script has run, by the order of their first runs.
+    """
+
+    def __init__(self, link: agent_link.AgentLink | None, restarts: int) -> None:
+        self.restarts = restarts
+        self.origin = link.resume.origin if link else "the last commit"
+        self.has_left = False
+        self._link = link
+        self._states = 0
+        body = peers.broadcast_bytes(link.receive_commit() if link else bytearray(), "hvdcpp.resume")
+        self._parts = parse(body) if body else {}
+        self.is_fresh = not self._parts
+
+    def enrol(self) -> tuple[int, Parts]:
+        """A number for another state, and the parts that it is to resume from."""
+        number = self._states
+        self._states += 1
+        return number, self._parts.get(number, {}) if self._link else self._parts.pop(number, {})
+
+    def free_memory_of(self, number: int) -> None:
+        """Call it before saving a state again, so that its last copy's memory can be reused."""
+        self._parts.pop(number, None)
+        if self._link:
+            self._link.catch_up()
+
+    def have_hosts_changed(self) -> bool:
+        if self._link:
+            self._link.catch_up()
+        has_changed = self._link is not None and self._link.hosts_have_changed
+        return bool(peers.broadcast_number(int(has_changed), "hvdcpp.check_host_updates"))
+
+    def make(
+        self,
+        number: int,
+        shared_parts: Callable[[], Parts],
+        own_part: bytearray,
+        *,
+        may_leave: bool = False,
+        waits: bool = False,
+        is_baseline: bool = False,
+    ) -> None:
+        """Only rank 0 calls `shared_parts`. No rank returns before rank 0's agent holds the commit."""
+        self.is_fresh = False
+        own_parts = peers.gather_bytes(own_part, "hvdcpp.commit.ranks")
+        outcome, error = _GO_ON, "rank 0's error says why"
+        if link := self._link:
+            self._parts[number] = {**shared_parts(), RANKS_PART: Block(layout.join(own_parts))}
+            blocks = assemble(self._parts)
+            link.catch_up()
+            is_last = may_leave and link.hosts_have_changed
+            link.offer(blocks, is_baseline, is_last)
+            if is_last or (link.resume.is_far and sum(len(b.view) for b in blocks) <= _AWAITED_BYTES):
+                link.await_receipt()
+            if is_last:
+                outcome = _LEAVE
+            elif waits and (error := link.await_storage()):
+                outcome = _NOT_ON_DISK
+        outcome = peers.broadcast_number(outcome, "hvdcpp.commit")
+        if outcome == _NOT_ON_DISK:
+            raise OSError(f"commit(wait=True): hvdrun holds the commit, but it is not on disk: {error}")
+        if outcome == _LEAVE:
+            self.has_left = True
+            raise HostsUpdatedInterrupt
+
+
+_commits: Commits | None = None
+
+
+def connect() -> Commits | None:
+    """All ranks call it together. None if hvdrun does not keep this job's commits."""
+    global _commits
+    if _commits is None:
+        link = _open_link() if peers.rank() == 0 and agent_link.socket_name() else None
+        restarts = peers.broadcast_number(link.resume.restarts if link else -1, "hvdcpp.restarts")
+        _commits = Commits(link, restarts) if restarts >= 0 else None
+    return _commits
+
+
+def _open_link() -> agent_link.AgentLink:
+    if os.environ.get("HOROVOD_SIZE") != "1":
+        _runtime.size()  # Raises before `init`, without which only this rank would resume.
+    saved.share_with_agent()
+    return agent_link.AgentLink()
+
+
+def assemble(states: Mapping[int, Parts]) -> list[Block]:
+    """The body of a commit, in pieces."""
+    names = [[number, name] for number in sorted(states) for name in states[number]]
+    blocks = [block for number in sorted(states) for block in states[number].values()]
+    index = json.dumps(names).encode()
+    table = layout.table([len(index), *(len(block.view) for block in blocks)])
+    return [Block(table + layout.padded(index)), *blocks]
+
+
+def parse(body: layout.Bytes) -> dict[int, Parts]:
+    index, *items = layout.split(body)
+    states: dict[int, Parts] = {}
+    for (number, name), item in zip(json.loads(bytes(index)), items):
+        states.setdefault(number, {})[name] = Block(item)
+    return states

@@ -1,0 +1,245 @@
+"""`State`, `ObjectState` and `run`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from hvdcpp._elastic import agent_link, commits, generators, layout, peers
+from hvdcpp._elastic.carrier import Carrier
+from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
+from hvdcpp._elastic.packing import pack, unpack
+from hvdcpp._elastic.saved import Saved
+from hvdcpp._native import HorovodInternalError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_EXIT_TO_RESTART = 75  # EX_TEMPFAIL. It is not 0, so that a shell script around the rank stops too.
+_LOST_PEER = "Horovod has been shut down"
+_ATTRIBUTES_PART = "attributes"
+_VALUES_PART = "values"
+
+
+class State(Carrier):
+    """What survives a restart. Subclasses define `save`, `restore` and `sync`, and may define `reset`.
+
+    Whatever `save` puts into attributes of the state is there again when the next process calls `restore`.
+    """
+
+    _kept_commits: Commits | None = None
+    _number_in_commits = 0
+    _running_functions = 0
+
+    def __init__(self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int]) -> None:
+        self._bcast_object = bcast_object
+        self._rank = get_rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Have `on_reset` call these. Scripts rescale the learning rate to the new size there."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        """Runs after a restart, once the last commit is restored; never at the first start."""
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def reset(self) -> None:
+        """A subclass's own reaction to a restart."""
+
+    def commit(self, *, wait: bool = False) -> None:
+        """Save the state, and make it the one to restart from. All ranks call it together.
+
+        It travels to hvdrun and to the state directory while training goes on; `wait` waits for that, and
+        raises OSError if it cannot be written. Raises HostsUpdatedInterrupt if the hosts have changed.
+        """
+        if self._kept_commits is None:
+            self.save()
+            if agent_link.socket_name():
+                warnings.warn(
+                    "this commit will not survive a restart: its state has not been passed to a function "
+                    "that @hvd.elastic.run decorates",
+                    stacklevel=2,
+                )
+            return
+        self._kept_commits.free_memory_of(self._number_in_commits)
+        self.save()
+        self._hand_over(self._kept_commits, may_leave=self._running_functions > 0, waits=wait)
+
+    def check_host_updates(self) -> None:
+        """If the hosts have changed, commit and raise HostsUpdatedInterrupt. All ranks call it together."""
+        if self._kept_commits is not None and self._kept_commits.have_hosts_changed():
+            self.commit()
+
+    def _hand_over(self, keeper: Commits, **how: bool) -> None:
+        own = {"generators": generators.capture(), "objects": self._own_state()}
+        keeper.make(self._number_in_commits, self._commit_parts, pack(own), **how)
+
+    def _begin_run(self) -> None:
+        keeper = commits.connect() if self._kept_commits is None else None
+        if keeper is None:
+            self.sync()
+            return
+        self._number_in_commits, parts = keeper.enrol()
+        if parts:
+            self._resume_from(parts, keeper.origin)
+        else:
+            if keeper.is_fresh and keeper.restarts:
+                self.on_reset()
+            self.sync()
+        if keeper.is_fresh:  # A failure before the first commit must lead back to these very weights.
+            self.save()
+            self._hand_over(keeper, is_baseline=True)
+        self._kept_commits = keeper
+
+    def _resume_from(self, parts: Parts, origin: str) -> None:
+        own_parts = layout.split(parts[RANKS_PART].view)
+        try:
+            self._adopt_parts({name: block for name, block in parts.items() if name != RANKS_PART})
+            self.restore()
+            own = unpack(own_parts[peers.rank()]) if peers.rank() < len(own_parts) else None
+        except Exception as error:
+            raise RuntimeError(
+                f"cannot resume from {origin}, which does not fit this script: {error}\n"
+                "Run the script that made it, or start over with another --state-dir."
+            ) from error
+        inherited = _inherited_generators(own_parts) if peers.size() > len(own_parts) else {}
+        generators.reinstate(own["generators"] if own else inherited)
+        self.on_reset()
+        self.sync()
+        self._resume_own(own["objects"] if own else {})
+
+    def _commit_parts(self) -> Parts:
+        """What was saved last, as far as it is the same on all ranks."""
+        return named_blocks({_ATTRIBUTES_PART: self._saved_attributes()})
+
+    def _adopt_parts(self, parts: Parts) -> None:
+        """Make `parts`, from another process, what was saved last."""
+        if _ATTRIBUTES_PART in parts:
+            self._adopt_attributes(unpack(parts[_ATTRIBUTES_PART].view))
+
+    def _own_state(self) -> dict[str, Any]:
+        """What differs between ranks, and `sync` would overwrite."""
+        return {}
+
+    def _resume_own(self, own: dict[str, Any]) -> None:
+        """`own` is what `_own_state` gave on the rank that had this number, if there was one."""
+
+
+class ObjectState(State):
+    """Keywords become attributes. Only they are saved, as deep copies, and `sync` takes rank 0's."""
+
+    def __init__(
+        self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int], **kwargs: Any
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._value_names = list(kwargs)
+        self._packed_values = Saved()
+        self._check_names(kwargs)
+        self._set_values(kwargs)
+        self._packed_values.store(kwargs)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def save(self) -> None:
+        self._packed_values.store(self._named_values())
+
+    def restore(self) -> None:
+        self._set_values(self._packed_values.load())
+
+    def sync(self) -> None:
+        if self._value_names:
+            self._set_values(self._bcast_object(self._named_values()))
+        self.save()
+
+    def _named_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._value_names}
+
+    def _set_values(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if hasattr(ObjectState, name):
+                raise ValueError(
+                    f"{type(self).__name__}: {name!r} is one of its methods. Choose another name."
+                )
+
+    def _commit_parts(self) -> Parts:
+        return {**super()._commit_parts(), **named_blocks({_VALUES_PART: self._packed_values})}
+
+    def _adopt_parts(self, parts: Parts) -> None:
+        super()._adopt_parts(parts)
+        values = unpack(parts[_VALUES_PART].view) if _VALUES_PART in parts else {}
+        compare_names(values, self._value_names)
+        self._packed_values.store({name: values.get(name, own) for name, own in self._named_values().items()})
+
+
+def named_blocks(holders: dict[str, Saved | None]) -> Parts:
+    return {name: saved.block for name, saved in holders.items() if saved and saved.block}
+
+
+def compare_names(committed: Collection[str], present: Collection[str]) -> None:
+    """A script may gain entries between runs. One that lacks some would drop them with its next commit."""
+    if lacking := [name for name in committed if name not in present]:
+        raise ValueError(f"it holds {', '.join(map(repr, lacking))}, which the state lacks")
+    if (new := [name for name in present if name not in committed]) and peers.rank() == 0:
+        warnings.warn(f"not in the commit, so starting afresh: {', '.join(map(repr, new))}", stacklevel=2)
+
+
+def _inherited_generators(own_parts: list[memoryview]) -> dict[str, Any]:
+    """For a rank that is new: rank 0's generators, where the script has seeded the two alike.
+
+    Such a script may count on all ranks drawing the same numbers. All ranks call this together.
+    """
+    fresh = generators.capture()
+    first_fresh = unpack(peers.broadcast_bytes(pack(fresh), "hvdcpp.generators"))
+    return {
+        name: state
+        for name, state in unpack(own_parts[0])["generators"].items()
+        if generators.are_equal(fresh.get(name), first_fresh.get(name))
+    }
+
+
+def run(func: _Function) -> _Function:
+    """Decorate `func(state, ...)`, the training loop, so that it goes on from the last commit.
+
+    All ranks call it together. It restores the last commit, if there is one, and syncs the state. After a
+    failure or a change of hosts, hvdrun starts the whole script again, so only the state survives.
+    """
+
+    @functools.wraps(func)
+    def elastic_func(state: State, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, State):
+            raise ValueError(
+                f"the first argument of a function that hvd.elastic.run decorates is {type(state).__name__}. "
+                "Pass a State, such as hvd.elastic.TorchState(model, optimizer)."
+            )
+        state._begin_run()
+        state._running_functions += 1
+        try:
+            while True:
+                try:
+                    return func(state, *args, **kwargs)
+                except HostsUpdatedInterrupt as interrupt:
+                    if state._kept_commits is not None and state._kept_commits.has_left:
+                        raise SystemExit(_EXIT_TO_RESTART) from None
+                    state.on_reset()  # The script has raised it by itself.
+                    if not interrupt.skip_sync:
+                        state.sync()
+        except HorovodInternalError as error:
+            if state._kept_commits is not None and _LOST_PEER in str(error):
+                raise SystemExit(str(error)) from error  # One line. The traceback that matters is the peer's.
+            raise
+        finally:
+            state._running_functions -= 1
+
+    return cast(_Function, elastic_func)

@@ -1,0 +1,218 @@
+"""How each kind of object in a `TorchState` is saved, restored in place and synced."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hvdcpp._elastic import generators, peers, tensors
+from hvdcpp._elastic.carrier import Carrier
+from hvdcpp._elastic.packing import pack, unpack
+from hvdcpp._elastic.saved import Saved
+from hvdcpp.torch._adasum_optimizer import AdasumOptimizer
+from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
+from hvdcpp.torch._wrapped import WrappedOptimizer
+from hvdcpp.torch.elastic.sampler import ElasticSampler
+
+
+def broadcast_packed(value: Any) -> Any:
+    """Rank 0's value. Unlike `broadcast_object`, it keeps the script's own classes the very same ones."""
+    packed = peers.broadcast_bytes(pack(value) if peers.rank() == 0 else bytearray(), "hvdcpp.sync")
+    return value if peers.rank() == 0 else unpack(packed)
+
+
+class StateHandler(Carrier):
+    """Looks after one object of a `TorchState`. Subclasses define `save`, `restore` and `sync`.
+
+    Whatever `save` puts into attributes of the handler is there again when the next process calls `restore`.
+    """
+
+    _packed_copy: Saved | None = None
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def set_value(self, value: Any) -> None:
+        """Look after another object, and save it."""
+        self.value = value
+        self.save()
+
+    def _own_state(self) -> Any:
+        """What differs between ranks, and `sync` would overwrite."""
+        return None
+
+    def _resume_own(self, own: Any) -> None:
+        """`own` is what `_own_state` gave on the rank that had this number, or else None."""
+
+
+class StateDictHandler(StateHandler):
+    """For whatever has `state_dict` and `load_state_dict`, such as schedulers and `GradScaler`."""
+
+    _packed_copy: Saved
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._packed_copy = Saved()
+        self._packed_copy.store(self._get())
+
+    def save(self) -> None:
+        self._packed_copy.store(self._get())
+
+    def restore(self) -> None:
+        self._set(self._packed_copy.load())
+
+    def sync(self) -> None:
+        self._set(broadcast_packed(self._get()))
+
+    def _get(self) -> Any:
+        return self.value.state_dict()
+
+    def _set(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+
+
+class ModelStateHandler(StateDictHandler):
+    """After a restart each rank has its own buffers back, such as BatchNorm's statistics."""
+
+    def sync(self) -> None:
+        dense, others = {}, {}
+        for name, entry in self._get().items():
+            if _is_dense(entry) and not name.endswith("_extra_state"):
+                dense[name] = entry
+            elif not is_lazy(entry):
+                others[name] = entry
+        broadcast_parameters(dense, root_rank=0)
+        if others:
+            self.value.load_state_dict(broadcast_packed(others), strict=False)
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {} if peers.rank() == 0 else dict(_stored_buffers(self.value))
+
+    @torch.no_grad()
+    def _resume_own(self, own: dict[str, Tensor] | None) -> None:
+        for name, buffer in _stored_buffers(self.value):
+            if own and name in own:
+                buffer.copy_(own[name])
+        if own:
+            self.save()
+
+
+class OptimizerStateHandler(StateDictHandler):
+    """With `shard=True`, all ranks must save together."""
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+
+    def _get(self) -> Any:
+        if isinstance(self.value, WrappedOptimizer):
+            self.value.consolidate_state_dict()
+        return super()._get()
+
+    def _set(self, state: Any) -> None:
+        """Loading casts state to its parameter's dtype, which rounds a float32 state of 16-bit weights."""
+        super()._set(state)
+        parameters = [parameter for group in self.value.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            loaded = self.value.state.get(parameter, {})
+            for key, exact in state.get("state", {}).get(index, {}).items():
+                if isinstance(exact, Tensor) and isinstance(loaded.get(key), Tensor):
+                    loaded[key] = exact.to(loaded[key].device)
+
+    def _own_state(self) -> Any:
+        """With Adasum each rank steps on its own gradients."""
+        return self._get() if isinstance(self.value, AdasumOptimizer) and peers.rank() != 0 else None
+
+    def _resume_own(self, own: Any) -> None:
+        if own is not None:
+            self._set({**self._get(), "state": own["state"]})
+            self.save()
+
+
+class SamplerStateHandler(StateDictHandler):
+    """After a restart the sampler deals only what is left of its epoch."""
+
+    def _own_state(self) -> Any:
+        return self.value._position() if isinstance(self.value, ElasticSampler) else None
+
+    def _resume_own(self, own: Any) -> None:
+        # Rank 0's, so that a rank that is new does as the others.
+        if (position := broadcast_packed(own)) and isinstance(self.value, ElasticSampler):
+            self.value._resume(position)
+
+
+class ParameterHandler(StateDictHandler):
+    """For a tensor that an optimizer may hold."""
+
+    def _get(self) -> Any:
+        return self.value.detach()
+
+    def _set(self, state: Any) -> None:
+        self.value.detach().copy_(state)
+
+
+class GeneratorHandler(StateDictHandler):
+    """For random number generators, of which each rank keeps its own."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._fresh = self._get()
+
+    def sync(self) -> None:
+        pass
+
+    def _own_state(self) -> Any:
+        return self._get()
+
+    def _resume_own(self, own: Any) -> None:
+        """A rank that is new keeps rank 0's state, which it has restored, if the two were seeded alike."""
+        is_seeded_alike = generators.are_equal(self._fresh, broadcast_packed(self._fresh))
+        if own is not None or not is_seeded_alike:
+            self._set(self._fresh if own is None else own)
+            self.save()
+
+    def _get(self) -> Any:
+        if isinstance(self.value, random.Random):
+            return self.value.getstate()
+        return (
+            self.value.bit_generator.state if hasattr(self.value, "bit_generator") else self.value.get_state()
+        )
+
+    def _set(self, state: Any) -> None:
+        if isinstance(self.value, random.Random):
+            self.value.setstate(state)
+        elif hasattr(self.value, "bit_generator"):
+            self.value.bit_generator.state = state
+        else:
+            self.value.set_state(state)
+
+
+def fallback_handler(value: object) -> type[StateHandler] | None:
+    """For an object that the registry does not know. None if a copy can take its place."""
+    generator_types: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy_random := sys.modules.get("numpy.random"):
+        generator_types += (numpy_random.Generator, numpy_random.RandomState)
+    if isinstance(value, generator_types):
+        return GeneratorHandler
+    if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+        return ParameterHandler
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return StateDictHandler
+    return None
+
+
+def _is_dense(entry: object) -> bool:
+    return isinstance(entry, Tensor) and not is_lazy(entry) and tensors.is_dense(entry)
+
+
+def _stored_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The buffers that are part of the model's `state_dict`."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set and _is_dense(buffer):
+                yield f"{prefix}.{name}" if prefix else name, buffer

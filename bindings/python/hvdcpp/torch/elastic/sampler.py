@@ -1,0 +1,102 @@
+"""`ElasticSampler`."""
+
+from __future__ import annotations
+
+import array
+import operator
+import random
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from hvdcpp import _runtime
+from hvdcpp._elastic import generators
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(Sampler[int]):
+    """Deals an epoch's samples to the ranks, and after a restart deals only those that are left.
+
+    Put it in a `TorchState`, and call `record_batch` after each step. So that all ranks get equally many,
+    up to `size - 1` samples are repeated at the end of an epoch.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        self._shuffled = array.array("q")
+        self._shuffled_for: tuple[int, int] | None = None
+        self._has_just_resumed = False
+        self._generators_to_reinstate: dict[str, Any] = {}
+        self.reset()
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        # Lazy, so that a DataLoader has drawn its seed by the time that this runs.
+        generators.reinstate(self._generators_to_reinstate)
+        self._has_just_resumed, self._generators_to_reinstate = False, {}
+        yield from self._own_indices
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Count a batch of every rank as done. It changes the iteration only after a `reset` or a restart."""
+        if operator.index(batch_size) < 0:
+            raise ValueError(f"record_batch: batch_size is {batch_size}. Pass the size of this rank's batch.")
+        self.processed_num = min(len(self.dataset), self.processed_num + int(batch_size) * self.num_replicas)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start an epoch, with a new order. Naming the epoch that a restart has just resumed does nothing."""
+        if self._has_just_resumed and epoch == self.epoch:
+            return
+        self.load_state_dict({"epoch": epoch, "processed_num": 0})
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self._has_just_resumed, self._generators_to_reinstate = False, {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Deal the samples that are left to the ranks that are there."""
+        self.rank, self.num_replicas = _runtime.rank(), _runtime.size()
+        self._deal(after=self.processed_num)
+
+    def _deal(self, after: int) -> None:
+        """Deal as a `reset` did when `after` samples were done, and leave out those done since."""
+        self._dealt_after = after
+        remaining = self._order()[after:]
+        first = self.processed_num - after
+        self.num_samples = max(0, -(-(len(remaining) - first) // self.num_replicas))
+        self.total_size = self.num_samples * self.num_replicas
+        positions = range(first + self.rank, first + self.total_size, self.num_replicas)
+        self._own_indices = [remaining[position % len(remaining)] for position in positions]
+
+    def _order(self) -> Sequence[int]:
+        if not self.shuffle:
+            return range(len(self.dataset))
+        key = len(self.dataset), int(self.seed + self.epoch)
+        if key != self._shuffled_for:
+            self._shuffled, self._shuffled_for = array.array("q", range(key[0])), key
+            random.Random(key[1]).shuffle(self._shuffled)
+        return self._shuffled
+
+    def _position(self) -> dict[str, Any]:
+        """What a restart needs beside the `state_dict`, to go on as if there had been none."""
+        is_under_way = self.processed_num > self._dealt_after or bool(self._generators_to_reinstate)
+        return {"size": self.num_replicas, "dealt_after": self._dealt_after, "is_under_way": is_under_way}
+
+    def _resume(self, position: Mapping[str, Any]) -> None:
+        self._has_just_resumed = True
+        if position["is_under_way"]:
+            # A DataLoader draws a seed when a loop begins, and this loop had already begun.
+            self._generators_to_reinstate = generators.capture()
+        if position["size"] == self.num_replicas and position["dealt_after"] <= self.processed_num:
+            self._deal(after=position["dealt_after"])  # So that the same samples pad the last step.
