@@ -28,7 +28,9 @@ hvdcpp_add_tests(pure
   core/planning_test.cpp
   core/settings_test.cpp
   core/tree_test.cpp
+  core/trace_test.cpp
   core/validation_test.cpp
+  core/watchdog_test.cpp
   ops/cores_test.cpp
   ops/kernels_test.cpp
   ops/rank_set_test.cpp

@@ -26,6 +26,8 @@ std::string Key::label() const {
   std::string text(name_of(request->kind));
   if (request->kind == Kind::kAgreement) {
     text = request->name;
+  } else if (request->name == kRollCall) {
+    text = "the gradient exchange of backward() or step()";
   } else if (!request->name.empty()) {
     text += cat(" '", request->name, "'");
   } else if (moves_tensors(request->kind)) {

@@ -170,5 +170,69 @@ TEST(Negotiator, RefusesADuplicateSetAndNeverReusesAnId) {
   EXPECT_EQ(add_set(negotiator, {0, 1}).value, 2);
 }
 
+Batch block(Negotiator& negotiator, int rank, const Request& request, std::string line = "") {
+  Batch decided;
+  negotiator.receive(claim_wait(rank, key_of(request), std::move(line)), decided);
+  return decided;
+}
+
+Batch announce_and_block(Negotiator& negotiator, int rank, const Request& request, std::string line = "") {
+  EXPECT_TRUE(announce(negotiator, {rank}, request).empty());
+  return block(negotiator, rank, request, std::move(line));
+}
+
+TEST(Deadlock, ListsWhoWaitsForWhatAndWhere) {
+  Negotiator negotiator(3);
+  EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("a"), "train.py:7").empty());
+  EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("a"), "train.py:7").empty());
+  const Decision verdict = announce_and_block(negotiator, 2, {.kind = Kind::kBarrier}, "train.py:9").at(0);
+  EXPECT_EQ(verdict.code, ErrorCode::kDeadlock);
+  EXPECT_THAT(verdict.objection, HasSubstr("  ranks 0, 1 wait in allreduce 'a' at train.py:7, for rank 2\n"
+                                           "  rank 2 waits in barrier at train.py:9, for ranks 0, 1\n"));
+  EXPECT_TRUE(announce(negotiator, {2}, allreduce("a")).empty());
+}
+
+TEST(Deadlock, IsFoundAmongSomeRanksWhileAnotherIsBusy) {
+  Negotiator negotiator(3);
+  announce_and_block(negotiator, 0, allreduce("a"));
+  EXPECT_THAT(announce_and_block(negotiator, 1, allreduce("b")).at(0).objection,
+              HasSubstr("rank 0 waits in allreduce 'a', for rank 1\n"));
+}
+
+TEST(Deadlock, AChainThatEndsInABusyRankIsNone) {
+  Negotiator negotiator(3);
+  const auto pair = static_cast<int>(add_set(negotiator, {0, 1}).value);
+  const auto other_pair = static_cast<int>(add_set(negotiator, {1, 2}).value);
+  EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("a", pair)).empty());
+  EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("b", other_pair)).empty());
+}
+
+TEST(Deadlock, NobodyWaitsForARankInJoin) {
+  Negotiator negotiator(3);
+  EXPECT_TRUE(announce_and_block(negotiator, 0, {.kind = Kind::kJoin}).empty());
+  EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("a")).empty());
+  EXPECT_THAT(
+      announce_and_block(negotiator, 2, allreduce("b")).at(0).objection,
+      HasSubstr("rank 0 waits in join, for ranks 1, 2\n  rank 1 waits in allreduce 'a', for rank 2\n"));
+}
+
+TEST(Deadlock, AClaimEndsWithItsDecisionOrItsWithdrawal) {
+  Negotiator negotiator(2);
+  announce_and_block(negotiator, 0, allreduce("a"));
+  EXPECT_EQ(announce(negotiator, {1}, allreduce("a")).size(), 1);
+  EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("b")).empty());
+  Batch decided;
+  negotiator.receive(withdraw_wait(1), decided);
+  EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("c")).empty());
+}
+
+TEST(Deadlock, AClaimThatCrossedItsDecisionCountsForNothing) {
+  Negotiator negotiator(3);
+  announce(negotiator, {0, 1, 2}, allreduce("a"));
+  announce(negotiator, {1}, allreduce("a"));
+  EXPECT_TRUE(announce_and_block(negotiator, 2, allreduce("b")).empty());
+  EXPECT_TRUE(block(negotiator, 0, allreduce("a")).empty());
+}
+
 }  // namespace
 }  // namespace hvd::test

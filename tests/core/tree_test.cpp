@@ -43,8 +43,10 @@ class SimulatedTree {
 
   int size() const { return static_cast<int>(nodes_.size()); }
 
-  void announce(int rank, const Request& request) {
-    const Announcement announcement{key_of(request), {rank}};
+  void announce(int rank, const Request& request) { announce({key_of(request), {rank}, rank}); }
+
+  void announce(const Announcement& announcement) {
+    const int rank = announcement.last;
     nodes_[rank].announce({&announcement, 1});
     post(rank);
   }
@@ -236,6 +238,36 @@ TEST(Tree, ASetGoesOnAfterADepartureEndsTheJoinOfAMember) {
   const Batch decided = tree.take_decisions(5);
   ASSERT_THAT(test::names(decided), ElementsAre("x"));
   EXPECT_TRUE(decided[0].absent.empty());
+}
+
+TEST(Tree, TheDecisionNamesTheRankThatSubmittedLast) {
+  SimulatedTree tree(equal_hosts(12, 4));
+  for (int rank = 0; rank < tree.size(); ++rank) {
+    if (rank != 43) tree.announce(rank, allreduce("a"));
+  }
+  tree.settle();
+  tree.announce(43, allreduce("a"));
+  tree.settle();
+  EXPECT_EQ(tree.take_decisions(5).at(0).last_rank(), 43);
+}
+
+TEST(Tree, RequestsThatAreHeldBackCauseNoFalseDeadlockAndHideNoTrueOne) {
+  SimulatedTree tree(equal_hosts(12, 4));
+  const auto block = [&](int rank, const char* name) {
+    tree.announce(rank, allreduce(name));
+    tree.announce(claim_wait(rank, key_of(allreduce(name)), ""));
+    tree.settle();
+  };
+  tree.announce(6, allreduce("b"));
+  tree.announce(43, allreduce("a"));
+  block(6, "a");
+  block(43, "b");
+  EXPECT_TRUE(tree.take_decisions(0).empty());
+  block(21, "c");
+  for (int rank = 0; rank < tree.size(); ++rank) {
+    EXPECT_THAT(tree.take_decisions(rank).at(0).objection,
+                HasSubstr("rank 21 waits in allreduce 'c', for ranks 6, 43"));
+  }
 }
 
 }  // namespace
