@@ -1,4 +1,4 @@
-"""Builds the native module with CMake. The package's metadata is in pyproject.toml."""
+"""Builds the native module and the C++ library with CMake. The package's metadata is in pyproject.toml."""
 
 from __future__ import annotations
 
@@ -22,9 +22,12 @@ def tbb_prefixes() -> list[str]:
     return [str(Path(header.locate()).resolve().parents[2]) for header in headers]
 
 
+def cmake(*arguments: str) -> None:
+    subprocess.run(["cmake", *arguments], check=True)
+
+
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        package_parent = Path(self.get_ext_fullpath(ext.name)).resolve().parent.parent
         build = Path(self.build_temp).resolve()
         # A cache left by an earlier install names tools in a build environment that is gone.
         (build / "CMakeCache.txt").unlink(missing_ok=True)
@@ -34,12 +37,17 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DCMAKE_PREFIX_PATH={';'.join(tbb_prefixes())}",
         ]
-        for arguments in (
-            ["-S", str(Path(__file__).resolve().parent), "-B", str(build), "-G", "Ninja", *settings],
-            ["--build", str(build), "--parallel", jobs],
-            ["--install", str(build), "--prefix", str(package_parent), "--component", "python", "--strip"],
-        ):
-            subprocess.run(["cmake", *arguments], check=True)
+        cmake("-S", str(Path(__file__).resolve().parent), "-B", str(build), "-G", "Ninja", *settings)
+        cmake("--build", str(build), "--parallel", jobs)
+        self._install(ext)
+
+    def copy_extensions_to_source(self) -> None:
+        """For an editable install, where setuptools would copy the module and leave the rest behind."""
+        self._install(self.extensions[0])
+
+    def _install(self, ext: Extension) -> None:
+        package_parent = Path(self.get_ext_fullpath(ext.name)).resolve().parent.parent
+        cmake("--install", str(Path(self.build_temp).resolve()), "--prefix", str(package_parent), "--strip")
 
 
 if sys.platform != "linux":

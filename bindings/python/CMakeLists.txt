@@ -6,15 +6,7 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS native/capsules.cpp native/module.cpp native/reducer.cpp native/session.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
-
-# A private C++ library, hidden with all else, lets the module load beside any torch's own.
-include(CheckLinkerFlag)
-check_linker_flag(CXX -static-libstdc++ HVDCPP_HAS_STATIC_LIBSTDCXX)
-if(HVDCPP_HAS_STATIC_LIBSTDCXX)
-  target_link_options(_native PRIVATE -static-libstdc++)
-endif()
-target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map
-  LINKER:--gc-sections)
+hvdcpp_make_self_contained(_native native/exports.map)
 
 install(TARGETS _native LIBRARY DESTINATION hvdcpp COMPONENT python)
 if(TARGET hvdcpp_tbb)

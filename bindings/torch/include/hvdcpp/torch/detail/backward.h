@@ -1,0 +1,177 @@
+#pragma once
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "hvdcpp/torch/detail/tensors.h"
+
+/// Hooks into autograd.
+namespace hvd::detail {
+
+/// A shared_ptr or an intrusive_ptr, as LibTorch's version has it.
+using NodePointer = decltype(torch::autograd::get_current_node());
+
+/// Autograd may be going through a node's hooks at any time, so these are never removed. They fall silent
+/// when their action is destroyed.
+using Action = std::function<void()>;
+
+class HookBefore final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit HookBefore(std::weak_ptr<Action> action) : action_(std::move(action)) {}
+
+  Tensors operator()(const Tensors& inputs) override {
+    if (const auto action = action_.lock()) (*action)();
+    return inputs;
+  }
+
+  bool is_silent() const { return action_.expired(); }
+
+ private:
+  std::weak_ptr<Action> action_;
+};
+
+class HookAfter final : public torch::autograd::FunctionPostHook {
+ public:
+  explicit HookAfter(std::weak_ptr<Action> action) : action_(std::move(action)) {}
+
+  Tensors operator()(const Tensors& outputs, const Tensors& /*inputs*/) override {
+    if (const auto action = action_.lock()) (*action)();
+    return outputs;
+  }
+
+ private:
+  std::weak_ptr<Action> action_;
+};
+
+/// Notices when a backward pass ends or is abandoned, and tells the reducers of one runtime.
+class Passes : public std::enable_shared_from_this<Passes> {
+ public:
+  explicit Passes(SharedSession session) : session_(std::move(session)) {}
+
+  /// Guards this object and all reducers: autograd runs a GPU's hooks on a thread of its own.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+
+  bool is_under_way() const { return watched_ != 0 || relay_; }
+
+  /// Call it from within backward.
+  void watch() {
+    if (watched_ != 0) return;
+    watched_ = ++watches_;
+    auto end = std::make_shared<EndOfGraph>(weak_from_this(), watched_);
+    torch::autograd::Engine::get_default_engine().queue_callback([end] { end->arrive(); });
+  }
+
+  /// Catches a pass that threw while autograd held no callback to drop, or has not dropped it yet.
+  void abandon_if_over() {
+    if (is_under_way() && !is_in_backward()) abandon();
+  }
+
+ private:
+  /// Autograd calls it when a graph ends. If backward throws, it drops it uncalled.
+  class EndOfGraph {
+   public:
+    EndOfGraph(std::weak_ptr<Passes> passes, uint64_t number) : passes_(std::move(passes)), number_(number) {}
+    EndOfGraph(const EndOfGraph&) = delete;
+    EndOfGraph& operator=(const EndOfGraph&) = delete;
+    ~EndOfGraph() { if_current(&Passes::abandon); }
+
+    void arrive() { if_current(&Passes::on_end_of_graph); }
+
+   private:
+    void if_current(void (Passes::*act)()) {
+      const auto passes = std::exchange(passes_, {}).lock();
+      if (!passes) return;
+      const auto lock = passes->lock();
+      if (passes->watched_ == number_) std::invoke(act, *passes);
+    }
+
+    std::weak_ptr<Passes> passes_;
+    uint64_t number_;
+  };
+
+  void on_end_of_graph() {
+    watched_ = 0;
+    relay_.reset();
+    if (const NodePointer enclosing = torch::autograd::get_current_node()) return relay_from(*enclosing);
+    try {
+      check(c_abi::hvdcpp_end_pass(session_->runtime()));
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+
+  /// A reentrant checkpoint's inner graph has ended, so watch again from the outer one. Old versions of
+  /// LibTorch do not call a hook that is put on the running node, hence those on the nodes that follow it.
+  void relay_from(torch::autograd::Node& enclosing) {
+    relay_ = std::make_shared<Action>([passes = weak_from_this()] {
+      const auto self = passes.lock();
+      if (!self) return;
+      const auto lock = self->lock();
+      self->watch();
+    });
+    enclosing.add_post_hook(std::make_unique<HookAfter>(relay_));
+    for (const torch::autograd::Edge& edge : enclosing.next_edges()) {
+      if (!edge.function) continue;
+      // It cannot be running, as it waits for `enclosing`. A parameter's node would collect one for each
+      // pass.
+      std::erase_if(edge.function->pre_hooks(), [](const auto& hook) {
+        const auto* own = dynamic_cast<const HookBefore*>(hook.get());
+        return own != nullptr && own->is_silent();
+      });
+      edge.function->add_pre_hook(std::make_unique<HookBefore>(relay_));
+    }
+  }
+
+  void abandon() {
+    watched_ = 0;
+    relay_.reset();
+    ignore(c_abi::hvdcpp_abandon_pass(session_->runtime()));
+  }
+
+  const SharedSession session_;
+  std::recursive_mutex mutex_;
+  /// The number of the callback that autograd holds, or 0.
+  uint64_t watched_ = 0;
+  uint64_t watches_ = 0;
+  std::shared_ptr<Action> relay_;
+};
+
+/// Calls two actions around each accumulation into a parameter's gradient, for as long as it lives.
+class ParameterHooks {
+ public:
+  ParameterHooks(const at::Tensor& parameter, Action before, Action after)
+      : parameter_(parameter),
+        before_(std::make_shared<Action>(std::move(before))),
+        after_(std::make_shared<Action>(std::move(after))) {
+    // A frozen parameter has no accumulator, but takes this one up again when it is unfrozen.
+    const bool is_trainable = parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    accumulator_ = torch::autograd::impl::grad_accumulator(parameter);
+    parameter.set_requires_grad(is_trainable);
+    accumulator_->add_pre_hook(std::make_unique<HookBefore>(before_));
+    accumulator_->add_post_hook(std::make_unique<HookAfter>(after_));
+    own_hook_ = accumulator_->post_hooks().back().get();
+  }
+
+  /// False once the parameter has moved to another device or dtype, which gives it a new accumulator.
+  bool is_attached() const {
+    return torch::autograd::impl::try_get_grad_accumulator(parameter_) == accumulator_;
+  }
+  bool runs_last() const { return accumulator_->post_hooks().back().get() == own_hook_; }
+
+ private:
+  at::Tensor parameter_;
+  std::shared_ptr<Action> before_;
+  std::shared_ptr<Action> after_;
+  /// The parameter refers to it only weakly.
+  NodePointer accumulator_;
+  const torch::autograd::FunctionPostHook* own_hook_ = nullptr;
+};
+
+}  // namespace hvd::detail

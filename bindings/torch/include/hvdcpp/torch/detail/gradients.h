@@ -1,0 +1,228 @@
+#pragma once
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "hvdcpp/torch/detail/requests.h"
+#include "hvdcpp/torch/options.h"
+
+namespace hvd::detail {
+
+/// Tensors that the runtime works on, and the gradients for which some of them stand in.
+struct Loan {
+  Tensors lent;
+  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
+
+  void settle() const {
+    for (const auto& [gradient, stand_in] : stand_ins) gradient.detach().copy_(stand_in);
+  }
+};
+
+/// Knows a tensor again without keeping its memory.
+class Identity {
+ public:
+  Identity() = default;
+  explicit Identity(const at::Tensor& tensor) : weak_(tensor.getIntrusivePtr()) {}
+
+  bool is_set() const { return weak_._unsafe_get_target() != c10::UndefinedTensorImpl::singleton(); }
+  bool is(const at::Tensor& tensor) const {
+    return weak_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_{at::Tensor().getIntrusivePtr()};
+};
+
+/// The gradients of a fixed list of parameters, as the reducer works on them.
+class Gradients {
+ public:
+  struct Parameter {
+    at::Tensor tensor;
+    /// False while a newer optimizer reduces it.
+    bool is_owned = true;
+    /// Whether no later hook will touch the gradient that is being reported.
+    bool is_final = true;
+    at::Tensor aside{};
+    Identity reduced{};
+    Identity remembered{};
+    int64_t remembered_version = 0;
+  };
+
+  Gradients(SharedSession session, const Tensors& tensors, const DistributedOptions& options)
+      : session_(std::move(session)), options_(options) {
+    for (const at::Tensor& tensor : tensors) parameters_.push_back({tensor});
+  }
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+
+  std::vector<Parameter>& parameters() { return parameters_; }
+
+  /// The optimizer has written the weights.
+  void after_step() { versions_after_step_ = weight_versions(); }
+
+  c_abi::Gradients callbacks() {
+    return {.context = this,
+            .forms = method<&Gradients::forms>,
+            .lend = method<&Gradients::lend>,
+            .settle = [](void* loan) { return catching([&] { static_cast<Loan*>(loan)->settle(); }); },
+            .release = [](void* loan) { delete static_cast<Loan*>(loan); },
+            .reduce_sparse = method<&Gradients::reduce_sparse>,
+            .set_aside = method<&Gradients::set_aside>,
+            .put_back = method<&Gradients::put_back>,
+            .scale = method<&Gradients::scale>,
+            .remember = method<&Gradients::remember>,
+            .is_remembered = method<&Gradients::is_remembered>,
+            .is_final = method<&Gradients::is_final>,
+            .is_replaced = method<&Gradients::is_replaced>,
+            .show = method<&Gradients::show>,
+            .weights_were_edited = method<&Gradients::weights_were_edited>};
+  }
+
+ private:
+  template <auto Method, class... Arguments>
+  static c_abi::Thrown method(void* self, Arguments... arguments) {
+    return catching([&] { (static_cast<Gradients*>(self)->*Method)(arguments...); });
+  }
+
+  at::Tensor& gradient(size_t index) { return parameters_[index].tensor.mutable_grad(); }
+
+  void forms(c_abi::Indices indices, int32_t* forms) {
+    for (const size_t index : indices) {
+      const at::Tensor& grad = gradient(index);
+      const bool exists = parameters_[index].is_owned && grad.defined();
+      *forms++ = !exists ? -1 : grad.is_sparse() ? static_cast<int32_t>(grad.sparse_dim()) : 0;
+    }
+  }
+
+  /// Gives a parameter a dense gradient. Returns whether that still shares its memory with another tensor.
+  bool make_lendable(size_t index) {
+    at::Tensor& grad = gradient(index);
+    if (!grad.defined()) {
+      grad = at::zeros_like(parameters_[index].tensor);
+    } else if (grad.is_sparse()) {
+      grad = grad.to_dense();
+    } else if (grad.is_conj() || grad.is_neg()) {
+      grad = grad.clone();
+    } else if (grad.storage().use_count() > 1) {
+      // Part of the application's flat buffer, where it must stay, or of one that backward still reads.
+      if (grad.storage().nbytes() != grad.nbytes() || grad.is_view()) return true;
+      // Autograd may hand one block of memory to several gradients, whose results can differ.
+      grad = grad.clone();
+    }
+    return false;
+  }
+
+  void lend(c_abi::Indices indices, bool in_pass, c_abi::Tensor* views, c_abi::Loan* result) {
+    const at::ScalarType narrow = options_.compression == Compression::kFloat16 ? at::kHalf : at::kBFloat16;
+    auto loan = std::make_unique<Loan>();
+    for (const size_t index : indices) {
+      const bool is_in_use = make_lendable(index) && in_pass;
+      const at::Tensor& grad = gradient(index);
+      parameters_[index].reduced = Identity(grad);
+      // On a GPU the runtime's own kernels compress.
+      const bool compresses =
+          options_.compression != Compression::kNone && grad.is_floating_point() && grad.is_cpu();
+      at::Tensor lent = grad;
+      if (compresses || is_in_use) {
+        lent =
+            grad.detach().to(compresses ? narrow : grad.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+        loan->stand_ins.emplace_back(grad, lent);
+      }
+      *views++ = describe(loan->lent.emplace_back(std::move(lent)), /*is_reduced=*/true);
+    }
+    *result = loan.release();
+  }
+
+  void reduce_sparse(size_t index, int32_t sparse_dims, c_abi::Text name) {
+    const at::Tensor& parameter = parameters_[index].tensor;
+    at::Tensor own =
+        gradient(index).defined() ? gradient(index).detach() : no_entries(parameter, sparse_dims);
+    const ReduceOptions how{
+        .op = options_.op, .name = {name.begin(), name.end()}, .process_set = options_.process_set};
+    if (options_.sparse_as_dense) {
+      const Call call(c_abi::Kind::kAllreduce, how);
+      own = start_in_place<at::Tensor>(session_, call.blocking(), {own.to_dense()})
+                .wait()
+                .to_sparse(sparse_dims);
+    } else {
+      own = start_sparse(session_, own.coalesce(), how).wait().coalesce();
+    }
+    gradient(index) = own;
+    parameters_[index].reduced = Identity(own);
+  }
+
+  static at::Tensor no_entries(const at::Tensor& parameter, int64_t sparse_dims) {
+    Shape values = parameter.sizes().slice(static_cast<size_t>(sparse_dims)).vec();
+    values.insert(values.begin(), 0);
+    return at::_sparse_coo_tensor_unsafe(at::empty({sparse_dims, 0}, parameter.options().dtype(at::kLong)),
+                                         at::empty(values, parameter.options()), parameter.sizes(),
+                                         parameter.options().layout(at::kSparse));
+  }
+
+  void set_aside(size_t index) { parameters_[index].aside = std::exchange(gradient(index), {}); }
+
+  void put_back(size_t index) {
+    const at::Tensor first = std::exchange(parameters_[index].aside, {});
+    if (!first.defined()) return;
+    if (gradient(index).defined()) first.detach().add_(gradient(index).detach());
+    gradient(index) = first;
+    parameters_[index].reduced = Identity(first);
+  }
+
+  static at::Tensor values_of(const at::Tensor& tensor) {
+    return (tensor.is_sparse() ? tensor._values() : tensor).detach();
+  }
+
+  void scale(size_t index, double factor) {
+    if (gradient(index).defined()) values_of(gradient(index)).mul_(factor);
+  }
+
+  void remember() {
+    for (Parameter& parameter : parameters_) {
+      const at::Tensor& grad = parameter.tensor.mutable_grad();
+      parameter.remembered = Identity(grad);
+      parameter.remembered_version = grad.defined() ? grad._version() : 0;
+    }
+  }
+
+  void is_remembered(size_t index, bool* answer) {
+    const at::Tensor& grad = gradient(index);
+    const Parameter& parameter = parameters_[index];
+    *answer =
+        grad.defined() && parameter.remembered.is(grad) && parameter.remembered_version == grad._version();
+  }
+
+  void is_final(size_t index, bool* answer) { *answer = parameters_[index].is_final; }
+
+  void is_replaced(size_t index, bool* answer) {
+    const Identity& reduced = parameters_[index].reduced;
+    *answer = reduced.is_set() && !reduced.is(gradient(index));
+  }
+
+  void show(bool weights, c_abi::Tensor* views, c_abi::Loan* result) {
+    auto loan = std::make_unique<Loan>();
+    for (const Parameter& parameter : parameters_) {
+      const at::Tensor& shown = weights ? parameter.tensor : parameter.tensor.mutable_grad();
+      loan->lent.push_back(shown.defined() ? resolved(values_of(shown)).cpu() : at::empty({0}));
+      *views++ = describe(loan->lent.back(), /*is_reduced=*/false);
+    }
+    *result = loan.release();
+  }
+
+  int64_t weight_versions() const {
+    int64_t sum = 0;
+    for (const Parameter& parameter : parameters_) sum += parameter.tensor._version();
+    return sum;
+  }
+
+  void weights_were_edited(bool* answer) {
+    *answer = versions_after_step_ && *versions_after_step_ != weight_versions();
+  }
+
+  const SharedSession session_;
+  const DistributedOptions& options_;
+  std::vector<Parameter> parameters_;
+  std::optional<int64_t> versions_after_step_;
+};
+
+}  // namespace hvd::detail

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/empty_like.h>
+
+#include "hvdcpp/torch/detail/tensors.h"
+
+/// Submits collectives on LibTorch's tensors. Each handle keeps its tensors alive, and its `Result` is one
+/// tensor or a list of them.
+namespace hvd::detail {
+
+template <class Result>
+Result as(Tensors tensors) {
+  if constexpr (std::is_same_v<Result, Tensors>) {
+    return tensors;
+  } else {
+    return std::move(tensors.at(0));
+  }
+}
+
+inline Operation submit(const SharedSession& session, const Call& call, const Tensors& inputs,
+                        const Tensors& outputs = {}) {
+  const c_abi::Kind kind = call.collective.kind;
+  const bool reduces = kind == c_abi::Kind::kAllreduce || kind == c_abi::Kind::kReducescatter;
+  return {session, call, describe(inputs, reduces), describe(outputs, reduces)};
+}
+
+/// An all-reduce or a broadcast that overwrites its tensors.
+template <class Result>
+Pending<Result> start_in_place(const SharedSession& session, const Call& call, const Tensors& tensors) {
+  const Tensors written = resolved(tensors);
+  return {submit(session, call, written), [tensors, written](Operation& /*done*/) {
+            for (size_t i = 0; i < tensors.size(); ++i) {
+              if (!written[i].is_same(tensors[i])) {
+                tensors[i].detach().copy_(written[i]);
+              } else if (!tensors[i].is_inference()) {
+                // Autograd does not see a write through a pointer.
+                tensors[i].unsafeGetTensorImpl()->bump_version();
+              }
+            }
+            return as<Result>(tensors);
+          }};
+}
+
+/// An all-reduce or a broadcast into new tensors.
+template <class Result>
+Pending<Result> start_into_new(const SharedSession& session, const Call& call, const Tensors& tensors) {
+  const Tensors inputs = resolved(tensors);
+  Tensors outputs;
+  outputs.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) outputs.push_back(at::empty_like(input));
+  return {submit(session, call, inputs, outputs),
+          [inputs, outputs](Operation& /*done*/) { return as<Result>(outputs); }};
+}
+
+/// An allgather or a reducescatter.
+template <class Result>
+Pending<Result> start_resizing(const SharedSession& session, const Call& call, const Tensors& tensors) {
+  const Tensors inputs = resolved(tensors);
+  return {submit(session, call, inputs), [inputs](Operation& done) {
+            Tensors results;
+            results.reserve(inputs.size());
+            for (size_t i = 0; i < inputs.size(); ++i)
+              results.push_back(adopt(done.take_result(i), inputs[i]));
+            return as<Result>(std::move(results));
+          }};
+}
+
+inline Pending<Received<at::Tensor>> start_alltoall(const SharedSession& session, const Call& call,
+                                                    const at::Tensor& tensor) {
+  const at::Tensor input = resolved(tensor);
+  return {submit(session, call, {input}), [input](Operation& done) {
+            return Received<at::Tensor>{adopt(done.take_result(0), input), done.received_splits()};
+          }};
+}
+
+/// A sparse tensor travels as an allgather of its indices and values.
+inline Pending<at::Tensor> start_sparse(const SharedSession& session, const at::Tensor& tensor,
+                                        const ReduceOptions& options) {
+  if (!tensor.defined() || !tensor.is_sparse()) {
+    throw InvalidArgumentError("sparse_allreduce takes a sparse COO tensor. Use allreduce for a dense one.");
+  }
+  if ((options.op != Op::kAverage && options.op != Op::kSum) || options.prescale != 1 ||
+      options.postscale != 1) {
+    throw InvalidArgumentError(
+        "a sparse tensor can be reduced only by kAverage or kSum, with no scale factors.");
+  }
+  Shape no_rows = tensor.sizes().vec();
+  no_rows.insert(no_rows.begin(), 0);
+  // The third tensor has the ranks' shapes compared, so that no index is out of range.
+  const Tensors parts = {tensor._indices().t(), resolved(tensor._values()),
+                         tensor._values().new_empty(no_rows)};
+  const CallOptions where{options.name, options.process_set};
+  Call call(c_abi::Kind::kAllgather, where);
+  call.collective.tolerates_join = true;
+  const int divisor = options.op == Op::kAverage ? session->size_in(options.process_set) : 1;
+  return {submit(session, call, parts), [parts, divisor](Operation& done) {
+            const at::Tensor indices = adopt(done.take_result(0), parts[0]).t().contiguous();
+            at::Tensor values = adopt(done.take_result(1), parts[1]);
+            const bool is_whole = !values.is_floating_point() && !values.is_complex();
+            if (divisor != 1) values = is_whole ? values.div(divisor, "trunc") : values.div(divisor);
+            return at::_sparse_coo_tensor_unsafe(indices, values, parts[2].sizes().slice(1),
+                                                 values.options().layout(at::kSparse));
+          }};
+}
+
+}  // namespace hvd::detail

@@ -1,0 +1,26 @@
+# Defines hvdcpp::hvdcpp and hvdcpp::torch. Asking for the component `torch` makes a missing LibTorch an error.
+if(CMAKE_VERSION VERSION_LESS 3.22)
+  set(hvdcpp_FOUND FALSE)
+  set(hvdcpp_NOT_FOUND_MESSAGE "hvdcpp needs CMake 3.22 or later.")
+  return()
+endif()
+
+include("${CMAKE_CURRENT_LIST_DIR}/hvdcppTargets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/hvdcppTorch.cmake")
+
+hvdcpp_find_libtorch(hvdcpp_torch_FOUND)
+set(hvdcpp_hvdcpp_FOUND TRUE)
+if(NOT TARGET hvdcpp::torch)
+  add_library(hvdcpp::torch INTERFACE IMPORTED)
+  hvdcpp_link_libtorch(hvdcpp::torch)
+endif()
+
+foreach(hvdcpp_component IN LISTS hvdcpp_FIND_COMPONENTS)
+  if(hvdcpp_FIND_REQUIRED_${hvdcpp_component} AND NOT hvdcpp_${hvdcpp_component}_FOUND)
+    set(hvdcpp_FOUND FALSE)
+    set(hvdcpp_NOT_FOUND_MESSAGE "hvdcpp has no component '${hvdcpp_component}'. It has 'hvdcpp' and 'torch'.")
+    if(hvdcpp_component STREQUAL "torch")
+      set(hvdcpp_NOT_FOUND_MESSAGE "LibTorch was not found. Add its folder to CMAKE_PREFIX_PATH, or pip install torch.")
+    endif()
+  endif()
+endforeach()

@@ -1,0 +1,12 @@
+add_library(hvdcpp SHARED boundary.cpp operations.cpp reducers.cpp runtime.cpp settings.cpp)
+add_library(hvdcpp::hvdcpp ALIAS hvdcpp)
+target_link_libraries(hvdcpp PRIVATE hvdcpp_core)
+target_include_directories(hvdcpp PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(hvdcpp PUBLIC cxx_std_20)
+target_compile_options(hvdcpp PRIVATE $<$<CONFIG:Release>:-O2>)
+# The number of the ABI, as in exports.map. It does not follow the project's version.
+set_target_properties(hvdcpp PROPERTIES SOVERSION 1)
+hvdcpp_make_self_contained(hvdcpp exports.map)
+if(TARGET hvdcpp_tbb)
+  add_dependencies(hvdcpp hvdcpp_tbb)
+endif()

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <memory>
+
+#include "core/reducer/reducer_group.h"
+#include "core/runtime.h"
+#include "hvdcpp/detail/abi.h"
+
+struct hvd::c_abi::Runtime {
+  core::Check interrupt;
+  std::unique_ptr<core::Runtime> inner;
+  /// By process set. Ranks wait for one set at a time, so all take them in this order.
+  std::map<int, core::ReducerGroup> groups;
+};
+
+/// The library's side of hvdcpp/detail/abi.h.
+namespace hvd::api {
+
+using core::ErrorCode;
+using core::fail;
+
+/// Takes a callback's exception up through the library's own frames.
+struct CallbackFailed {
+  c_abi::Thrown thrown;
+};
+struct Interrupted : CallbackFailed {};
+
+inline void pass_on(c_abi::Thrown thrown) {
+  if (thrown != nullptr) throw CallbackFailed{thrown};
+}
+
+/// Describes the exception in flight. After an interrupt it ends `runtime`, which may be null: what is still
+/// pending would write to memory that the caller is about to free.
+c_abi::Failure* current_failure(c_abi::Runtime* runtime) noexcept;
+
+/// A struct from headers of any version. Fields that they did not have keep their defaults.
+template <class Struct>
+Struct read_struct(const Struct* given) {
+  const auto* bytes = reinterpret_cast<const unsigned char*>(given);
+  if (given->size > sizeof(Struct) && std::any_of(bytes + sizeof(Struct), bytes + given->size,
+                                                  [](unsigned char byte) { return byte != 0; })) {
+    fail(ErrorCode::kUnsupported, "this program uses a feature that libhvdcpp ", HVDCPP_VERSION,
+         " does not have. Run it with the library that it was built with, or a newer one.");
+  }
+  Struct known;
+  std::memcpy(static_cast<void*>(&known), given, std::min(given->size, sizeof(Struct)));
+  return known;
+}
+
+inline std::string to_string(c_abi::Text text) { return {text.begin(), text.end()}; }
+
+/// These throw for what cannot be right.
+core::ReduceOp to_core(Op op);
+core::Compression to_core(Compression compression);
+core::Tensor to_core(const c_abi::Tensor& tensor);
+std::vector<core::Tensor> to_core(c_abi::List<c_abi::Tensor> tensors);
+std::vector<core::Term> to_core(c_abi::List<c_abi::Term> terms);
+
+/// The environment's options, with the application's settings and callbacks in their place.
+core::Options options_for(const c_abi::Start& start);
+
+}  // namespace hvd::api

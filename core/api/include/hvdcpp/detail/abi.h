@@ -1,0 +1,217 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "hvdcpp/types.h"
+
+/// All that libhvdcpp exports. Programs use the headers that wrap it, not this one.
+///
+/// The library has a C++ runtime of its own, so only plain structs cross, and no exception. A function that
+/// can fail returns a Failure, or null. Within one soname things are only added: functions, enumerators,
+/// settings, and fields at the end of a struct that starts with its size, where zero means "as before".
+namespace hvd::c_abi {
+
+struct Runtime;
+struct Operation;
+struct Memory;
+struct Reducer;
+
+template <class T>
+struct List {
+  const T* items = nullptr;
+  size_t count = 0;
+
+  const T* begin() const { return items; }
+  const T* end() const { return items + count; }
+};
+
+using Text = List<char>;
+
+/// The exception of a callback, which the library carries back to the caller without looking at it.
+using Thrown = void*;
+
+enum class Code : int32_t {
+  kInvalidArgument,
+  kUnsupported,
+  kMismatch,
+  kPeerLost,
+  kNotRunning,
+  kDeadlock,
+  kStall,
+  kSystem,
+};
+
+struct Failure {
+  Code code = Code::kSystem;
+  int32_t peer = -1;
+  const char* message = nullptr;
+  /// If it is set, the rest says nothing.
+  Thrown thrown = nullptr;
+};
+
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Device device{};
+  List<int64_t> shape{};
+  /// In elements; none for row-major.
+  List<int64_t> strides{};
+};
+
+/// Overrides the environment. It is named as its field in hvd::Options, and is a number or a text.
+struct Setting {
+  const char* name = nullptr;
+  double number = 0;
+  Text text{};
+};
+
+struct Start {
+  size_t size = sizeof(Start);
+  List<Setting> settings{};
+  List<int32_t> ranks{};
+  const uintptr_t* comm = nullptr;
+  size_t process_set_count = 0;
+
+  /// The first argument of each callback. Any of them may be null.
+  void* context = nullptr;
+  void (*log)(void*, LogLevel, Text) = nullptr;
+  Thrown (*interrupt)(void*) = nullptr;
+  Thrown (*current_stream)(void*, int32_t gpu, CudaStream*) = nullptr;
+  /// Whether the calling thread works for one that waits for it.
+  bool (*is_helper_thread)(void*) = nullptr;
+};
+
+struct Placement {
+  int32_t rank = 0;
+  int32_t size = 0;
+  int32_t local_rank = 0;
+  int32_t local_size = 0;
+  int32_t cross_rank = 0;
+  int32_t cross_size = 0;
+};
+
+enum class Kind : int32_t { kAllreduce, kAllgather, kBroadcast, kAlltoall, kReducescatter };
+
+struct Collective {
+  size_t size = sizeof(Collective);
+  Kind kind = Kind::kAllreduce;
+  int32_t set = 0;
+  Text name{};
+  List<Tensor> inputs{};
+  /// None to work in place.
+  List<Tensor> outputs{};
+  Op op = Op::kSum;
+  int32_t root = 0;
+  double prescale = 1;
+  double postscale = 1;
+  /// None for equal parts.
+  List<int64_t> splits{};
+  /// Lets ranks in join() take part in an allgather.
+  bool tolerates_join = false;
+  bool is_awaited_at_once = false;
+};
+
+/// Something that must be the same on all ranks, in words for an error.
+struct Term {
+  Text subject{};
+  Text value{};
+};
+
+using Indices = List<size_t>;
+/// Owns the memory of lent tensors until `release`.
+using Loan = void*;
+
+/// An optimizer's gradients, as the reducer works on them. Arrays for results hold an entry for each
+/// parameter that was asked about.
+struct Gradients {
+  size_t size = sizeof(Gradients);
+  void* context = nullptr;
+  /// -1 for no gradient, else its number of sparse dimensions.
+  Thrown (*forms)(void*, Indices, int32_t* forms) = nullptr;
+  Thrown (*lend)(void*, Indices, bool in_pass, Tensor* tensors, Loan*) = nullptr;
+  Thrown (*settle)(Loan) = nullptr;
+  void (*release)(Loan) = nullptr;
+  Thrown (*reduce_sparse)(void*, size_t parameter, int32_t sparse_dims, Text name) = nullptr;
+  Thrown (*set_aside)(void*, size_t parameter) = nullptr;
+  Thrown (*put_back)(void*, size_t parameter) = nullptr;
+  Thrown (*scale)(void*, size_t parameter, double factor) = nullptr;
+  Thrown (*remember)(void*) = nullptr;
+  Thrown (*is_remembered)(void*, size_t parameter, bool*) = nullptr;
+  Thrown (*is_final)(void*, size_t parameter, bool*) = nullptr;
+  Thrown (*is_replaced)(void*, size_t parameter, bool*) = nullptr;
+  /// All parameters' weights, or all their gradients' values, in host memory.
+  Thrown (*show)(void*, bool weights, Tensor* tensors, Loan*) = nullptr;
+  Thrown (*weights_were_edited)(void*, bool*) = nullptr;
+};
+
+struct Parameter {
+  Text name{};
+  size_t bytes = 0;
+  /// Its position in the predecessor, or -1.
+  int64_t previous = -1;
+};
+
+struct Reduction {
+  size_t size = sizeof(Reduction);
+  int32_t set = 0;
+  Op op = Op::kAverage;
+  double predivide = 1;
+  Compression compression = Compression::kNone;
+  int32_t passes_per_step = 1;
+  List<Parameter> parameters{};
+  List<Term> terms{};
+  const Gradients* gradients = nullptr;
+  /// The reducer that this one carries on from, or null.
+  const Reducer* predecessor = nullptr;
+};
+
+enum class Event : int32_t {
+  kAccumulating,  ///< Autograd is about to add to the gradient of parameter `value`.
+  kAccumulated,
+  kCleared,
+  kLoaded,
+  kSyncing,  ///< Passes reduce only while `value` is not 0.
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* hvdcpp_version() noexcept;
+void hvdcpp_free_failure(Failure*) noexcept;
+
+Failure* hvdcpp_start(const Start*, Runtime**, Placement*) noexcept;
+void hvdcpp_shutdown(Runtime*) noexcept;
+/// Its operations and reducers must be freed first.
+void hvdcpp_free_runtime(Runtime*) noexcept;
+
+Failure* hvdcpp_barrier(Runtime*, int32_t set) noexcept;
+Failure* hvdcpp_join(Runtime*, int32_t gpu, int32_t* last_rank) noexcept;
+Failure* hvdcpp_agree(Runtime*, Text topic, List<Term> terms) noexcept;
+Failure* hvdcpp_add_process_set(Runtime*, List<int32_t> ranks, int32_t* set) noexcept;
+Failure* hvdcpp_remove_process_set(Runtime*, int32_t set) noexcept;
+Failure* hvdcpp_start_timeline(Runtime*, Text path, bool mark_cycles) noexcept;
+Failure* hvdcpp_stop_timeline(Runtime*) noexcept;
+
+Failure* hvdcpp_submit(Runtime*, const Collective*, Operation**) noexcept;
+Failure* hvdcpp_poll(Operation*, bool* is_done) noexcept;
+Failure* hvdcpp_wait(Operation*) noexcept;
+/// After a wait. `tensor` is valid until the memory is freed, which may be after the runtime.
+Failure* hvdcpp_take_result(Operation*, size_t index, Tensor* tensor, Memory**) noexcept;
+List<int64_t> hvdcpp_received_splits(const Operation*) noexcept;
+void hvdcpp_free_operation(Operation*) noexcept;
+void hvdcpp_free_memory(Memory*) noexcept;
+
+// Calls on the reducers of one runtime must take turns.
+
+Failure* hvdcpp_add_reducer(Runtime*, const Reduction*, Reducer**) noexcept;
+Failure* hvdcpp_tell_reducer(Reducer*, Event, size_t value) noexcept;
+/// Completes the reduction for `reducers[0]`. The others reduce parameters that it shares with them.
+Failure* hvdcpp_synchronize_reducers(List<Reducer*> reducers, bool is_step) noexcept;
+Failure* hvdcpp_end_pass(Runtime*) noexcept;
+Failure* hvdcpp_abandon_pass(Runtime*) noexcept;
+void hvdcpp_free_reducer(Reducer*) noexcept;
+}
+#pragma GCC visibility pop
+
+}  // namespace hvd::c_abi

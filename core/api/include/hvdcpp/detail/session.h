@@ -1,0 +1,239 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hvdcpp/detail/calls.h"
+#include "hvdcpp/options.h"
+
+namespace hvd::detail {
+
+/// What a framework's adapter can tell the runtime.
+struct Framework {
+  CudaStream (*current_stream)(int gpu);
+  bool (*is_helper_thread)();
+};
+
+/// The library's runtime. All that was made from it shares this, so the order of destruction is free.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  explicit Session(Options options) : options_(std::move(options)) {
+    const std::vector<c_abi::Setting> overrides = settings();
+    const uintptr_t comm = options_.comm ? options_.comm->bits() : 0;
+    const c_abi::Start start{.settings = list_of(overrides),
+                             .ranks = list_of(options_.ranks),
+                             .comm = options_.comm ? &comm : nullptr,
+                             .process_set_count = options_.process_sets.size(),
+                             .context = this,
+                             .log = options_.log ? log : nullptr,
+                             .interrupt = options_.interrupt ? interrupt : nullptr,
+                             .current_stream = current_stream,
+                             .is_helper_thread = is_helper_thread};
+    check(c_abi::hvdcpp_start(&start, &runtime_, &placement_));
+  }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { c_abi::hvdcpp_free_runtime(runtime_); }
+
+  c_abi::Runtime* runtime() const { return runtime_; }
+  const Options& options() const { return options_; }
+  const c_abi::Placement& placement() const { return placement_; }
+
+  ProcessSet add_process_set(std::vector<int> ranks) {
+    std::sort(ranks.begin(), ranks.end());
+    int32_t id = 0;
+    check(c_abi::hvdcpp_add_process_set(runtime_, list_of(ranks), &id));
+    return {weak_from_this(), id, std::move(ranks), placement_.rank};
+  }
+
+  int id_of(const std::optional<ProcessSet>& set) const {
+    if (!set) return 0;
+    if (set->session_.lock().get() == this) return set->id_;
+    throw InvalidArgumentError("this process set belongs to another Runtime. Add it to this one.");
+  }
+
+  int size_in(const std::optional<ProcessSet>& set) const { return set ? set->size() : placement_.size; }
+  int rank_in(const std::optional<ProcessSet>& set) const { return set ? set->rank() : placement_.rank; }
+
+  /// `framework` is a constant.
+  void serve(const Framework& framework) { framework_ = &framework; }
+
+  /// The one object that the framework's adapter keeps for this runtime, for as long as it is in use.
+  template <class State>
+  std::shared_ptr<State> adapter_state() {
+    const std::scoped_lock lock(mutex_);
+    auto state = std::static_pointer_cast<State>(adapter_state_.lock());
+    if (!state) adapter_state_ = state = std::make_shared<State>(shared_from_this());
+    return state;
+  }
+
+ private:
+  std::vector<c_abi::Setting> settings() const {
+    std::vector<c_abi::Setting> list;
+    const auto add = [&]<class T>(const char* name, const std::optional<T>& value) {
+      if (!value) return;
+      if constexpr (std::is_same_v<T, std::string>) {
+        list.push_back({name, 0, list_of(*value)});
+      } else if constexpr (std::is_same_v<T, Seconds>) {
+        list.push_back({name, value->count(), {}});
+      } else {
+        list.push_back({name, static_cast<double>(static_cast<int64_t>(*value)), {}});
+      }
+    };
+    add("backend", options_.backend);
+    add("fusion_threshold", options_.fusion_threshold);
+    add("cache_capacity", options_.cache_capacity);
+    add("reduce_threads", options_.reduce_threads);
+    add("nccl_library", options_.nccl_library);
+    add("start_timeout", options_.start_timeout);
+    add("stall_warning", options_.stall_warning);
+    add("stall_shutdown", options_.stall_shutdown);
+    add("check_deadlock", options_.check_deadlock);
+    add("replica_check", options_.replica_check);
+    add("timeline", options_.timeline);
+    add("log_level", options_.log_level);
+    return list;
+  }
+
+  static Session& self(void* context) { return *static_cast<Session*>(context); }
+
+  static void log(void* context, LogLevel level, c_abi::Text text) noexcept try {
+    self(context).options_.log(level, {text.items, text.count});
+  } catch (...) {  // The runtime's own thread has no caller to throw to.
+  }
+
+  static c_abi::Thrown interrupt(void* context) { return catching(self(context).options_.interrupt); }
+
+  static c_abi::Thrown current_stream(void* context, int32_t gpu, CudaStream* stream) {
+    return catching([&] {
+      if (const auto& source = self(context).options_.current_stream) {
+        *stream = source(gpu);
+      } else if (const Framework* framework = self(context).framework_) {
+        *stream = framework->current_stream(gpu);
+      }
+    });
+  }
+
+  static bool is_helper_thread(void* context) {
+    const Framework* framework = self(context).framework_;
+    return framework != nullptr && framework->is_helper_thread();
+  }
+
+  const Options options_;
+  std::atomic<const Framework*> framework_ = nullptr;
+  std::mutex mutex_;
+  std::weak_ptr<void> adapter_state_;
+  c_abi::Placement placement_;
+  c_abi::Runtime* runtime_ = nullptr;
+};
+
+/// A collective, before it has its tensors.
+struct Call {
+  Call(c_abi::Kind kind, const CallOptions& options) : process_set(options.process_set) {
+    collective.kind = kind;
+    collective.name = list_of(options.name);
+  }
+
+  Call(c_abi::Kind kind, const ReduceOptions& options) : process_set(options.process_set) {
+    collective.kind = kind;
+    collective.name = list_of(options.name);
+    collective.op = options.op;
+    collective.prescale = options.prescale;
+    collective.postscale = options.postscale;
+  }
+
+  static Call broadcast(int root, const CallOptions& options) {
+    Call call(c_abi::Kind::kBroadcast, options);
+    call.collective.root = root;
+    return call;
+  }
+
+  static Call alltoall(const std::vector<int64_t>& splits, const CallOptions& options) {
+    Call call(c_abi::Kind::kAlltoall, options);
+    call.collective.splits = list_of(splits);
+    return call;
+  }
+
+  /// The caller will do the work itself, which saves two thread switches.
+  Call blocking() const {
+    Call call = *this;
+    call.collective.is_awaited_at_once = true;
+    return call;
+  }
+
+  c_abi::Collective collective;
+  const std::optional<ProcessSet>& process_set;
+};
+
+/// A submitted collective. Destroying it waits, because it writes to memory that it does not own.
+class Operation {
+ public:
+  Operation(std::shared_ptr<Session> session, Call call, std::span<const c_abi::Tensor> inputs,
+            std::span<const c_abi::Tensor> outputs = {})
+      : session_(std::move(session)), tensor_count_(inputs.size()) {
+    call.collective.set = session_->id_of(call.process_set);
+    call.collective.inputs = list_of(inputs);
+    call.collective.outputs = list_of(outputs);
+    check(c_abi::hvdcpp_submit(session_->runtime(), &call.collective, &operation_));
+  }
+  Operation(Operation&& other) noexcept
+      : session_(std::move(other.session_)),
+        tensor_count_(other.tensor_count_),
+        operation_(std::exchange(other.operation_, nullptr)),
+        was_awaited_(other.was_awaited_) {}
+  Operation& operator=(Operation&&) = delete;
+
+  ~Operation() {
+    if (operation_ == nullptr) return;
+    if (!was_awaited_) ignore(c_abi::hvdcpp_wait(operation_));
+    c_abi::hvdcpp_free_operation(operation_);
+  }
+
+  bool poll() const {
+    bool is_done = false;
+    check(c_abi::hvdcpp_poll(operation_, &is_done));
+    return is_done;
+  }
+
+  Operation& wait() {
+    was_awaited_ = true;
+    check(c_abi::hvdcpp_wait(operation_));
+    return *this;
+  }
+
+  Tensor take_result(size_t index) {
+    c_abi::Tensor made;
+    c_abi::Memory* memory = nullptr;
+    check(c_abi::hvdcpp_take_result(operation_, index, &made, &memory));
+    std::shared_ptr<void> owner(memory, c_abi::hvdcpp_free_memory);
+    return {TensorView(made.data, made.dtype, Shape(made.shape.begin(), made.shape.end()), {}, made.device),
+            std::move(owner)};
+  }
+
+  std::vector<Tensor> take_results() {
+    std::vector<Tensor> results;
+    results.reserve(tensor_count_);
+    for (size_t index = 0; index < tensor_count_; ++index) results.push_back(take_result(index));
+    return results;
+  }
+
+  std::vector<int64_t> received_splits() const {
+    const c_abi::List<int64_t> splits = c_abi::hvdcpp_received_splits(operation_);
+    return {splits.begin(), splits.end()};
+  }
+
+ private:
+  std::shared_ptr<Session> session_;
+  size_t tensor_count_;
+  c_abi::Operation* operation_ = nullptr;
+  bool was_awaited_ = false;
+};
+
+}  // namespace hvd::detail

@@ -1,0 +1,231 @@
+#pragma once
+
+#if __cplusplus < 202002L
+#error "hvdcpp needs C++20. Compile with -std=c++20, as linking the CMake target hvdcpp::hvdcpp does."
+#endif
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "hvdcpp/detail/session.h"
+#include "hvdcpp/errors.h"
+#include "hvdcpp/options.h"
+#include "hvdcpp/tensor.h"
+
+namespace hvd {
+
+/// The version of the library that is loaded, such as "0.1.0".
+inline std::string_view version() { return c_abi::hvdcpp_version(); }
+
+/// A collective under way, which gives a `Result`. Keep its tensors alive and untouched until `wait` returns.
+///
+/// If it is destroyed or assigned to first, it waits there and drops the outcome.
+template <class Result = void>
+class [[nodiscard]] Pending {
+ public:
+  Pending(detail::Operation operation, std::function<Result(detail::Operation&)> finish)
+      : state_(std::make_unique<State>(std::move(finish), std::move(operation))) {}
+
+  /// Whether `wait` would return at once. Never blocks.
+  bool poll() const { return !state_ || state_->operation.poll(); }
+
+  /// Gives the result or throws the collective's error, once. With CUDA tensors it makes the current stream
+  /// wait, and not the host.
+  Result wait() {
+    if (!state_) throw InvalidArgumentError("wait() was already called on this handle. Keep its result.");
+    const std::unique_ptr<State> state = std::move(state_);
+    return state->finish(state->operation.wait());
+  }
+
+ private:
+  struct State {
+    State(std::function<Result(detail::Operation&)> make_result, detail::Operation submitted)
+        : finish(std::move(make_result)), operation(std::move(submitted)) {}
+
+    // It may own the tensors, so it must outlive the operation.
+    std::function<Result(detail::Operation&)> finish;
+    detail::Operation operation;
+  };
+
+  std::unique_ptr<State> state_;
+};
+
+/// What an alltoall brought: all rows, in the members' order, and how many came from each.
+template <class Rows = Tensor>
+struct Received {
+  Rows tensor;
+  std::vector<int64_t> splits;
+};
+
+/// This process's part in a job, started by hvdrun, by mpirun or srun, or alone as its only rank.
+///
+/// Any thread may call it. It installs no signal handler and never ends the process. In a forked child only
+/// the ranks and sizes can be asked.
+class Runtime {
+ public:
+  /// Returns when all ranks have arrived.
+  explicit Runtime(Options options = {}) : session_(std::make_shared<detail::Session>(std::move(options))) {
+    for (const auto& ranks : session_->options().process_sets)
+      initial_sets_.push_back(add_process_set(ranks));
+  }
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime() { shutdown(); }
+
+  /// Leaves the job, and fails what is still pending. Ranks that go on without this one get a PeerLostError.
+  void shutdown() noexcept { c_abi::hvdcpp_shutdown(session_->runtime()); }
+
+  int rank() const { return session_->placement().rank; }
+  int size() const { return session_->placement().size; }
+  /// Among the ranks of this host.
+  int local_rank() const { return session_->placement().local_rank; }
+  int local_size() const { return session_->placement().local_size; }
+  /// Among the ranks with this local rank, one on each host.
+  int cross_rank() const { return session_->placement().cross_rank; }
+  int cross_size() const { return session_->placement().cross_size; }
+
+  /// Overwrites `data` with its reduction over the ranks; by default the average.
+  void allreduce(const TensorView& data, const ReduceOptions& options = {}) {
+    start(Call(Kind::kAllreduce, options).blocking(), data).wait();
+  }
+  /// The two are the same memory or do not overlap.
+  void allreduce(const ConstTensorView& input, const TensorView& output, const ReduceOptions& options = {}) {
+    start(Call(Kind::kAllreduce, options).blocking(), input, output).wait();
+  }
+  /// Several tensors, of any dtypes, as one operation.
+  void grouped_allreduce(const std::vector<TensorView>& data, const ReduceOptions& options = {}) {
+    start(Call(Kind::kAllreduce, options).blocking(), data).wait();
+  }
+
+  /// Overwrites `data` with that of `root`, which is a global rank in a process set too.
+  void broadcast(const TensorView& data, int root, const CallOptions& options = {}) {
+    start(Call::broadcast(root, options).blocking(), data).wait();
+  }
+
+  /// Joins the ranks' tensors along the first dimension, in which they may differ.
+  Tensor allgather(const ConstTensorView& input, const CallOptions& options = {}) {
+    return one(start(Call(Kind::kAllgather, options).blocking(), input).wait());
+  }
+  std::vector<Tensor> grouped_allgather(const std::vector<ConstTensorView>& inputs,
+                                        const CallOptions& options = {}) {
+    return all(start(Call(Kind::kAllgather, options).blocking(), inputs).wait());
+  }
+
+  /// Sends `splits[m]` rows to member m or, with no splits, equal parts.
+  Received<> alltoall(const ConstTensorView& input, const std::vector<int64_t>& splits = {},
+                      const CallOptions& options = {}) {
+    return received(start(Call::alltoall(splits, options).blocking(), input).wait());
+  }
+
+  /// This rank's rows of the average or the sum. Where they do not divide, the first ranks get one more.
+  Tensor reducescatter(const ConstTensorView& input, const ReduceOptions& options = {}) {
+    return one(start(Call(Kind::kReducescatter, options).blocking(), input).wait());
+  }
+  std::vector<Tensor> grouped_reducescatter(const std::vector<ConstTensorView>& inputs,
+                                            const ReduceOptions& options = {}) {
+    return all(start(Call(Kind::kReducescatter, options).blocking(), inputs).wait());
+  }
+
+  // Each of these starts the collective of that name, and returns at once.
+
+  Pending<> allreduce_async(const TensorView& data, const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kAllreduce, options), data), nothing};
+  }
+  Pending<> allreduce_async(const ConstTensorView& input, const TensorView& output,
+                            const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kAllreduce, options), input, output), nothing};
+  }
+  Pending<> grouped_allreduce_async(const std::vector<TensorView>& data, const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kAllreduce, options), data), nothing};
+  }
+  Pending<> broadcast_async(const TensorView& data, int root, const CallOptions& options = {}) {
+    return {start(Call::broadcast(root, options), data), nothing};
+  }
+  Pending<Tensor> allgather_async(const ConstTensorView& input, const CallOptions& options = {}) {
+    return {start(Call(Kind::kAllgather, options), input), one};
+  }
+  Pending<std::vector<Tensor>> grouped_allgather_async(const std::vector<ConstTensorView>& inputs,
+                                                       const CallOptions& options = {}) {
+    return {start(Call(Kind::kAllgather, options), inputs), all};
+  }
+  Pending<Received<>> alltoall_async(const ConstTensorView& input, const std::vector<int64_t>& splits = {},
+                                     const CallOptions& options = {}) {
+    return {start(Call::alltoall(splits, options), input), received};
+  }
+  Pending<Tensor> reducescatter_async(const ConstTensorView& input, const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReducescatter, options), input), one};
+  }
+  Pending<std::vector<Tensor>> grouped_reducescatter_async(const std::vector<ConstTensorView>& inputs,
+                                                           const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReducescatter, options), inputs), all};
+  }
+
+  /// Waits until every member has called it, but not for earlier asynchronous calls.
+  void barrier(const std::optional<ProcessSet>& process_set = {}) {
+    detail::check(c_abi::hvdcpp_barrier(session_->runtime(), session_->id_of(process_set)));
+  }
+
+  /// For a rank that has no more data: adds nothing to the others' all-reduces until all have joined, and
+  /// returns the last one. `gpu` serves CUDA tensors if this rank has used none; by default its local rank.
+  int join(int gpu = -1) {
+    int32_t last = 0;
+    detail::check(c_abi::hvdcpp_join(session_->runtime(), gpu, &last));
+    return last;
+  }
+
+  /// All ranks call these two, members or not.
+  ProcessSet add_process_set(std::vector<int> ranks) { return session_->add_process_set(std::move(ranks)); }
+  void remove_process_set(const ProcessSet& process_set) {
+    detail::check(c_abi::hvdcpp_remove_process_set(session_->runtime(), session_->id_of(process_set)));
+  }
+  /// Those of `Options::process_sets`, in that order.
+  const std::vector<ProcessSet>& initial_process_sets() const { return initial_sets_; }
+
+  /// Rank 0's calls start and end a trace of all ranks, which it writes to `path`.
+  void start_timeline(std::string_view path, bool mark_cycles = false) {
+    detail::check(c_abi::hvdcpp_start_timeline(session_->runtime(), detail::list_of(path), mark_cycles));
+  }
+  void stop_timeline() { detail::check(c_abi::hvdcpp_stop_timeline(session_->runtime())); }
+
+ private:
+  using Call = detail::Call;
+  using Kind = c_abi::Kind;
+  using Operation = detail::Operation;
+
+  /// For adapters.
+  friend const std::shared_ptr<detail::Session>& session_of(const Runtime& runtime) {
+    return runtime.session_;
+  }
+
+  template <class Void>
+  Operation start(const Call& call, const BasicTensorView<Void>& view) {
+    const c_abi::Tensor tensor = detail::describe(view);
+    return {session_, call, {&tensor, 1}};
+  }
+  Operation start(const Call& call, const ConstTensorView& input, const TensorView& output) {
+    const c_abi::Tensor from = detail::describe(input);
+    const c_abi::Tensor to = detail::describe(output);
+    return {session_, call, {&from, 1}, {&to, 1}};
+  }
+  template <class View>
+  Operation start(const Call& call, const std::vector<View>& views) {
+    std::vector<c_abi::Tensor> tensors;
+    tensors.reserve(views.size());
+    for (const View& view : views) tensors.push_back(detail::describe(view));
+    return {session_, call, tensors};
+  }
+
+  static void nothing(Operation& /*done*/) {}
+  static Tensor one(Operation& done) { return done.take_result(0); }
+  static std::vector<Tensor> all(Operation& done) { return done.take_results(); }
+  static Received<> received(Operation& done) { return {done.take_result(0), done.received_splits()}; }
+
+  std::shared_ptr<detail::Session> session_;
+  std::vector<ProcessSet> initial_sets_;
+};
+
+}  // namespace hvd

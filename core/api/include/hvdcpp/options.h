@@ -1,0 +1,139 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "hvdcpp/errors.h"
+#include "hvdcpp/types.h"
+
+namespace hvd {
+
+namespace detail {
+class Session;
+}
+
+/// An MPI_Comm of Open MPI or of the MPICH ABI, held without <mpi.h>.
+class MpiComm {
+ public:
+  template <class Handle>
+  requires std::is_pointer_v<Handle> || std::is_same_v<Handle, int> MpiComm(Handle comm) {
+    if constexpr (std::is_pointer_v<Handle>) {
+      bits_ = reinterpret_cast<uintptr_t>(comm);
+    } else {
+      bits_ = static_cast<unsigned>(comm);
+    }
+  }
+
+  uintptr_t bits() const { return bits_; }
+
+ private:
+  uintptr_t bits_;
+};
+
+using Seconds = std::chrono::duration<double>;
+
+// The empty braces let callers leave fields out without a warning from -Wextra.
+
+/// How a Runtime starts. An optional field that is not set comes from the variable that is named here.
+struct Options {
+  /// The job shrinks to the application's communicator, whose members all pass it. The runtime works on a
+  /// duplicate. MPI must have been initialised with MPI_THREAD_MULTIPLE.
+  std::optional<MpiComm> comm{};
+  /// Or it shrinks to these ranks, numbered in this order.
+  std::vector<int> ranks{};
+  /// Sets to add at once, for `Runtime::initial_process_sets`. The same on all ranks.
+  std::vector<std::vector<int>> process_sets{};
+
+  /// HVDCPP_BACKEND.
+  std::optional<Backend> backend{};
+  /// HOROVOD_FUSION_THRESHOLD: the most bytes in a fused operation. The same on all ranks.
+  std::optional<size_t> fusion_threshold{};
+  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers.
+  std::optional<size_t> cache_capacity{};
+  /// HVDCPP_REDUCE_THREADS: the cores for one large reduction; 0 is this rank's share of the host.
+  std::optional<int> reduce_threads{};
+  /// HVDCPP_NCCL_LIBRARY.
+  std::optional<std::string> nccl_library{};
+
+  /// HOROVOD_START_TIMEOUT: how long the constructor waits for the other ranks.
+  std::optional<Seconds> start_timeout{};
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: how long a rank may be awaited before a warning; 0 is for ever.
+  std::optional<Seconds> stall_warning{};
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: the same, before a StallError.
+  std::optional<Seconds> stall_shutdown{};
+  /// HVDCPP_CHECK_DEADLOCK: whether ranks that wait for each other get a DeadlockError.
+  std::optional<bool> check_deadlock{};
+  /// HVDCPP_CHECK_REPLICAS.
+  std::optional<ReplicaCheck> replica_check{};
+  /// HOROVOD_TIMELINE: the file to which rank 0 writes a trace.
+  std::optional<std::string> timeline{};
+
+  /// HOROVOD_LOG_LEVEL: the least that is logged.
+  std::optional<LogLevel> log_level{};
+  /// Takes the place of the standard error. It may be called on any thread, and must not call the runtime.
+  /// What it throws is dropped.
+  std::function<void(LogLevel, std::string_view)> log{};
+  /// Called now and then on a thread that waits. If it throws, this rank leaves the job and the exception
+  /// reaches the caller. That is how a flag from the application's own signal handler ends a wait.
+  std::function<void()> interrupt{};
+  /// The stream of the calling thread, which CUDA tensors are ready on and which waits for the results. By
+  /// default it is the default stream, or LibTorch's current one once <hvdcpp/torch.h> has been used.
+  std::function<CudaStream(int gpu)> current_stream{};
+};
+
+/// Ranks that run collectives among themselves. `Runtime::add_process_set` makes one.
+class ProcessSet {
+ public:
+  /// The members' global ranks, in rising order.
+  const std::vector<int>& ranks() const { return *ranks_; }
+  int size() const { return static_cast<int>(ranks_->size()); }
+  /// Whether this process is a member.
+  bool included() const { return position_ < size(); }
+
+  /// This process's position among the members.
+  int rank() const {
+    if (included()) return position_;
+    throw InvalidArgumentError("this rank is not a member of the process set. Ask included() first.");
+  }
+
+ private:
+  friend class detail::Session;
+
+  ProcessSet(std::weak_ptr<const detail::Session> session, int id, std::vector<int> ranks, int own_rank)
+      : session_(std::move(session)),
+        id_(id),
+        position_(static_cast<int>(std::find(ranks.begin(), ranks.end(), own_rank) - ranks.begin())),
+        ranks_(std::make_shared<const std::vector<int>>(std::move(ranks))) {}
+
+  std::weak_ptr<const detail::Session> session_;
+  int id_;
+  int position_;
+  std::shared_ptr<const std::vector<int>> ranks_;
+};
+
+/// For a collective that only moves data.
+struct CallOptions {
+  /// Ranks match calls by name, in any order. Unnamed calls match by their order within the process set.
+  std::string name{};
+  /// By default all ranks.
+  std::optional<ProcessSet> process_set{};
+};
+
+/// For an all-reduce or a reduce-scatter.
+struct ReduceOptions {
+  Op op = Op::kAverage;
+  /// Each rank's input is multiplied by the first, and the result by the second.
+  double prescale = 1;
+  double postscale = 1;
+  std::string name{};
+  std::optional<ProcessSet> process_set{};
+};
+
+}  // namespace hvd

@@ -1,0 +1,85 @@
+#include "core/api/boundary.h"
+
+namespace hvd::c_abi {
+
+using api::current_failure;
+
+static_assert(static_cast<int>(Kind::kReducescatter) == static_cast<int>(core::Kind::kReducescatter));
+
+struct Operation {
+  Runtime* runtime;
+  core::Handle handle;
+};
+
+struct Memory {
+  ops::OwnedTensor tensor;
+};
+
+Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** submitted) noexcept try {
+  const Collective asked = api::read_struct(given);
+  if (asked.kind > Kind::kReducescatter) {
+    fail(core::ErrorCode::kUnsupported, "libhvdcpp ", HVDCPP_VERSION, " does not have this collective.");
+  }
+  core::Collective collective{.kind = static_cast<core::Kind>(asked.kind),
+                              .inputs = api::to_core(asked.inputs),
+                              .outputs = api::to_core(asked.outputs),
+                              .name = api::to_string(asked.name),
+                              .set = asked.set,
+                              .op = api::to_core(asked.op),
+                              .prescale = asked.prescale,
+                              .postscale = asked.postscale,
+                              .root = asked.root,
+                              .tolerates_join = asked.tolerates_join};
+  if (asked.splits.count > 0) collective.splits.emplace(asked.splits.begin(), asked.splits.end());
+  // Allocated first: once it is submitted, the caller must get the means to wait for it.
+  auto operation = std::make_unique<Operation>(Operation{runtime});
+  operation->handle = runtime->inner->submit(
+      std::move(collective), asked.is_awaited_at_once ? core::Start::kOnWait : core::Start::kNow);
+  *submitted = operation.release();
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_poll(Operation* operation, bool* is_done) noexcept try {
+  *is_done = operation->runtime->inner->poll(*operation->handle);
+  return nullptr;
+} catch (...) {
+  return current_failure(operation->runtime);
+}
+
+Failure* hvdcpp_wait(Operation* operation) noexcept try {
+  operation->runtime->inner->wait(*operation->handle, operation->runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(operation->runtime);
+}
+
+Failure* hvdcpp_take_result(Operation* operation, size_t index, Tensor* tensor, Memory** memory) noexcept
+    try {
+  *memory = new Memory{std::move(operation->handle->results.at(index))};
+  const core::Tensor& view = (*memory)->tensor.view;
+  *tensor = {.data = view.data,
+             .dtype = static_cast<DType>(view.dtype),
+             .device = view.device == core::Device::kCuda ? Device::cuda(view.gpu) : Device::cpu(),
+             .shape = {view.shape.data(), view.shape.size()}};
+  return nullptr;
+} catch (...) {
+  return current_failure(operation->runtime);
+}
+
+List<int64_t> hvdcpp_received_splits(const Operation* operation) noexcept {
+  const std::vector<int64_t>& splits = operation->handle->received_splits;
+  return {splits.data(), splits.size()};
+}
+
+void hvdcpp_free_operation(Operation* operation) noexcept {
+  // If another stream has waited, the one that produced the tensors must not reuse their memory too soon.
+  const core::Operation& done = *operation->handle;
+  if (done.ticket && !done.ticket->producer_follows) core::Streams::release_to(done, done.ticket->producer);
+  delete operation;
+}
+
+void hvdcpp_free_memory(Memory* memory) noexcept { delete memory; }
+
+}  // namespace hvd::c_abi

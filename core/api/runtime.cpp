@@ -1,0 +1,112 @@
+#include "core/api/boundary.h"
+
+namespace hvd::c_abi {
+
+using api::current_failure;
+using core::ErrorCode;
+using core::fail;
+
+namespace {
+
+core::Launch launch_for(const Start& start) {
+  if (start.comm != nullptr && start.ranks.count > 0) {
+    fail(ErrorCode::kInvalidArgument, "Options has both comm and ranks. Set only one of them.");
+  }
+  auto launch = core::Launch::from_environment();
+  launch.subset = {start.ranks.begin(), start.ranks.end()};
+  if (start.comm != nullptr) launch.comm = *start.comm;
+  return launch;
+}
+
+core::Check interrupt_for(const Start& start) {
+  if (start.interrupt == nullptr) return {};
+  return [start] {
+    if (const Thrown thrown = start.interrupt(start.context)) throw api::Interrupted{{thrown}};
+  };
+}
+
+}  // namespace
+
+Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placement) noexcept try {
+  const Start start = api::read_struct(given);
+  auto runtime = std::make_unique<Runtime>();
+  runtime->interrupt = interrupt_for(start);
+  runtime->inner =
+      std::make_unique<core::Runtime>(launch_for(start), api::options_for(start), runtime->interrupt);
+  // Python's init() does the same, so that ranks of both languages can share a job.
+  runtime->inner->agree("init()", {{"the number of process sets", cat(start.process_set_count)}},
+                        core::kGlobalSet, runtime->interrupt);
+  const core::Placement& own = runtime->inner->placement();
+  *placement = {own.rank, own.size, own.local_rank, own.local_size, own.cross_rank, own.cross_size};
+  *started = runtime.release();
+  return nullptr;
+} catch (...) {
+  return current_failure(nullptr);
+}
+
+void hvdcpp_shutdown(Runtime* runtime) noexcept try {
+  runtime->inner->shutdown();
+} catch (const std::exception& error) {
+  runtime->inner->options().warn(cat("could not leave the job in order: ", error.what()));
+}
+
+void hvdcpp_free_runtime(Runtime* runtime) noexcept { delete runtime; }
+
+Failure* hvdcpp_barrier(Runtime* runtime, int32_t set) noexcept try {
+  runtime->inner->barrier(set, runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_join(Runtime* runtime, int32_t gpu, int32_t* last_rank) noexcept try {
+  runtime->inner->streams().prefer_gpu(gpu);
+  *last_rank = runtime->inner->join(runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_agree(Runtime* runtime, Text topic, List<Term> terms) noexcept try {
+  runtime->inner->agree(api::to_string(topic), api::to_core(terms), core::kGlobalSet, runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_add_process_set(Runtime* runtime, List<int32_t> ranks, int32_t* set) noexcept try {
+  const std::span listed(ranks.items, ranks.count);
+  const int size = runtime->inner->placement().size;
+  const bool is_in_job = std::ranges::all_of(listed, [&](int rank) { return rank >= 0 && rank < size; });
+  if (listed.empty() || !is_in_job || core::RankSet(listed).size() != std::ssize(listed)) {
+    fail(ErrorCode::kInvalidArgument, "add_process_set: the ranks are ", bracketed(listed),
+         ". List one or more from 0 to ", size - 1, ", each once.");
+  }
+  *set = runtime->inner->add_process_set(core::RankSet(listed), runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_remove_process_set(Runtime* runtime, int32_t set) noexcept try {
+  runtime->inner->remove_process_set(set, runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_start_timeline(Runtime* runtime, Text path, bool mark_cycles) noexcept try {
+  runtime->inner->start_timeline(api::to_string(path), mark_cycles);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_stop_timeline(Runtime* runtime) noexcept try {
+  runtime->inner->stop_timeline();
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+}  // namespace hvd::c_abi

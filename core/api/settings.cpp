@@ -1,0 +1,67 @@
+#include "core/api/boundary.h"
+
+namespace hvd::api {
+namespace {
+
+static_assert(static_cast<int>(Backend::kMpi) == static_cast<int>(core::BackendChoice::kMpi));
+static_assert(static_cast<int>(ReplicaCheck::kOff) == static_cast<int>(core::ReplicaCheck::kOff));
+static_assert(static_cast<int>(LogLevel::kFatal) == static_cast<int>(core::LogLevel::kFatal));
+
+double checked_number(const c_abi::Setting& setting, double highest) {
+  if (setting.number >= 0 && setting.number <= highest) return setting.number;
+  fail(ErrorCode::kInvalidArgument, "Options::", setting.name, " is ", setting.number,
+       ". Set it to a value from 0 to ", highest, ", or leave it unset.");
+}
+
+void apply(const c_abi::Setting& setting, core::Options& options) {
+  const auto count = [&]<class T>(T& field, auto highest) {
+    const auto limit = static_cast<double>(static_cast<int64_t>(highest));
+    field = static_cast<T>(static_cast<int64_t>(checked_number(setting, limit)));
+  };
+  const auto seconds = [&](core::Duration& field) {
+    field = std::chrono::round<core::Duration>(std::chrono::duration<double>(checked_number(setting, 1e9)));
+  };
+  const auto text = [&](std::string& field) { field = to_string(setting.text); };
+
+  const std::string_view name = setting.name;
+  if (name == "backend") return count(options.backend, Backend::kMpi);
+  if (name == "fusion_threshold") return count(options.fusion_threshold, 1e14);
+  if (name == "cache_capacity") return count(options.cache_capacity, 1e9);
+  if (name == "reduce_threads") return count(options.reduce_threads, 1024);
+  if (name == "nccl_library") return text(options.nccl_library);
+  if (name == "start_timeout") return seconds(options.start_timeout);
+  if (name == "stall_warning") return seconds(options.stall_warning);
+  if (name == "stall_shutdown") return seconds(options.stall_shutdown);
+  if (name == "check_deadlock") return count(options.check_deadlock, 1);
+  if (name == "replica_check") return count(options.replica_check, ReplicaCheck::kOff);
+  if (name == "timeline") return text(options.timeline);
+  if (name == "log_level") return count(options.log_level, LogLevel::kFatal);
+  fail(ErrorCode::kUnsupported, "libhvdcpp ", HVDCPP_VERSION, " does not know Options::", name,
+       ". Run this program with the library that it was built with, or a newer one.");
+}
+
+}  // namespace
+
+core::Options options_for(const c_abi::Start& start) {
+  auto options = core::Options::from_environment();
+  options.may_exit = false;
+  for (const c_abi::Setting& setting : start.settings) apply(setting, options);
+  if (start.log != nullptr) {
+    options.log = [start](core::LogLevel level, const std::string& text) {
+      start.log(start.context, static_cast<LogLevel>(level), {text.data(), text.size()});
+    };
+  }
+  if (start.current_stream != nullptr) {
+    options.current_stream = [start](int gpu) {
+      CudaStream stream = nullptr;
+      pass_on(start.current_stream(start.context, gpu, &stream));
+      return stream;
+    };
+  }
+  if (start.is_helper_thread != nullptr) {
+    options.application.is_helper_thread = [start] { return start.is_helper_thread(start.context); };
+  }
+  return options;
+}
+
+}  // namespace hvd::api
