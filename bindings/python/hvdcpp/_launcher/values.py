@@ -56,9 +56,9 @@ def parse_fraction(text: str) -> float:
 
 
 def parse_backend(text: str) -> str:
-    if text not in BACKENDS:
+    if text.lower() not in BACKENDS:
         raise ValueError(f"expected one of {', '.join(BACKENDS)}, got {text!r}")
-    return text
+    return text.lower()
 
 
 def parse_log_level(text: str) -> str:

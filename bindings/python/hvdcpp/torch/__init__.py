@@ -44,6 +44,7 @@ from hvdcpp._runtime import (
     shutdown,
     size,
 )
+from hvdcpp._timeline import start_timeline, stop_timeline
 from hvdcpp.torch._allreduce import (
     allreduce,
     allreduce_,
@@ -142,8 +143,10 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]
 
 # Last, because mpi_ops takes its names from here. Scripts reach these as attributes, with no import.
-from hvdcpp.torch import compression, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401
+from hvdcpp.torch import compression, elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401
