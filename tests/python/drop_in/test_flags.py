@@ -1,0 +1,209 @@
+"""Every flag, config key and variable of horovodrun is honoured, said to have no effect, or refused."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from drop_in.surface import HONOURED_SETTINGS, IGNORED_SETTINGS, LAUNCHER_FLAGS, VARIABLES_WITHOUT_FLAG
+from hvdcpp._launcher.errors import UsageError
+from hvdcpp._launcher.flags import ALL_FLAGS
+from hvdcpp._launcher.options import parse_options
+from launcher.harness import only_line, sorted_lines
+from support import mpi
+
+ROOT = Path(__file__).resolve().parents[3]
+SETTINGS = [*HONOURED_SETTINGS, *IGNORED_SETTINGS]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_clean_place(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(
+        tmp_path_factory.mktemp("flags")
+    )  # Not the workspace, all of whose processes are ended.
+    for name in [name for name in os.environ if name.startswith(("HOROVOD_", "HVDCPP_"))]:
+        monkeypatch.delenv(name)
+
+
+def parse(flags="", config=None):
+    if config is not None:
+        Path("config.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+        flags += " --config-file config.yaml"
+    return parse_options(["-np", "2", *shlex.split(flags), "true"])
+
+
+def assignments(options):
+    return [f"{name}={value}" for name, value in options.variables().items()]
+
+
+@pytest.mark.parametrize(("flag", "entry", "variable"), SETTINGS, ids=[row[0] for row in SETTINGS])
+def test_a_setting_as_flag_as_key_and_as_variable(flag, entry, variable, monkeypatch):
+    forms = {flag.split()[0]: parse(flag)}
+    if entry:
+        key, value = entry.split(": ")
+        forms[key] = parse(config=key.replace(".", ":\n  ") + f": {value}")
+    for options in forms.values():
+        assert assignments(options) == ([f"HOROVOD_{variable}"] if variable else [])
+    if variable:
+        name, value = f"HOROVOD_{variable}".split("=")
+        monkeypatch.setenv(name, value)
+        forms[name] = parse()
+    for spelling, options in forms.items():
+        if (flag, entry, variable) in IGNORED_SETTINGS:
+            (notice,) = options.notices
+            assert re.fullmatch(f"{spelling}(: gloo)? has no effect here", notice)
+        else:
+            assert not options.notices
+
+
+@pytest.mark.parametrize(("spellings", "value"), LAUNCHER_FLAGS)
+def test_a_launcher_flag_changes_the_options_alike_in_all_spellings(spellings, value):
+    Path("file").write_text("localhost slots=2\n")
+    first, *others = (parse(f"{name} {value}") for name in spellings.split())
+    assert first != parse()
+    assert not first.notices
+    assert list(first.command) == ["true"]
+    assert all(other == first for other in others)
+
+
+def test_a_value_may_be_attached():
+    assert parse("-p2222 -Hlocalhost:2 --cache-capacity=3") == parse(
+        "-p 2222 -H localhost:2 --cache-capacity 3"
+    )
+
+
+@pytest.mark.parametrize("name", VARIABLES_WITHOUT_FLAG)
+def test_a_variable_without_a_flag_is_mentioned(name, monkeypatch):
+    monkeypatch.setenv(f"HOROVOD_{name}", "1")
+    assert parse().notices == [f"HOROVOD_{name} has no effect here"]
+
+
+def test_one_line_names_all_that_has_no_effect_but_not_the_build_variables(workspace):
+    names = ["CYCLE_TIME", "WITH_PYTORCH", "WITHOUT_MXNET", "GPU_OPERATIONS", "NCCL_HOME"]
+    environment = {**os.environ, **{f"HOROVOD_{name}": "1" for name in names}}
+    script = workspace.script("from hvdcpp import _runtime; _runtime.init()")
+    done = workspace.run("-np", "2", "--gloo", "--autotune", script, env=environment)
+    assert done.returncode == 0
+    assert done.stderr == "hvdrun: --gloo, --autotune and HOROVOD_CYCLE_TIME have no effect here\n"
+
+
+def test_without_hvdrun_init_says_it_once(workspace):
+    body = "from hvdcpp import _runtime as hvd; hvd.init(); hvd.shutdown(); hvd.init()"
+    environment = {**os.environ, "HOROVOD_AUTOTUNE": "1"}
+    done = workspace.python("-c", body, env=environment)
+    assert done.stderr == "hvdcpp: HOROVOD_AUTOTUNE has no effect here\n"
+
+
+@pytest.mark.parametrize("flag", [row[0] for row in SETTINGS if re.search(r" [0-9.]+$", row[0])])
+def test_negative_numbers_are_errors(flag):
+    name = flag.split()[0]
+    with pytest.raises(UsageError, match=f"{name}: expected .* got '-1'"):
+        parse(f"{name} -1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "fragment"),
+    [
+        ("--jsrun", "cannot drive jsrun"),
+        ("--mpi --gloo", "either --mpi or --gloo"),
+        ("--log-level LOUD", "TRACE, DEBUG"),
+        ("--autotune-gaussian-process-noise 1.5", "from 0 to 1"),
+        ("--timeline-file t.json", "did you mean --timeline-filename?"),
+        ("--config-file absent.yaml", "cannot read 'absent.yaml'"),
+        ("--output-filename ''", "expected a path"),
+    ],
+)
+def test_refusals_give_the_reason(workspace, flags, fragment):
+    done = workspace.run("-np", "2", *shlex.split(flags), "true")
+    assert fragment in only_line(done)
+    assert done.returncode == 2
+
+
+def test_a_flag_beats_the_file_which_beats_the_environment(workspace):
+    (workspace.directory / "c.yaml").write_text("params:\n  cache_capacity: 2\n  fusion_threshold_mb: 1\n")
+    names = [f"HOROVOD_{name}" for name in ("CACHE_CAPACITY", "FUSION_THRESHOLD", "START_TIMEOUT")]
+    flags = ["-np", "1", "--cache-capacity", "1", "--config-file", "c.yaml"]
+    done = workspace.run(*flags, "printenv", *names, env={**os.environ, **dict.fromkeys(names, "3")})
+    assert done.stdout.splitlines() == ["[0] 1", "[0] 1048576", "[0] 3"]
+
+
+@pytest.mark.parametrize(("flags", "backend"), [("", "mpi"), ("--gloo", "auto"), ("--backend shm", "shm")])
+def test_a_flag_beats_the_files_controller(flags, backend):
+    assert parse(flags, config="controller: MPI").backend() == backend
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "\ufeff# tuned\r\nparams:\r\n  cache_capacity: 7  # small\r\n",
+        "params:\n  cache_capacity: 7\n".encode("utf-16"),
+        "---\nparams: {cache_capacity: '7', cycle_time_ms: }\ntimeline:\nlogging: {}\n",
+    ],
+)
+def test_the_file_as_editors_save_it(config):
+    options = parse(config=config)
+    assert (assignments(options), options.notices) == (["HOROVOD_CACHE_CAPACITY=7"], [])
+
+
+def test_an_unknown_key_is_mentioned_and_the_job_runs():
+    (notice,) = parse(config="params:\n  cache_capacty: 7").notices
+    assert notice.endswith(
+        "'params.cache_capacty' is unknown and has no effect; did you mean params.cache_capacity?"
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "fragment"),
+    [
+        ("params:\n\tcache_capacity: 7", "not valid YAML.*line 2"),
+        ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (b"# caf\xe9\n", "not valid YAML"),
+        ("- params", "expected sections"),
+        ("params: 7", "params: expected indented"),
+        ("params:\n  cache_capacity: -1", "params.cache_capacity: expected a whole number"),
+        ("params:\n  cache_capacity: [1]", "expected one value"),
+        ("stall_check:\n  enabled: maybe", "true or false"),
+        ("controller: ray", "mpi or gloo"),
+    ],
+)
+def test_a_bad_file_gets_one_line(config, fragment):
+    with pytest.raises(UsageError, match=rf"\Aconfig\.yaml.*{fragment}.*\Z"):
+        parse(config=config)
+
+
+@pytest.mark.parametrize("kind", ["openmpi", "mpich"])
+def test_tcp_and_binding_reach_mpi(workspace, kind):
+    script = workspace.script("""
+        from hvdcpp import _runtime
+        _runtime.init()
+        _runtime.barrier()
+        print(os.environ["NCCL_IB_DISABLE"], len(os.sched_getaffinity(0)))
+    """)
+    binding = "--bind-to hwthread" if kind == "mpich" else "--bind-to hwthread:overload-allowed"
+    done = workspace.run(
+        "-np", "2", "--mpi", "--tcp", "--binding-args", binding, script, env=mpi.environment(kind)
+    )
+    assert sorted_lines(done) == ["[0] 1 1", "[1] 1 1"]
+
+
+def test_the_help_is_short_and_the_long_one_whole(workspace):
+    short, whole = (workspace.run(flag).stdout for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) <= 50
+    legacy = whole.partition("accepted with no effect")[2].replace(",", " ").split()
+    for flag, _, _ in IGNORED_SETTINGS:
+        assert flag.split()[0] in legacy
+        assert flag.split()[0] not in short
+    assert {name for flag in ALL_FLAGS for name in flag.names} <= set(whole.replace(",", " ").split())
+
+
+def test_the_table_of_options_has_every_flag_key_and_variable():
+    page = (ROOT / "docs" / "options.md").read_text()
+    page += " ".join(f"--{name} --no-{name}" for name in re.findall(r"--\[no-\]([\w-]+)", page))
+    wanted = {
+        word for flag in ALL_FLAGS for word in (*flag.names, *flag.negations, flag.variable, flag.key) if word
+    }
+    for source in (ROOT / "core").rglob("*.cpp"):
+        wanted.update(re.findall(r'"((?:HOROVOD|HVDCPP)_[A-Z_]+)"', source.read_text()))
+    assert wanted <= set(re.findall(r"[\w.-]+", page))
