@@ -20,7 +20,7 @@ from . import processes
 from .cores import usable_cores
 from .elastic.courier import Courier
 from .elastic.wire import SOCKET_VARIABLE, notice_silence
-from .protocol import Channel, Exited, Link, PeerLost, Signal, Start, StartFailed
+from .protocol import Channel, Exited, Link, Signal, Start, StartFailed
 from .relay import OutputRelay, relay_input
 from .reports import ReportSocket
 
@@ -157,8 +157,8 @@ class _Agent:
             processes.send_signal([self._rank.pid], message.number)
 
     def _forward_reports(self) -> None:
-        for peer in self._reports.lost_peers():
-            self._control.send(PeerLost(peer))
+        for report in self._reports.take():
+            self._control.send(report)
 
     def _reap(self) -> None:
         self._note_signals()

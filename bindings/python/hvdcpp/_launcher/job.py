@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import signal
 from collections.abc import Iterable
 from typing import Protocol
@@ -11,7 +12,7 @@ from . import processes
 from .console import Console
 from .loop import Loop
 from .plan import Plan, Slot
-from .protocol import Exited, Link, Message, PeerLost, Start, StartFailed
+from .protocol import Exited, Link, Message, Reported, Start, StartFailed
 from .rank import Rank
 from .relay import send_input
 from .verdict import History, Vanished, Verdict, signal_name
@@ -25,6 +26,8 @@ _LAST_OUTPUT_SECONDS = 0.3
 # mpirun aborts a job if a rank leaves without MPI_Finalize. It hears of a clean exit this late, so
 # that the runtime's better explanation comes first.
 _DISMISS_SECONDS = 1.0
+
+Usage = tuple[int, list[int]]  # A rank, and the figures that it reported.
 
 
 class Starter(Protocol):
@@ -62,12 +65,13 @@ class Job:
         self._is_interrupted = False
         self._has_given_up = False
         self.is_stopping = False
+        self.usages: list[Usage] = []
 
     def run(self) -> int:
         """Run the job to its end, and return hvdrun's exit code."""
         with self.loop.handling(signals_to_handle(), self.on_signal):
             verdict = self.watch()
-        self.console.close(verdict.render())
+        self.console.close(self.time_table(self.usages) + verdict.render())
         return verdict.exit_code
 
     def watch(self) -> Verdict:
@@ -83,6 +87,17 @@ class Job:
                 self._starter.finish()
                 self._close_links()
         return self._verdict or self._judge()
+
+    def time_table(self, usages: Iterable[Usage]) -> bytes:
+        """What `--report` prints, if it was asked for."""
+        if {**os.environ, **self._start_message(0).variables}.get("HVDCPP_REPORT", "") in ("", "0"):
+            return b""
+        from .time_report import TimeReport
+
+        report = TimeReport()
+        for rank, numbers in usages:
+            report.add(rank, numbers)
+        return report.render().encode()
 
     def attach(self, number: int, link: Link) -> None:
         """Start a rank through the agent at the other end of `link`."""
@@ -129,14 +144,16 @@ class Job:
         return self._starter.explain(self._history) or self._history.judge(tails)
 
     def _on_message(self, rank: Rank, message: Message | None) -> None:
-        if isinstance(message, PeerLost):
-            self._history.note_lost_peer(rank.number, message.peer)
+        if isinstance(message, Reported) and message.event == "usage":
+            self.usages.append((rank.number, message.numbers))
+        elif isinstance(message, Reported):
+            self._history.note_report(rank.number, message)
         elif rank in self._running:
             self._running.remove(rank)
             ending = message if isinstance(message, (Exited, StartFailed)) else Vanished()
             self._history.note_ending(rank.number, ending)
-            if self._history.has_failed() and not self.is_stopping:
-                self._stop_after_failure()
+        if self._history.has_failed() and not self.is_stopping:
+            self._stop_after_failure()
 
     def _on_output_end(self, rank: Rank) -> None:
         self._printing.remove(rank)

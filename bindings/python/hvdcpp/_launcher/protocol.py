@@ -38,10 +38,11 @@ class StartFailed(NamedTuple):
     exit_code: int
 
 
-class PeerLost(NamedTuple):
-    """A request of the agent's rank failed because `peer` died or left."""
+class Reported(NamedTuple):
+    """What the rank's runtime has said. `reports` lists the events."""
 
-    peer: int
+    event: str
+    numbers: list[int]
 
 
 class Exited(NamedTuple):
@@ -51,9 +52,9 @@ class Exited(NamedTuple):
     ended_by: Literal["itself", "hvdrun", "others"] = "itself"
 
 
-Message = Union[Start, Signal, StartFailed, PeerLost, Exited]
+Message = Union[Start, Signal, StartFailed, Reported, Exited]
 
-_MESSAGE_TYPES: tuple[type[Message], ...] = (Start, Signal, StartFailed, PeerLost, Exited)
+_MESSAGE_TYPES: tuple[type[Message], ...] = (Start, Signal, StartFailed, Reported, Exited)
 _HEADER = struct.Struct("!BI")  # kind, length
 
 

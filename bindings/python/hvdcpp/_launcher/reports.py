@@ -1,4 +1,13 @@
-"""The socket on which a rank's runtime says that it lost a peer: `lost <rank> <peer>`."""
+"""The socket on which a rank's runtime tells its agent of events, as `<event> <rank> <number>...`.
+
+| event          | meaning                                                     |
+| -------------- | ----------------------------------------------------------- |
+| `arrived`      | it has entered `init()`                                     |
+| `timeout`      | it has waited too long for MPI to start, for unknown ranks  |
+| `lost PEER`    | a request fails because that rank died, left or never came  |
+| `stalled PEER` | a request fails because that rank kept it waiting too long  |
+| `usage N...`   | its figures for `--report`                                  |
+"""
 
 from __future__ import annotations
 
@@ -8,8 +17,11 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from .protocol import Reported
+
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_LOST = re.compile(rb"lost \d+ (\d+)\s*")
+_REPORT = re.compile(rb"([a-z]+) \d+((?: -?\d+)*)\s*")
+_MOST_BYTES = 4096
 
 
 class ReportSocket:
@@ -20,16 +32,18 @@ class ReportSocket:
         self.socket.setblocking(False)
         self.socket.bind(f"\0{self.name}")
 
-    def lost_peers(self) -> Iterator[int]:
-        """The peers named by the reports that have arrived."""
+    def take(self) -> Iterator[Reported]:
+        """The reports that have arrived."""
         while True:
             try:
-                report, ancillary, _, _ = self.socket.recvmsg(64, socket.CMSG_SPACE(_CREDENTIALS.size))
+                report, ancillary, _, _ = self.socket.recvmsg(
+                    _MOST_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size)
+                )
             except BlockingIOError:
                 return
             # An abstract socket has no permissions: any user can write to it.
             senders = [
                 _CREDENTIALS.unpack(data)[1] for _, kind, data in ancillary if kind == socket.SCM_CREDENTIALS
             ]
-            if senders == [os.getuid()] and (match := _LOST.fullmatch(report)):
-                yield int(match[1])
+            if senders == [os.getuid()] and (match := _REPORT.fullmatch(report)):
+                yield Reported(match[1].decode(), [int(number) for number in match[2].split()])

@@ -6,9 +6,10 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple, Union
 
-from .protocol import Exited, StartFailed
+from .protocol import Exited, Reported, StartFailed
 
 _LINES_WITHOUT_TRACEBACK = 20
+_MOST_NAMES = 3
 _TRACEBACK_HEADINGS = (b"Traceback (most recent call last)", b"Fatal Python error")
 
 
@@ -36,13 +37,36 @@ class History:
         self._hosts = hosts
         self._endings: dict[int, Ending] = {}
         self._lost_peers: dict[int, int] = {}
+        self._arrivals = [0] * len(hosts)  # How often each rank has entered init().
+        self._awaited_in_init: dict[int, list[int]] = {}
+        self._stalled: set[int] = set()
+        self._has_timed_out = False
         self._early_leavers: list[int] = []
         self._first_failed: int | None = None
 
-    def note_lost_peer(self, rank: int, peer: int) -> None:
-        # After the first failure ranks lose each other because hvdrun ends them.
-        if self._first_failed is None and peer < len(self._hosts):
-            self._lost_peers.setdefault(rank, peer)
+    def note_report(self, rank: int, report: Reported) -> None:
+        if self._first_failed is not None:
+            return  # From now on ranks lose each other because hvdrun ends them.
+        if report.event == "arrived":
+            self._arrivals[rank] += 1
+        elif report.event == "timeout":
+            self._first_failed, self._has_timed_out = rank, True
+            if absent := self._behind(rank):
+                self._lost_peers[rank], self._awaited_in_init[rank] = absent[0], absent
+        elif report.event in ("lost", "stalled") and report.numbers and rank not in self._lost_peers:
+            self._note_lost_peer(rank, report.numbers[0], is_stalled=report.event == "stalled")
+
+    def _note_lost_peer(self, rank: int, peer: int, is_stalled: bool) -> None:
+        if not 0 <= peer < len(self._hosts):
+            return
+        self._lost_peers[rank] = peer
+        if is_stalled:
+            self._stalled.add(rank)
+        elif self._arrivals[peer] < self._arrivals[rank]:
+            self._awaited_in_init[rank] = self._behind(rank)
+
+    def _behind(self, rank: int) -> list[int]:
+        return [peer for peer, arrivals in enumerate(self._arrivals) if arrivals < self._arrivals[rank]]
 
     def note_ending(self, rank: int, ending: Ending) -> None:
         self._endings[rank] = ending
@@ -61,6 +85,8 @@ class History:
 
     def was_ended_from_outside(self) -> bool:
         """Whether the culprit went down with its agent, as when mpirun aborts a job."""
+        if self._has_timed_out:
+            return False
         ending = self._endings.get(self.culprit())
         return isinstance(ending, Vanished) or (isinstance(ending, Exited) and ending.ended_by == "others")
 
@@ -73,6 +99,8 @@ class History:
 
         chain = self._chain()
         culprit, ending = chain[-1], self._endings.get(chain[-1])
+        if self._has_timed_out:
+            return Verdict(1, self._explain_absence(chain[0]))
         if len(chain) == 1 or _failed_by_itself(ending):
             assert ending is not None
             return Verdict(_exit_code(ending), f"{self.name(culprit)} {_describe(ending)}", evidence(culprit))
@@ -85,8 +113,21 @@ class History:
                 "Ranks that run out of data early should call hvd.join()."
             )
             return Verdict(exit_code, summary, evidence(witness))
+        if witness in self._awaited_in_init:
+            return Verdict(exit_code, self._explain_absence(witness))
+        if witness in self._stalled:
+            summary = f"{self.name(culprit)} kept rank {witness} waiting past the stall limit"
+            return Verdict(exit_code, summary, evidence(culprit) + evidence(witness))
         summary = f"{self.name(culprit)} left the job while rank {witness} still waited for it"
         return Verdict(exit_code, summary, evidence(witness) + evidence(culprit))
+
+    def _explain_absence(self, witness: int) -> str:
+        advice = "within the start timeout; raise --start-timeout if the start is just slow"
+        if not (absent := self._awaited_in_init.get(witness)):
+            return f"all ranks reached init(), but MPI did not connect them {advice}"
+        names = ", ".join(map(self.name, absent[:_MOST_NAMES]))
+        more = f" and {len(absent) - _MOST_NAMES} more" if len(absent) > _MOST_NAMES else ""
+        return f"{names}{more} did not reach init() {advice}"
 
     def _chain(self) -> list[int]:
         """The first rank to fail, the peer that it had lost, the peer that that one had lost, ..."""

@@ -15,7 +15,7 @@ from ..cluster.preflight import BadHostsError
 from ..cluster.ssh import Ssh
 from ..errors import LaunchError, say
 from ..factory import JobFactory
-from ..job import signals_to_handle
+from ..job import Usage, signals_to_handle
 from ..loop import Loop
 from ..options import Options
 from ..plan import Host
@@ -53,6 +53,8 @@ class Supervisor:
         self._hosts: Sequence[Host] = ()  # Those of the last attempt.
         self._knows_hosts = bool(self._settings.hosts)
         self._complained_at: dict[str, float] = {}
+        self._usages: list[Usage] = []
+        self._time_table = b""
         self._ending: Verdict | None = None
 
     def run(self) -> int:
@@ -73,7 +75,7 @@ class Supervisor:
             except _Ended as end:
                 verdict = end.verdict
         with contextlib.suppress(OSError):
-            sys.stderr.buffer.write(verdict.render())
+            sys.stderr.buffer.write(self._time_table + verdict.render())
             sys.stderr.flush()
         return verdict.exit_code
 
@@ -93,6 +95,8 @@ class Supervisor:
         self._attempt = attempt = self._prepare_attempt(keeper)
         verdict = attempt.watch()
         attempt.console.close(b"")
+        self._usages += attempt.usages
+        self._time_table = attempt.time_table(self._usages)
         self._attempt = None
         self._loop.run_pending()  # A signal may have come as the ranks ended.
 
