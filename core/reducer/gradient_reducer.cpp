@@ -49,6 +49,7 @@ GradientReducer::GradientReducer(Poll poll, int64_t id, std::span<const size_t> 
       options_(options),
       gradients_(std::move(gradients)),
       streams_(poll_.runtime().streams()),
+      replicas_(poll_, *gradients_),
       parameters_(sizes.size(), {.unreduced = true}),
       all_(sizes.size()) {
   std::iota(all_.begin(), all_.end(), 0);
@@ -68,6 +69,7 @@ GradientReducer::~GradientReducer() {
 
 void GradientReducer::inherit(const GradientReducer& old, std::span<const int64_t> previous) {
   passes_ = old.passes_;
+  replicas_.inherit(old.replicas_);
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (previous[i] < 0) continue;
     const Parameter& before = old.parameters_.at(previous[i]);
@@ -198,6 +200,10 @@ GradientReducer::Flight GradientReducer::send(Indices parameters, const std::str
   streams_.gather();
   if (!blank) std::ranges::for_each(parameters, [&](size_t parameter) { apply_carry(parameter); });
   std::unique_ptr<Loan> loan = gradients_->lend(parameters, in_pass_);
+  std::vector<std::string> labels;
+  if (poll_.runtime().has_timeline()) {
+    for (const size_t parameter : parameters) labels.push_back(gradients_->name_of(parameter));
+  }
   Handle operation = poll_.runtime().submit({.inputs = loan->tensors(),
                                              .name = prefix_ + what,
                                              .set = poll_.set(),
@@ -207,7 +213,8 @@ GradientReducer::Flight GradientReducer::send(Indices parameters, const std::str
                                              .fusable = false,
                                              .detached = blank,
                                              .mixes_devices = true,
-                                             .compression = options_.compression},
+                                             .compression = options_.compression,
+                                             .labels = std::move(labels)},
                                             start);
   return {std::move(operation), blank ? nullptr : std::move(loan)};
 }

@@ -7,6 +7,7 @@
 #include "core/reducer/gradient_streams.h"
 #include "core/reducer/gradients.h"
 #include "core/reducer/poll.h"
+#include "core/reducer/replica_check.h"
 
 namespace hvd::core {
 
@@ -61,6 +62,7 @@ class GradientReducer {
   bool has_unreduced();
   void run_round();
   void on_step();
+  ReplicaComparison& replicas() { return replicas_; }
   /// Another rank has dropped this optimizer, so passes no longer reduce.
   void retire();
   bool is_retired() const { return retired_; }
@@ -116,6 +118,7 @@ class GradientReducer {
   ReducerOptions options_;
   std::unique_ptr<Gradients> gradients_;
   GradientStreams streams_;
+  ReplicaComparison replicas_;
   std::vector<Parameter> parameters_;
   std::vector<size_t> all_;
   std::vector<Bucket> buckets_;

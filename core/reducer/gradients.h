@@ -58,15 +58,16 @@ class Gradients {
   virtual void remember() = 0;
   virtual bool is_remembered(size_t parameter) = 0;
 
-  // The rest is for the comparison of replicas, which an adapter can do without.
+  // An adapter can do without the rest, but then its replicas are not compared.
 
+  /// For errors and the timeline.
+  virtual std::string name_of(size_t parameter) { return cat(parameter); }
   /// One tensor in host memory for each parameter: its weights or, from a GPU, a digest of them. The loan is
   /// only read, and never settled.
   virtual std::unique_ptr<Loan> lend_weights() { return nullptr; }
   /// Whether something other than the optimizer has written to the weights since its last step. Asked in
   /// every step, so it must not read them.
   virtual bool weights_were_edited() { return false; }
-  virtual std::string name_of(size_t parameter) { return cat(parameter); }
 };
 
 /// Runtime::wait, with whatever an adapter must do around a wait.

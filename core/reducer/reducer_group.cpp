@@ -16,6 +16,7 @@ struct ReducerGroup::Roll {
   bool any_in_pass = false;
   bool any_in_synchronize = false;
   bool any_in_step = false;
+  bool compares_replicas = false;
 
   /// A rank stays until those with a lesser errand have come as far as it has.
   bool lets_go(Errand errand) const {
@@ -31,8 +32,9 @@ struct ReducerGroup::Roll {
 
 int64_t ReducerGroup::agree_on(std::vector<Term> terms, const ReducerOptions& options,
                                const Check& interrupt) const {
-  terms.push_back({"op", std::string(name_of(options.op))});
-  terms.push_back({"gradient_predivide_factor", cat(options.predivide)});
+  // These come first, where they line up even if the models differ in length.
+  terms.insert(terms.begin(), {{"op", std::string(name_of(options.op))},
+                               {"gradient_predivide_factor", cat(options.predivide)}});
   return poll_.runtime().agree("DistributedOptimizer", std::move(terms), poll_.set(), interrupt);
 }
 
@@ -137,6 +139,8 @@ void ReducerGroup::serve(Errand errand, std::span<GradientReducer* const> reduce
   } else {
     for (const auto& reducer : served) reducer->watch_for_edits();
   }
+  // All ranks leave a step at the same roll call.
+  if (errand == Errand::kStep) reducers[0]->replicas().on_step(roll.compares_replicas);
 }
 
 ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientReducer* const> reducers,
@@ -151,6 +155,7 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
     kLowestStep,
     kEdited,
     kDropped,
+    kCompare,
     kFields
   };
   constexpr int64_t kAbstain = std::numeric_limits<int64_t>::min();
@@ -168,6 +173,7 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
   votes[kLowestStep] = stepping == 0 ? kAbstain : -stepping;
   votes[kEdited] = edited ? 1 : 0;
   votes[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
+  votes[kCompare] = errand == Errand::kStep && reducers[0]->replicas().is_due() ? 1 : 0;
   poll_.take_highest("hvdcpp.roll_call", std::span<int64_t>(votes));
 
   if (votes[kEdited] != 0) {
@@ -189,7 +195,8 @@ ReducerGroup::Roll ReducerGroup::call_roll(Errand errand, std::span<GradientRedu
           .dropped = votes[kDropped],
           .any_in_pass = votes[kInPass] != 0,
           .any_in_synchronize = votes[kInSynchronize] != 0,
-          .any_in_step = votes[kHighestStep] != 0};
+          .any_in_step = votes[kHighestStep] != 0,
+          .compares_replicas = votes[kCompare] != 0};
 }
 
 }  // namespace hvd::core

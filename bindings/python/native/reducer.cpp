@@ -53,6 +53,13 @@ class PythonGradients final : public core::Gradients {
   bool is_remembered(size_t parameter) override {
     return self_.attr("is_remembered")(parameter).cast<bool>();
   }
+  std::unique_ptr<core::Loan> lend_weights() override {
+    return std::make_unique<PythonLoan>(self_.attr("lend_weights")());
+  }
+  bool weights_were_edited() override { return self_.attr("weights_were_edited")().cast<bool>(); }
+  std::string name_of(size_t parameter) override {
+    return self_.attr("name_of")(parameter).cast<std::string>();
+  }
 
  private:
   py::object self_;

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from hvdcpp._capabilities import nccl_built
 from hvdcpp._process_sets import ProcessSet
-from hvdcpp._runtime import id_of, session
+from hvdcpp._runtime import id_of, is_homogeneous, session
 
 
 def check_adasum(process_set: ProcessSet, tensors: Sequence[Tensor]) -> None:
@@ -16,6 +17,14 @@ def check_adasum(process_set: ProcessSet, tensors: Sequence[Tensor]) -> None:
     if id_of(process_set) != 0:
         raise NotImplementedError("Adasum does not support non-global process sets. Use op=Average there.")
     count, units = job.size, "ranks"
+    if any(tensor.is_cuda for tensor in tensors) and nccl_built():
+        # The ranks of each host are averaged first.
+        if not is_homogeneous():
+            raise NotImplementedError(
+                "Running GPU Adasum on a heterogeneous cluster is not supported. Start equally many ranks on "
+                "every host, or use op=Average."
+            )
+        count, units = job.cross_size, "hosts"
     if count & (count - 1):
         raise NotImplementedError(
             f"Running Adasum with non-power of 2 {units} is not supported, and this job has {count}. "
