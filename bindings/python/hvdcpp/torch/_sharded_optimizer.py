@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from hvdcpp.torch._shards import Shards
-from hvdcpp.torch._wrapped import WrappedOptimizer, innermost_step_hooks
+from hvdcpp.torch._slices import holding
+from hvdcpp.torch._wrapped import WrappedOptimizer
 
 
 def _refusal(optimizer: Optimizer, reason: str) -> ValueError:
@@ -29,12 +30,12 @@ class ShardedOptimizer(WrappedOptimizer):
     """While the plain step updates, and only then, the groups hold just this rank's parameters."""
 
     _shards: Shards
-    _whole_groups: list[tuple[dict[str, Any], list[Tensor]]]
-    _moving: list[Tensor]
+    # While an update is under way, the parameters that it moves on any rank.
+    _moving: list[Tensor] | None = None
 
     def _on_wrap(self) -> None:
+        super()._on_wrap()
         self._shards = Shards(self, self.process_set)
-        self._whole_groups, self._moving = [], []
 
     def _on_unwrap(self) -> None:
         self.state = self._shards.whole_state("wrapping it again", on_devices=True)
@@ -43,46 +44,22 @@ class ShardedOptimizer(WrappedOptimizer):
         super()._follow()
         self._shards.follow()
 
-    def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
-        if self._reduction.is_alone:
-            return plain_step()
-        if not has_closure:
-            self._reduction.close_step()
+    def _rearranges_groups(self) -> bool:
+        return True
 
-        def gather() -> None:
-            if self._widen():
-                self._shards.gather_weights(self._moving)
-
-        try:
-            with innermost_step_hooks(self, (lambda: None) if has_closure else self._narrow, gather):
-                return plain_step()
-        finally:
-            self._widen()
-
-    def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        reducing_closure = super()._reducing(closure)
-
-        def narrowing_closure(*args: Any, **kwargs: Any) -> Any:
-            if self._whole_groups:
-                raise _refusal(self, "it evaluates the closure more than once in a step")
-            loss = reducing_closure(*args, **kwargs)
-            self._narrow()
-            return loss
-
-        return reducing_closure if self._reduction.is_alone else narrowing_closure
-
-    def _narrow(self) -> None:
+    def _begin_update(self) -> None:
+        if self._moving is not None:
+            raise _refusal(self, "it evaluates the closure more than once in a step")
         self._moving = self._shards.begin_update()
-        for group in self.param_groups:
-            self._whole_groups.append((group, group["params"]))
-            group["params"] = list(filter(self._shards.is_mine, group["params"]))
+        self._rearrangement.callback(setattr, self, "_moving", None)
+        shares = [list(filter(self._shards.is_mine, group["params"])) for group in self.param_groups]
+        self._rearrangement.enter_context(holding(self, shares))
+        super()._begin_update()
 
-    def _widen(self) -> bool:
-        """Returns whether the groups were narrow."""
-        whole_groups, self._whole_groups = self._whole_groups, []
-        for group, parameters in whole_groups:
-            group["params"] = parameters
-        return bool(whole_groups)
+    def _end_update(self) -> None:
+        moved = self._moving or []
+        super()._end_update()
+        self._shards.gather_weights(moved)
 
     def consolidate_state_dict(self) -> None:
         """Every member calls this. Until the next step, `state_dict()` is then an ordinary one on each."""

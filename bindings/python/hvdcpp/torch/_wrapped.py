@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from hvdcpp._process_sets import ProcessSet
 from hvdcpp.torch._allreduce import allreduce_
 from hvdcpp.torch._reduction import Reduction
+from hvdcpp.torch._slices import SLICEABLE, is_worth_slicing, sliced
 
 
 def checked_passes(passes: int) -> int:
@@ -28,6 +29,8 @@ class WrappedOptimizer(Optimizer):
     _reduction: Reduction
     _close_reduction: Callable[[], object]
     _plain_class: type[Optimizer]
+    # Puts the parameter groups back, after an update that went through other tensors than the user's.
+    _rearrangement: contextlib.ExitStack
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -107,10 +110,27 @@ class WrappedOptimizer(Optimizer):
     def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
         if not has_closure:
             self._reduction.close_step()
-        return plain_step()
+        if self._reduction.is_alone or not self._rearranges_groups():
+            return plain_step()
+        # A closure must see the groups as they are, so the update begins when it returns.
+        before = (lambda: None) if has_closure else self._begin_update
+        with self._rearrangement, innermost_step_hooks(self, before, self._end_update):
+            return plain_step()
+
+    def _rearranges_groups(self) -> bool:
+        return self._plain_class in SLICEABLE and any(map(is_worth_slicing, self._reduction.parameters))
+
+    def _begin_update(self) -> None:
+        """The gradients are final, and the plain step is about to go through the groups."""
+        if self._plain_class in SLICEABLE:
+            self._rearrangement.enter_context(sliced(self))
+
+    def _end_update(self) -> None:
+        self._rearrangement.close()
 
     def _on_wrap(self) -> None:
         """The optimizer has just become one of this class."""
+        self._rearrangement = contextlib.ExitStack()
 
     def _on_unwrap(self) -> None:
         """It is about to be wrapped anew."""
@@ -119,7 +139,12 @@ class WrappedOptimizer(Optimizer):
         def reducing_closure(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             self._reduction.close_step()
-            return loss if self._reduction.is_alone else self._reduce_loss(loss)
+            if self._reduction.is_alone:
+                return loss
+            loss = self._reduce_loss(loss)
+            if self._rearranges_groups():
+                self._begin_update()
+            return loss
 
         return reducing_closure
 
