@@ -153,9 +153,8 @@ class Store:
 
 def _check_header(path: Path, header: bytes, file_size: int) -> tuple[int, int]:
     """The checksum and the length of the body."""
-    if len(header) < _HEADER.size:
-        raise _DamageError("it is cut short")
-    magic, version, checksum, length = _HEADER.unpack(header)
+    # Later versions keep only the first two fields, so their header may be shorter.
+    magic, version, checksum, length = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or version == 0:
         raise _DamageError("it does not start as a commit does")
     if version > VERSION:
@@ -163,6 +162,8 @@ def _check_header(path: Path, header: bytes, file_size: int) -> tuple[int, int]:
             f"{path} has format version {version}, newer than the version {VERSION} that this hvdcpp reads; "
             "upgrade hvdcpp, or give another --state-dir"
         )
+    if len(header) < _HEADER.size:
+        raise _DamageError("it is cut short")
     if file_size != _HEADER.size + length:
         raise _DamageError(f"it has {file_size} bytes, and should have {_HEADER.size + length}")
     return checksum, length
