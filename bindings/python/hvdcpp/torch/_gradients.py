@@ -36,12 +36,22 @@ class Settings:
     process_set: ProcessSet
 
 
-def _storage_users(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+def _address_of_storage_object(tensor: Tensor) -> int:
+    address: int = tensor.untyped_storage()._cdata
+    return address
 
 
+_count_users = torch._C._storage_Use_Count
 # Versions of torch differ in what they count besides the tensor itself.
-_SOLE_USER = _storage_users(torch.empty(1, device="cpu"))
+_SOLE_USER = _count_users(_address_of_storage_object(_probe := torch.empty(1, device="cpu")))
+# Where torch has it, this spares each fresh gradient a Python object for its storage.
+_address_of_storage = getattr(torch._C, "_storage_address", _address_of_storage_object)
+
+
+def _shares_memory(tensor: Tensor) -> bool:
+    if _count_users(_address_of_storage(tensor)) == 1:
+        return False
+    return _count_users(_address_of_storage_object(tensor)) > _SOLE_USER
 
 
 @contextlib.contextmanager
@@ -66,7 +76,7 @@ class _Loan:
                 )
                 for i, g in enumerate(gradients)
             ]
-        self.capsules = [to_dlpack(gradient) for gradient in gradients]
+        self.capsules = list(map(to_dlpack, gradients))
 
     def _stand_in(self, gradient: Tensor, compression: Compressor, is_in_use: bool) -> Tensor:
         if compression is Compression.none and not is_in_use:
@@ -136,15 +146,15 @@ class Gradients(Weights):
                 gradient = parameter.grad = gradient.to_dense()
             elif gradient.is_conj() or gradient.is_neg():
                 gradient = parameter.grad = gradient.clone()
-            elif _storage_users(gradient) > _SOLE_USER:
+            elif _shares_memory(gradient):
                 if gradient.untyped_storage().nbytes() == gradient.nbytes and not gradient._is_view():
                     # Autograd may hand one block of memory to several gradients, whose results can differ.
                     gradient = parameter.grad = gradient.clone()
                 elif in_pass:
                     # Part of the user's flat buffer, where it must stay, or of one that backward still reads.
                     in_use.add(len(gradients))
-            self._reduced[index] = weakref.ref(gradient)
             gradients.append(gradient)
+        self._reduced.update(zip(indices, map(weakref.ref, gradients)))
         return _Loan(gradients, self.settings.compression, in_use)
 
     def is_final(self, index: int) -> bool:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack
 
 from hvdcpp.torch._requests import resolved
 
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # torch widens what it sums, so this bounds the memory that a digest takes.
 _DIGEST_CHUNK = 1 << 22
@@ -24,6 +25,9 @@ class _Loan(NamedTuple):
 
 def _fingerprint(parameter: Tensor) -> Tensor:
     """A CPU tensor that tells these weights from others, whatever their layout."""
+    is_ordinary = type(parameter) is nn.Parameter and parameter.dtype in _COMMON_DTYPES
+    if is_ordinary and parameter.layout == torch.strided and parameter.is_cpu:
+        return resolved(parameter)
     weight = resolved(parameter.detach())
     if weight.is_sparse:
         weight = weight.coalesce().values()
