@@ -66,9 +66,10 @@ def _check_ending(scenario: Scenario, outcome: Outcome) -> str | None:
     if fault.kind == "deadlock":
         is_named = outcome.exit_code != 0 and "a call that no other rank makes" in outcome.stderr
         return None if is_named else "the deadlock was not explained"
-    words, exit_code = faults.ENDINGS[fault.kind]
     last_line = outcome.stderr.rstrip().rpartition("\n")[2]
-    if outcome.exit_code != exit_code or not re.match(f"hvdrun: {words.format(rank=fault.rank)}", last_line):
+    if not faults.is_explained(
+        fault.kind, fault.rank, outcome.exit_code, last_line, scenario.place == "hosts"
+    ):
         return "hvdrun's last line or its exit code blames something else"
     return None
 

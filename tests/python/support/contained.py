@@ -46,8 +46,12 @@ def run_contained(
     words: Sequence[object],
     variables: Mapping[str, str] | None = None,
     time_limit: float = 60,
+    wrapper: Sequence[str] = (),
 ) -> Outcome:
-    """Runs the set-up's hvdrun with `words`. `tests/python` is importable in the ranks."""
+    """Runs the set-up's hvdrun with `words`, as the last arguments of `wrapper` if there is one.
+
+    `tests/python` is importable in the ranks.
+    """
     with tempfile.TemporaryDirectory(prefix="hvdcpp-") as root:
         folder, scratch = Path(root, "cwd"), Path(root, "tmp")
         folder.mkdir()
@@ -63,7 +67,13 @@ def run_contained(
             time_limit,
             "host2" * bool(setup.prefix),
         ]
-        command = [*(setup.prefix or _ONE_HOST), *warden, *setup.launcher[len(setup.prefix) :], *words]
+        command = [
+            *(setup.prefix or _ONE_HOST),
+            *warden,
+            *wrapper,
+            *setup.launcher[len(setup.prefix) :],
+            *words,
+        ]
         report = subprocess.check_output(
             list(map(str, command)),
             cwd=folder,

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import signal
 import sys
@@ -18,6 +19,14 @@ ENDINGS = {
 }
 # Only a rank on hvdrun's own host can cause these.
 TO_THE_LAUNCHER = {"ctrl-c": signal.SIGINT, "sigterm": signal.SIGTERM}
+
+
+def is_explained(fault, rank, exit_code, last_line, across_hosts):
+    words, right_code = ENDINGS[fault]
+    if across_hosts and fault in ("raises", "returns"):
+        # Open MPI may abort the rank as it exits, and then nobody knows the code that it meant.
+        words += r"|rank {rank} on \S+ left the job while rank \d+ still waited for it"
+    return exit_code == right_code and bool(re.match(f"hvdrun: ({words.format(rank=rank)})", last_line))
 
 
 def note_fault():

@@ -1,0 +1,57 @@
+"""A job that goes wrong ends soon, says who caused it, and leaves nothing. The ranks run the real runtime."""
+
+import re
+
+import pytest
+
+from faults.jobs import everywhere, run, said
+from support import faults
+
+
+@everywhere("openmpi")
+@pytest.mark.parametrize("fault", ["killed", "crashes", "raises"])
+def test_a_failed_rank_is_named_last_and_no_survivor_is(setup, fault):
+    outcome = run(setup, "lose_the_last_rank", fault)
+    *_, evidence, summary = ["", *outcome.stderr.splitlines()]
+    assert faults.is_explained(fault, 2, outcome.exit_code, summary, across_hosts=bool(setup.prefix))
+    assert ("on host2" in summary) == bool(setup.prefix)
+    assert fault != "raises" or evidence == "[2] RuntimeError: a bad shard"
+    assert outcome.seconds_since_fault() < 2
+
+
+@everywhere("mpich")
+def test_a_rank_that_returns_early_is_named_with_the_awaited_tensor(setup):
+    outcome = run(setup, "lose_the_last_rank", "returns")
+    *_, evidence, summary = outcome.stderr.splitlines()
+    assert re.search(r"'loss'.*rank 2 has left.*join\(\)", evidence)
+    assert faults.is_explained("returns", 2, outcome.exit_code, summary, across_hosts=bool(setup.prefix))
+    assert outcome.seconds_since_fault() < 2
+
+
+@everywhere("openmpi")
+def test_a_rank_that_never_reaches_init_is_named(setup):
+    outcome = run(setup, "skip_init", 1, flags=["--start-timeout", 2])
+    assert re.match(r"hvdrun: rank 1 on \S+ did not reach init\(\)", outcome.stderr.splitlines()[-1])
+    assert outcome.exit_code == 1
+
+
+@everywhere("mpich")
+def test_ctrl_c_raises_in_a_blocked_collective_and_ends_all(setup):
+    outcome = run(setup, "press_ctrl_c_in_a_collective")
+    assert (outcome.exit_code, said(outcome)) == (130, ["interrupted"] * 2)
+    assert outcome.seconds_since_fault() < 2
+
+
+@everywhere("openmpi")
+def test_after_sigterm_the_ranks_can_still_save_together(setup):
+    outcome = run(setup, "save_at_sigterm")
+    assert (outcome.exit_code, said(outcome)) == (143, ["saved by 3"] * 3)
+
+
+@everywhere("mpich")
+def test_memory_stays_flat_over_100_000_fresh_names(setup):
+    outcome = run(setup, "use_fresh_names", time_limit=120)
+    kilobytes = [int(line.split()[-1]) for line in said(outcome)]
+    assert (outcome.exit_code, len(kilobytes)) == (0, 3)
+    # The smallest leak, one allocation for each name, would come to 300 in each stretch of 10,000.
+    assert max(kilobytes) < 64
