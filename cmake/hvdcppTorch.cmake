@@ -47,10 +47,15 @@ function(hvdcpp_find_libtorch found)
   target_link_options(hvdcpp::libtorch INTERFACE LINKER:--allow-shlib-undefined)
 endfunction()
 
-# The choice is made at the end, so find_package(Torch) may come before hvdcpp or after it.
+# Call it at the end of the application's directory, so that find_package(Torch) may come after hvdcpp.
 function(hvdcpp_link_libtorch target)
-  set_property(TARGET ${target} APPEND PROPERTY INTERFACE_LINK_LIBRARIES hvdcpp::hvdcpp ${CMAKE_DL_LIBS}
-    "$<IF:$<TARGET_EXISTS:torch>,torch,$<TARGET_NAME_IF_EXISTS:hvdcpp::libtorch>>")
+  hvdcpp_find_libtorch(found)
+  target_link_libraries(${target} INTERFACE hvdcpp::hvdcpp ${CMAKE_DL_LIBS})
+  if(TARGET torch)
+    target_link_libraries(${target} INTERFACE torch)
+  elseif(found)
+    target_link_libraries(${target} INTERFACE hvdcpp::libtorch)
+  endif()
 endfunction()
 
 cmake_policy(POP)
