@@ -59,7 +59,7 @@ def batches_of(step: int, sequences: Tensor, args: argparse.Namespace) -> Iterat
     draw = torch.Generator().manual_seed(step)
     rows = torch.randint(len(sequences), (hvd.size(), args.passes, args.batch), generator=draw)
     torch.manual_seed(step * hvd.size() + hvd.rank())
-    return iter(sequences[rows[hvd.rank()]])  # hvd
+    yield from sequences[rows[hvd.rank()]]  # hvd
 
 
 def save(path: Path, model: nn.Module, optimizer: Optimizer, step: int) -> None:
