@@ -20,6 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kOk = "ok";
+/// Precedes the rank that is to blame, at the end of an error's text.
+constexpr std::string_view kBlame = "\t";
 
 struct Packet {
   std::string text;  ///< Empty once the peer has hung up.
@@ -73,7 +75,8 @@ class Attendee {
       for (size_t i = 1; i < guests.size(); ++i) expect_ok(guests[i], i);
       for (size_t i = 1; i < guests.size(); ++i) send(guests[i], kOk);
     } catch (const Error& error) {
-      for (const File& guest : guests) send(guest, error.what());
+      const std::string culprit = error.peer() < 0 ? "" : cat(kBlame, error.peer());
+      for (const File& guest : guests) send(guest, error.what() + culprit);
       throw;
     }
   }
@@ -97,10 +100,12 @@ class Attendee {
     patience_ -= std::min<Duration>(Clock::now() - start, moment);  // A signal ends the moment early.
     if (meeting_.check) meeting_.check();
     if (patience_ > 0s) return false;
-    fail(ErrorCode::kPeerLost, awaited.to_string(), " did not reach init() within ",
-         std::chrono::duration<double>(meeting_.timeout).count(),
-         " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "
-         "HOROVOD_START_TIMEOUT.");
+    throw Error(ErrorCode::kPeerLost,
+                cat(awaited.to_string(), " did not reach init() within ",
+                    std::chrono::duration<double>(meeting_.timeout).count(),
+                    " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "
+                    "HOROVOD_START_TIMEOUT."),
+                awaited.first());
   }
 
   Packet receive(const File& socket, const RankSet& sender) {
@@ -124,8 +129,10 @@ class Attendee {
     Packet packet = receive(socket, {peer});
     if (packet.text.empty())
       throw Error(ErrorCode::kPeerLost, cat("rank ", peer, " ended during init()"), peer);
-    if (packet.text != kOk) throw Error(ErrorCode::kPeerLost, packet.text);
-    return std::move(packet.file);
+    if (packet.text == kOk) return std::move(packet.file);
+    const size_t blame = packet.text.rfind(kBlame);
+    const long culprit = blame == std::string::npos ? -1 : std::strtol(&packet.text[blame + 1], nullptr, 10);
+    throw Error(ErrorCode::kPeerLost, packet.text.substr(0, blame), static_cast<int>(culprit));
   }
 
   /// The listener closes before any guest is let go, so a later init() never reaches this one.
