@@ -1,4 +1,5 @@
 add_library(hvdcpp_ops STATIC
+  buffer.cpp
   cpu/checksum.cpp
   cpu/cores.cpp
   cpu/kernels.cpp

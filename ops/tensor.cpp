@@ -1,7 +1,5 @@
 #include "ops/tensor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <functional>
@@ -105,18 +103,6 @@ void copy(const Tensor& from, const Tensor& to) {
     block *= axes.back().size;
   }
   copy_axes(from.data, to.data, axes, static_cast<size_t>(block));
-}
-
-Buffer::Buffer(size_t size) : size_(size) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  // malloc maps blocks this large afresh each time, and faulting them in by 4 KiB costs more than a copy.
-  const bool huge = size >= 16 * kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : 64, std::max<size_t>(size, 1)) != 0) {
-    fail(ErrorCode::kSystem, "out of memory: could not allocate ", size, " bytes");
-  }
-  if (huge) madvise(memory, size, MADV_HUGEPAGE);
-  memory_.reset(static_cast<std::byte*>(memory));
 }
 
 OwnedTensor::OwnedTensor(DType dtype, Shape shape, Shape strides)

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "ops/buffer.h"
 #include "ops/dtype.h"
 
 namespace hvd::ops {
@@ -48,23 +48,6 @@ bool is_dense(const Tensor& tensor);
 
 /// Copies between two CPU tensors of one shape and dtype, in any layouts.
 void copy(const Tensor& from, const Tensor& to);
-
-/// Uninitialised host memory, aligned for vector instructions.
-class Buffer {
- public:
-  Buffer() = default;
-  explicit Buffer(size_t size);
-
-  std::byte* data() const { return memory_.get(); }
-  size_t size() const { return size_; }
-
- private:
-  struct Free {
-    void operator()(std::byte* memory) const { std::free(memory); }
-  };
-  std::unique_ptr<std::byte, Free> memory_;
-  size_t size_ = 0;
-};
 
 /// A tensor together with its memory.
 struct OwnedTensor {

@@ -26,7 +26,11 @@ class Channel {
   size_t size() const { return members_.size(); }
   size_t self() const { return self_; }
 
-  void next_operation() { ++operation_; }
+  /// `size`: the most that any member puts into a buffer, if all of them know it.
+  void next_operation(size_t size = kSlotSize) {
+    ++operation_;
+    uses_pockets_ = size <= sizeof(SlotHeader::pocket);
+  }
 
   std::byte* acquire(size_t step) {
     const SlotHeader& own = header(self_, step);
@@ -44,6 +48,8 @@ class Channel {
     own.readers.store(readers, std::memory_order_relaxed);
     own.stamp.store(stamp(step));
     for_each_peer([&](size_t peer) { doorbell(peer).nudge(); });
+    // A reader wrote it last, and it is needed next.
+    __builtin_prefetch(&header(self_, step + 1), /*rw=*/1);
   }
 
   void publish(size_t step) {
@@ -83,6 +89,7 @@ class Channel {
     return host_.member(members_[member]).slots[slot(step)];
   }
   std::byte* buffer(size_t member, size_t step) const {
+    if (uses_pockets_) return header(member, step).pocket.data();
     return host_.segment().slot(members_[member], slot(step));
   }
   Doorbell& doorbell(size_t member) const { return host_.member(members_[member]).doorbell; }
@@ -92,6 +99,7 @@ class Channel {
   size_t self_ = 0;
   uint64_t id_;
   uint64_t operation_ = 0;
+  bool uses_pockets_ = false;
 };
 
 }  // namespace hvd::ops::shm

@@ -21,6 +21,8 @@ inline constexpr size_t kLogCells = 8192;
 struct alignas(64) SlotHeader {
   std::atomic<uint64_t> stamp;
   std::atomic<uint32_t> readers;
+  /// Stands in for the buffer where it is large enough, so that stamp and data cross in one cache line.
+  alignas(16) std::array<std::byte, 48> pocket;
 };
 
 enum class Presence : uint32_t { kArriving, kPresent, kLeft, kDead };

@@ -87,8 +87,8 @@ void ShmBackend::unstage(const std::byte* buffer, const PieceStream& stream, Ext
 }
 
 void ShmBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
-  channel_.next_operation();
   const PieceStream stream(pieces);
+  channel_.next_operation(stream.whole().size);
   if (stream.whole().size <= kWholeLimit) {
     allreduce_whole(stream, reduction);
   } else if (channel_.size() == 2) {
@@ -183,7 +183,11 @@ void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
 void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
   channel_.next_operation();
   const size_t self = channel_.self();
-  const auto send = [&](size_t step) { stage_parts(step, in, {}, /*own_too=*/false); };
+  const auto send = [&](size_t step) {
+    stage_parts(step, in, {}, /*own_too=*/false);
+    const ConstBytes own = chunk_of(in[self], step, part_size_);
+    cpu::copy(own.data(), chunk_of(out[self], step, part_size_).data(), own.size());
+  };
   const auto receive = [&](size_t step) {
     channel_.for_each_peer([&](size_t peer) {
       const Bytes part = chunk_of(out[peer], step, part_size_);
@@ -194,11 +198,10 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
   };
   pipeline(std::max(longest(in).chunk_count(part_size_), longest(out).chunk_count(part_size_)), send,
            receive);
-  cpu::copy(in[self].data(), out[self].data(), in[self].size());
 }
 
 void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
-  channel_.next_operation();
+  channel_.next_operation(longest(out).size);
   const auto send = [&](size_t step) {
     const ConstBytes chunk = chunk_of(in, step, chunk_size_);
     if (chunk.empty()) return;
@@ -218,8 +221,8 @@ void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
 }
 
 void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
-  channel_.next_operation();
   const PieceStream stream(pieces);
+  channel_.next_operation(stream.whole().size);
   const auto sender = static_cast<size_t>(root);
   for (size_t step = 0; step < stream.whole().chunk_count(chunk_size_); ++step) {
     const Extent chunk = stream.whole().chunk(step, chunk_size_);

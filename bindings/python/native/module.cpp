@@ -31,6 +31,11 @@ uint64_t checksum(const py::list& capsules) {
   return sum;
 }
 
+py::object allocate_like(const py::list& capsules) {
+  ops::Tensor model = view_capsules(capsules).at(0);
+  return to_capsule({model.dtype, std::move(model.shape)});
+}
+
 py::list probe_backends() {
   py::list rows;
   for (const core::Finding& finding : core::probe_backends()) {
@@ -48,6 +53,7 @@ PYBIND11_MODULE(_native, module) {
   hvd::python::bind_errors(module);
   hvd::python::bind_session(module);
   hvd::python::bind_reducer(module);
+  module.def("allocate_like", &hvd::python::allocate_like);
   module.def("checksum", &hvd::python::checksum);
   module.def("probe_backends", &hvd::python::probe_backends);
   module.attr("AS_IS") = static_cast<int>(Compression::kNone);

@@ -78,8 +78,8 @@ namespace {
 /// A submitted collective, and the capsules that keep its tensors alive.
 class Pending {
  public:
-  Pending(std::shared_ptr<Session> session, core::Collective collective, py::list inputs, py::object outputs,
-          core::Start start)
+  Pending(std::shared_ptr<Session> session, core::Collective&& collective, py::object inputs,
+          py::object outputs, core::Start start)
       : session_(std::move(session)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {
     collective.inputs = view_capsules(inputs_);
     if (!outputs_.is_none()) collective.outputs = view_capsules(outputs_);
@@ -108,35 +108,95 @@ class Pending {
 
  private:
   std::shared_ptr<Session> session_;
-  py::list inputs_;
+  py::object inputs_;
   py::object outputs_;
   core::Handle operation_;
 };
 
-/// Starts a collective. With `wait` it returns what Pending::wait does, and else the Pending.
-py::object submit(std::shared_ptr<Session> session, bool wait, int kind, py::list inputs, py::object outputs,
-                  std::string name, int set, int op, double prescale, double postscale, int root,
-                  std::optional<std::vector<int64_t>> splits, bool tolerates_join) {
-  if (op < 0 || op > static_cast<int>(core::ReduceOp::kProduct)) {
-    fail(core::ErrorCode::kInvalidArgument, "op is ", op, ". Use Average, Sum, Min, Max or Product.");
+/// Session.submit, as _native.pyi declares it. It is a bare C function, since pybind11's dispatch would be a
+/// tenth of a small collective.
+class SubmitCall {
+ public:
+  static void add_to(py::handle session_class) {
+    // NOLINTNEXTLINE(bugprone-casting-through-void): CPython's way to register a fast call.
+    static PyMethodDef definition{"submit", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                                  METH_FASTCALL, nullptr};
+    session_class.attr("submit") = py::reinterpret_steal<py::object>(
+        PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(session_class.ptr()), &definition));
   }
-  core::Collective collective{.kind = static_cast<core::Kind>(kind),
-                              .name = std::move(name),
-                              .set = set,
-                              .op = static_cast<core::ReduceOp>(op),
-                              .prescale = prescale,
-                              .postscale = postscale,
-                              .root = root,
-                              .splits = std::move(splits),
-                              .tolerates_join = tolerates_join};
-  if (wait) {
-    return Pending(std::move(session), std::move(collective), std::move(inputs), std::move(outputs),
-                   core::Start::kOnWait)
-        .wait();
+
+ private:
+  enum : size_t {
+    kWait,
+    kKind,
+    kInputs,
+    kOutputs,
+    kName,
+    kSet,
+    kOp,
+    kPrescale,
+    kPostscale,
+    kRoot,
+    kSplits,
+    kToleratesJoin,
+    kCount
+  };
+  using Arguments = std::span<PyObject* const, kCount>;
+
+  template <class T>
+  static T read(PyObject* argument, const char* subject, const char* expected) {
+    py::detail::make_caster<T> caster;
+    if (caster.load(argument, /*convert=*/true)) return py::detail::cast_op<T>(std::move(caster));
+    fail(core::ErrorCode::kInvalidArgument, subject, " is ", py::repr(argument).cast<std::string>(),
+         ". Pass ", expected, ".");
   }
-  return py::cast(std::make_unique<Pending>(std::move(session), std::move(collective), std::move(inputs),
-                                            std::move(outputs), core::Start::kNow));
-}
+
+  static core::Collective collective_from(Arguments arguments) {
+    const int op = read<int>(arguments[kOp], "op", "Average, Sum, Adasum, Min, Max or Product");
+    if (op < 0 || op > static_cast<int>(core::ReduceOp::kProduct)) {
+      fail(core::ErrorCode::kInvalidArgument, "op is ", op, ". Use Average, Sum, Min, Max or Product.");
+    }
+    return {
+        .kind = static_cast<core::Kind>(read<int>(arguments[kKind], "kind", "a kind")),
+        .name = read<std::string>(arguments[kName], "name", "text that UTF-8 can hold"),
+        .set = read<int>(arguments[kSet], "the process set", "a registered one"),
+        .op = static_cast<core::ReduceOp>(op),
+        .prescale = read<double>(arguments[kPrescale], "prescale_factor", "a number"),
+        .postscale = read<double>(arguments[kPostscale], "postscale_factor", "a number"),
+        .root = read<int>(arguments[kRoot], "root_rank", "the global rank of a member"),
+        .splits = read<std::optional<std::vector<int64_t>>>(arguments[kSplits], "splits", "numbers of rows"),
+        .tolerates_join = arguments[kToleratesJoin] == Py_True};
+  }
+
+  /// Returns what Pending::wait does if the call waits, and else the Pending.
+  static py::object submit(std::shared_ptr<Session> session, Arguments arguments) {
+    auto inputs = py::reinterpret_borrow<py::object>(arguments[kInputs]);
+    auto outputs = py::reinterpret_borrow<py::object>(arguments[kOutputs]);
+    if (arguments[kWait] == Py_True) {
+      return Pending(std::move(session), collective_from(arguments), std::move(inputs), std::move(outputs),
+                     core::Start::kOnWait)
+          .wait();
+    }
+    return py::cast(std::make_unique<Pending>(std::move(session), collective_from(arguments),
+                                              std::move(inputs), std::move(outputs), core::Start::kNow));
+  }
+
+  static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) try {
+    // The descriptor has checked the type, which is all that a cast would add.
+    auto session = reinterpret_cast<py::detail::instance*>(self)
+                       ->get_value_and_holder()
+                       .holder<std::shared_ptr<Session>>();
+    if (count != kCount) throw py::type_error("submit takes 12 arguments");
+    return submit(std::move(session), Arguments(arguments, kCount)).release().ptr();
+#ifdef __GLIBCXX__
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The interpreter is ending a daemon thread.
+#endif
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+};
 
 void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
   const auto field = [&](const char* name, int core::Placement::*member) {
@@ -171,10 +231,10 @@ void bind_session(py::module_& module) {
 
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
+  SubmitCall::add_to(session);
   bind_placement(session);
   session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
       .def("shutdown", &Session::shutdown)
-      .def("submit", &submit)
       .def(
           "start_timeline",
           [](Session& self, const std::string& path, bool mark_cycles) {

@@ -16,6 +16,7 @@ from hvdcpp._native import ALLREDUCE
 from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp.torch._autograd import differentiable
 from hvdcpp.torch._compression import Compression, Compressor, compressed
+from hvdcpp.torch._direct import export_if_plain, overwrite
 from hvdcpp.torch._requests import ASYNC, IN_PLACE, SINGLE, WAIT, Average, Sum, submit_overwriting
 
 
@@ -62,6 +63,10 @@ def allreduce(
     Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`.
     """
     op = _op_from(average, op)
+    if compression is Compression.none and (capsule := export_if_plain(tensor, name, op)):
+        return overwrite(
+            ALLREDUCE, tensor, capsule, False, name, process_set, op, prescale_factor, postscale_factor, 0
+        )
     return compressed(
         compression,
         [tensor],
@@ -82,6 +87,10 @@ def allreduce_(
 ) -> Tensor:
     """Overwrite `tensor` with its reduction over the ranks, and return it."""
     op = _op_from(average, op)
+    if capsule := export_if_plain(tensor, name, op, False):
+        return overwrite(
+            ALLREDUCE, tensor, capsule, True, name, process_set, op, prescale_factor, postscale_factor, 0
+        )
     result: Tensor = submit_overwriting(
         WAIT | IN_PLACE | SINGLE,
         ALLREDUCE,

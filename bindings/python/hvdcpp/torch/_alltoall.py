@@ -12,6 +12,7 @@ from torch import Tensor
 from hvdcpp._native import ALLTOALL
 from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp.torch._autograd import differentiable
+from hvdcpp.torch._direct import export_if_plain, perform
 from hvdcpp.torch._requests import ASYNC, WAIT, adopt, resolved, submit
 
 Splits = Union[Sequence[int], Tensor]
@@ -30,14 +31,18 @@ def _as_counts(splits: Splits) -> list[int]:
         raise ValueError(f"alltoall: splits must hold whole numbers of rows, but it is {splits!r}.") from None
 
 
+def _like_splits(counts: list[int], splits: Splits | None) -> Tensor:
+    return torch.tensor(
+        counts, dtype=torch.int32, device=splits.device if isinstance(splits, Tensor) else "cpu"
+    )
+
+
 def _submit(
     form: int, tensor: Tensor, splits: Splits | None, name: str | None, process_set: ProcessSet
 ) -> Any:
-    device = splits.device if isinstance(splits, Tensor) else "cpu"
-
     def finish(results: list[Any]) -> tuple[Tensor, Tensor]:
         capsule, received_splits = results
-        return adopt(capsule, tensor.dtype), torch.tensor(received_splits, dtype=torch.int32, device=device)
+        return adopt(capsule, tensor.dtype), _like_splits(received_splits, splits)
 
     counts = None if splits is None else _as_counts(splits)
     return submit(form, finish, ALLTOALL, [resolved(tensor)], None, name, process_set, splits=counts)
@@ -65,6 +70,11 @@ def alltoall(
 
     With `splits`, it also returns how many rows came from each member.
     """
+    if capsule := export_if_plain(tensor, name):
+        counts = None if splits is None else _as_counts(splits)
+        result, received = perform(ALLTOALL, capsule, name, process_set, splits=counts)
+        output = adopt(result, tensor.dtype)
+        return output if splits is None else (output, _like_splits(received, splits))
     received_splits: Tensor
     rows = 0
 

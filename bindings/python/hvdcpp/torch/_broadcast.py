@@ -12,13 +12,16 @@ from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp._runtime import rank
 from hvdcpp.torch._allreduce import allreduce
 from hvdcpp.torch._autograd import differentiable
-from hvdcpp.torch._requests import ASYNC, IN_PLACE, SINGLE, WAIT, submit_overwriting
+from hvdcpp.torch._direct import export_if_plain, overwrite
+from hvdcpp.torch._requests import ASYNC, IN_PLACE, SINGLE, WAIT, Sum, submit_overwriting
 
 
 def broadcast(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Return the root's `tensor`. The gradient is the ranks' average on the root, and zeros elsewhere."""
+    if capsule := export_if_plain(tensor, name):
+        return overwrite(BROADCAST, tensor, capsule, False, name, process_set, Sum, 1.0, 1.0, root_rank)
 
     def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
         return [submit_overwriting(WAIT | SINGLE, BROADCAST, inputs, name, process_set, root=root_rank)]
@@ -34,6 +37,8 @@ def broadcast_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Overwrite `tensor` with the root's, and return it."""
+    if capsule := export_if_plain(tensor, name, Sum, False):
+        return overwrite(BROADCAST, tensor, capsule, True, name, process_set, Sum, 1.0, 1.0, root_rank)
     submit_overwriting(WAIT | IN_PLACE, BROADCAST, [tensor], name, process_set, root=root_rank)
     return tensor
 

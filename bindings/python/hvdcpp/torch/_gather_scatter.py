@@ -13,6 +13,7 @@ from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp.torch._allreduce import grouped_allreduce
 from hvdcpp.torch._autograd import differentiable
 from hvdcpp.torch._compression import Compression, Compressor, compressed
+from hvdcpp.torch._direct import export_if_plain, perform
 from hvdcpp.torch._requests import ASYNC, SINGLE, WAIT, Average, Sum, adopt, resolved, submit
 
 
@@ -42,6 +43,8 @@ def allgather(
 
     The gradient is this rank's rows of the ranks' average.
     """
+    if capsule := export_if_plain(tensor, name):
+        return adopt(perform(ALLGATHER, capsule, name, process_set)[0], tensor.dtype)
     return grouped_allgather([tensor], name, process_set)[0]
 
 
@@ -94,6 +97,9 @@ def reducescatter(
 
     The gradient is the allgather of the ranks' gradients times both factors, and times the size for Sum.
     """
+    if compression is Compression.none and (capsule := export_if_plain(tensor, name, op)):
+        results = perform(REDUCESCATTER, capsule, name, process_set, op, prescale_factor, postscale_factor)
+        return adopt(results[0], tensor.dtype)
     return grouped_reducescatter(
         [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
     )[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 from hvdcpp import _native
 from hvdcpp._process_sets import ProcessSet
@@ -28,6 +28,12 @@ _FLOAT8 = frozenset(
     dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
     if dtype.itemsize == 1
 )  # fmt: skip
+
+# In elements. torch faults such a result in afresh for every call, while the runtime reuses its blocks.
+_LARGE_RESULT = 1 << 16
+
+# What the public function calls for a capsule, after checks that take as long again.
+from_dlpack = _adopt_capsule = torch._C._from_dlpack
 
 _handles: dict[int, tuple[_native.Pending, Finish]] = {}
 _handle_numbers = itertools.count(1)
@@ -50,6 +56,33 @@ def resolved(tensor: Tensor) -> Tensor:
     if tensor.is_conj() or tensor.is_neg():
         return tensor.detach().resolve_conj().resolve_neg()
     return tensor
+
+
+def _mark_each_written(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:
+    """Newer versions of torch do the same in one native call."""
+    try:
+        with torch.inference_mode():
+            torch._C._increment_version([torch.empty(0, device="cpu")])
+    except (AttributeError, TypeError, RuntimeError):
+        return _mark_each_written
+    return torch._C._increment_version
+
+
+# Autograd does not see a write through a pointer.
+mark_written = _quickest_way_to_mark()
+
+
+def result_like(tensor: Tensor) -> Tensor:
+    is_large = type(tensor) is Tensor and tensor.numel() >= _LARGE_RESULT and tensor.is_cpu
+    if is_large and tensor.layout == torch.strided and tensor.is_contiguous() and tensor.dtype not in _FLOAT8:
+        return _adopt_capsule(_native.allocate_like([_export(tensor, _native.BROADCAST)]))
+    return torch.empty_like(tensor)
 
 
 def _export(tensor: Tensor, kind: int) -> Any:
@@ -125,7 +158,7 @@ def submit_overwriting(
     inputs = [resolved(tensor) for tensor in originals]
     if op == Adasum:
         check_adasum(process_set, inputs)
-    outputs = None if form & IN_PLACE else [torch.empty_like(tensor) for tensor in inputs]
+    outputs = None if form & IN_PLACE else [result_like(tensor) for tensor in inputs]
 
     def finish(_: list[Any]) -> Tensor | list[Tensor]:
         if outputs is not None:
@@ -133,8 +166,8 @@ def submit_overwriting(
         for original, written in zip(originals, inputs):
             if written is not original:
                 original.detach().copy_(written)
-            elif not original.is_inference():
-                increment_version(original)  # Autograd does not see a write through a pointer.
+            else:
+                mark_written((original,))
         return originals[0] if form & SINGLE else originals
 
     return submit(form, finish, kind, inputs, outputs, name, process_set, op, prescale, postscale, root)
