@@ -110,6 +110,8 @@ void check_world(mpi::Library& library, const Launch& launch) {
 mpi::Communicator make_communicator(const Launch& launch, const ops::Waiter& waiter, const Check& interrupt) {
   mpi::Library& library = mpi::start(launch.mpi, interrupt);
   check_world(library, launch);
+  launch.report("mpi");
+  mpi::set_farewell([launch](int code) { launch.report("exiting", cat(code & 0xff)); });
   if (launch.subset.empty()) {
     const mpi::Comm parent = launch.comm ? mpi::Comm{*launch.comm} : library.world();
     return mpi::Communicator::duplicate(library, parent, waiter);

@@ -25,6 +25,7 @@ struct Process {
   std::thread finisher;
   std::mutex mutex;
   std::function<void()> shut_down;
+  std::function<void(int)> farewell;
 };
 
 /// Never destroyed, since exit handlers use it.
@@ -52,6 +53,7 @@ void at_exit(int status) {
   Process& self = process();
   if (getpid() != self.pid) return;
   if (status != 0) self.broken = true;
+  if (const std::scoped_lock lock(self.mutex); self.farewell) self.farewell(status);
   await_finisher();
   if (!self.owns_mpi || self.broken) return;
   try {
@@ -105,6 +107,11 @@ Library& start(const Expectation& expected, const Check& interrupt) {
 void set_shutdown(std::function<void()> shut_down) {
   const std::scoped_lock lock(process().mutex);
   process().shut_down = std::move(shut_down);
+}
+
+void set_farewell(std::function<void(int)> farewell) {
+  const std::scoped_lock lock(process().mutex);
+  process().farewell = std::move(farewell);
 }
 
 void finish_in_background(std::function<bool()> step) {

@@ -16,6 +16,9 @@ Library& start(const Expectation& expected, const Check& interrupt);
 /// What ends the runtime that is using MPI, should the application finalise MPI first. May be empty.
 void set_shutdown(std::function<void()> shut_down);
 
+/// What is called with the exit code when the process exits, before it waits for the others.
+void set_farewell(std::function<void(int)> farewell);
+
 /// Calls `step` on a thread of its own until it returns true, sleeping in between. MPI is finalised only
 /// after.
 void finish_in_background(std::function<bool()> step);
