@@ -47,7 +47,9 @@ void copy_axes(const std::byte* from, std::byte* to, std::span<const Axis> axes,
 }  // namespace
 
 int64_t element_count(std::span<const int64_t> shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+  // Unsigned, since the sizes of an empty tensor, or of a damaged message, may overflow on the way.
+  const auto times = [](uint64_t count, int64_t size) { return count * static_cast<uint64_t>(size); };
+  return static_cast<int64_t>(std::accumulate(shape.begin(), shape.end(), uint64_t{1}, times));
 }
 
 Shape canonical_strides(std::span<const int64_t> shape, std::span<const int64_t> strides) {

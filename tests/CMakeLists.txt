@@ -31,6 +31,7 @@ hvdcpp_add_tests(pure
   core/trace_test.cpp
   core/validation_test.cpp
   core/watchdog_test.cpp
+  fuzz/negotiation_fuzz_test.cpp
   ops/cores_test.cpp
   ops/kernels_test.cpp
   ops/rank_set_test.cpp

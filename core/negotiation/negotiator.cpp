@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/negotiation/plausibility.h"
 #include "core/negotiation/validation.h"
 
 namespace hvd::core {
@@ -13,6 +14,7 @@ RankSet Negotiator::Pending::holders() const {
 }
 
 void Negotiator::receive(Announcement announcement, Batch& decided) {
+  require_plausible(announcement, size_);
   const Request& request = *announcement.key.request;
   if (request.kind == Kind::kLeave) {
     record({.key = announcement.key, .value = announcement.ranks.first()}, decided);

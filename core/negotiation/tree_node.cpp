@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/negotiation/plausibility.h"
+
 namespace hvd::core {
 
 TreeNode::TreeNode(TreePosition position, int size, size_t cache_capacity)
@@ -32,6 +34,7 @@ void TreeNode::deliver(int peer, std::string_view text) {
 
 void TreeNode::collect(Announcement announcement) {
   if (negotiator_) return negotiator_->receive(std::move(announcement), fresh_);
+  require_plausible(announcement, sets_.find(kGlobalSet)->size());
   const Kind kind = announcement.key.request->kind;
   if (kind != Kind::kJoin && kind != Kind::kLeave && kind != Kind::kWaiting)
     return hold(std::move(announcement));
@@ -74,6 +77,7 @@ void TreeNode::release(Held& held) {
 void TreeNode::pass_down(Batch batch) {
   std::vector<bool> is_concerned(position_.children.size());
   for (const Decision& decision : batch) {
+    require_plausible(decision, sets_.find(kGlobalSet)->size());
     const Request& request = *decision.key.request;
     const RankSet* members = sets_.find(request.set);
     for (size_t i = 0; members != nullptr && i < is_concerned.size(); ++i) {
