@@ -13,7 +13,7 @@ import sys
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import hvdcpp.torch as hvd
@@ -42,8 +42,11 @@ def build_model() -> nn.Module:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    return float((model(images).argmax(dim=1) == labels).float().mean())
+def accuracy(model: nn.Module, data: TensorDataset) -> float:
+    correct = hvd.WeightedAverage()  # hvd
+    for images, labels in DataLoader(data, batch_size=256, sampler=hvd.EvaluationSampler(data)):  # hvd
+        correct.update(model(images).argmax(dim=1) == labels)
+    return correct.compute()
 
 
 @torch.no_grad()
@@ -86,8 +89,9 @@ def main() -> None:
 
     if not replicas_are_identical(model):
         sys.exit("the ranks ended with different weights")
+    test_accuracy = accuracy(model, test)
     if hvd.rank() == 0:
-        print(f"test accuracy {accuracy(model, *test.tensors):.1%}, identical weights on {hvd.size()} ranks")
+        print(f"test accuracy {test_accuracy:.1%}, identical weights on {hvd.size()} ranks")
 
 
 if __name__ == "__main__":
