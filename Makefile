@@ -42,7 +42,7 @@ test-oldest-torch: build/stamps/wheel
 	build/oldest-torch/bin/pytest -q tests/python/adapter -k shm-2
 
 # The adapter's tests, with every tensor sent down the CUDA path, on a host emulation. It is no GPU test.
-EMULATED := allreduce allgather alltoall broadcast reducescatter join compression sparse state_broadcasts training_loops
+EMULATED := adasum sharding allreduce allgather alltoall broadcast reducescatter join compression sparse state_broadcasts training_loops
 test-emulated: system-packages build/stamps/dev build/stamps/installed
 	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
 	cmake --build build/emulator --parallel $(JOBS)

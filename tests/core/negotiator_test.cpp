@@ -187,8 +187,8 @@ TEST(Deadlock, ListsWhoWaitsForWhatAndWhere) {
   EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("a"), "train.py:7").empty());
   const Decision verdict = announce_and_block(negotiator, 2, {.kind = Kind::kBarrier}, "train.py:9").at(0);
   EXPECT_EQ(verdict.code, ErrorCode::kDeadlock);
-  EXPECT_THAT(verdict.objection, HasSubstr("  ranks 0, 1 wait in allreduce 'a' at train.py:7, for rank 2\n"
-                                           "  rank 2 waits in barrier at train.py:9, for ranks 0, 1\n"));
+  EXPECT_THAT(verdict.objection, HasSubstr("  ranks 0-1 wait in allreduce 'a' at train.py:7, for rank 2\n"
+                                           "  rank 2 waits in barrier at train.py:9, for ranks 0-1\n"));
   EXPECT_TRUE(announce(negotiator, {2}, allreduce("a")).empty());
 }
 
@@ -213,7 +213,7 @@ TEST(Deadlock, NobodyWaitsForARankInJoin) {
   EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("a")).empty());
   EXPECT_THAT(
       announce_and_block(negotiator, 2, allreduce("b")).at(0).objection,
-      HasSubstr("rank 0 waits in join, for ranks 1, 2\n  rank 1 waits in allreduce 'a', for rank 2\n"));
+      HasSubstr("rank 0 waits in join, for ranks 1-2\n  rank 1 waits in allreduce 'a', for rank 2\n"));
 }
 
 TEST(Deadlock, AClaimEndsWithItsDecisionOrItsWithdrawal) {

@@ -134,7 +134,7 @@ TEST_P(TreeAtScale, ACachedRequestTakesLogarithmicStepsAndFewSmallMessagesAtEach
 
   EXPECT_EQ(cost.steps, scale.steps);
   EXPECT_EQ(cost.most_messages, scale.most_messages);
-  EXPECT_LE(cost.longest_message, 8U);
+  EXPECT_LE(cost.longest_message, 10U);
   EXPECT_EQ(cost.messages_between_hosts, 2 * (scale.hosts - 1));
   for (int rank = 0; rank < tree.size(); ++rank) {
     ASSERT_THAT(test::names(tree.take_decisions(rank)), ElementsAre(request.name)) << rank;

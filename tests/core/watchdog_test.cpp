@@ -99,7 +99,7 @@ TEST(Watchdog, BlamesAStoppedRankAndNotThoseBehindIt) {
   job.behind_another = {3, 4};
   job.run(15s);
   EXPECT_TRUE(is_error(job.errors.at(0), ErrorCode::kStall, "rank 2: does not answer"));
-  EXPECT_TRUE(is_error(job.errors.at(0), ErrorCode::kStall, "ranks 3, 4: cannot be reached past that"));
+  EXPECT_TRUE(is_error(job.errors.at(0), ErrorCode::kStall, "ranks 3-4: cannot be reached past that"));
   EXPECT_EQ(job.errors.at(0).peer(), 2);
 }
 
