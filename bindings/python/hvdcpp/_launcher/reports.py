@@ -6,6 +6,8 @@
 | `timeout`      | it has waited too long for MPI to start, for unknown ranks  |
 | `lost PEER`    | a request fails because that rank died, left or never came  |
 | `stalled PEER` | a request fails because that rank kept it waiting too long  |
+| `mpi`          | it has started MPI                                          |
+| `exiting CODE` | it exits with that code, but may first have to wait for MPI |
 | `usage N...`   | its figures for `--report`                                  |
 """
 

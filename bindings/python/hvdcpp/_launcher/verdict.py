@@ -10,6 +10,8 @@ from .protocol import Exited, Reported, StartFailed
 
 _LINES_WITHOUT_TRACEBACK = 20
 _MOST_NAMES = 3
+# Open MPI ends a process with this code, and without a word, when a peer's connection breaks.
+_MPI_ABORT_CODE = 14
 _TRACEBACK_HEADINGS = (b"Traceback (most recent call last)", b"Fatal Python error")
 
 
@@ -40,11 +42,17 @@ class History:
         self._arrivals = [0] * len(hosts)  # How often each rank has entered init().
         self._awaited_in_init: dict[int, list[int]] = {}
         self._stalled: set[int] = set()
+        self._on_mpi: set[int] = set()
+        self._meant_exit_codes: dict[int, int] = {}
         self._has_timed_out = False
         self._early_leavers: list[int] = []
         self._first_failed: int | None = None
 
     def note_report(self, rank: int, report: Reported) -> None:
+        if report.event == "mpi":
+            self._on_mpi.add(rank)
+        elif report.event == "exiting" and report.numbers:
+            self._meant_exit_codes[rank] = report.numbers[0]
         if self._first_failed is not None:
             return  # From now on ranks lose each other because hvdrun ends them.
         if report.event == "arrived":
@@ -87,7 +95,7 @@ class History:
         """Whether the culprit went down with its agent, as when mpirun aborts a job."""
         if self._has_timed_out:
             return False
-        ending = self._endings.get(self.culprit())
+        ending = self._ending_of_culprit(self._chain())
         return isinstance(ending, Vanished) or (isinstance(ending, Exited) and ending.ended_by == "others")
 
     def first_early_leaver(self) -> str | None:
@@ -98,7 +106,7 @@ class History:
             return quote(f"rank {rank}'s stderr", stderr_tails[rank])
 
         chain = self._chain()
-        culprit, ending = chain[-1], self._endings.get(chain[-1])
+        culprit, ending = chain[-1], self._ending_of_culprit(chain)
         if self._has_timed_out:
             return Verdict(1, self._explain_absence(chain[0]))
         if len(chain) == 1 or _failed_by_itself(ending):
@@ -106,7 +114,7 @@ class History:
             return Verdict(_exit_code(ending), f"{self.name(culprit)} {_describe(ending)}", evidence(culprit))
 
         witness = chain[-2]
-        exit_code = _exit_code(self._endings[chain[0]])
+        exit_code = _exit_code(self._own_ending(chain[0]) or Exited(1)) or 1
         if isinstance(ending, Exited) and ending.returncode == 0:
             summary = (
                 f"{self.name(culprit)} exited with code 0 while rank {witness} still waited for it. "
@@ -129,10 +137,25 @@ class History:
         more = f" and {len(absent) - _MOST_NAMES} more" if len(absent) > _MOST_NAMES else ""
         return f"{names}{more} did not reach init() {advice}"
 
+    def _own_ending(self, rank: int) -> Ending | None:
+        """How the rank would have ended, had MPI not held it up or aborted it. None if nobody knows."""
+        if rank in self._meant_exit_codes:
+            return Exited(self._meant_exit_codes[rank])
+        ending = self._endings.get(rank)
+        return None if rank in self._on_mpi and ending == Exited(_MPI_ABORT_CODE) else ending
+
+    def _ending_of_culprit(self, chain: Sequence[int]) -> Ending | None:
+        own = self._own_ending(chain[-1])
+        return own if len(chain) > 1 or _failed_by_itself(own) else self._endings.get(chain[-1])
+
     def _chain(self) -> list[int]:
         """The first rank to fail, the peer that it had lost, the peer that that one had lost, ..."""
         assert self._first_failed is not None
         chain = [self._first_failed]
+        if self._own_ending(chain[0]) != self._endings.get(chain[0]) and chain[0] not in self._lost_peers:
+            # MPI can abort a rank before hvdrun has heard of the failure that was the cause.
+            failed = (rank for rank in self._endings if _failed_by_itself(self._own_ending(rank)))
+            chain = [next(failed, chain[0])]
         while (peer := self._lost_peers.get(chain[-1])) is not None and peer not in chain:
             chain.append(peer)
         return chain

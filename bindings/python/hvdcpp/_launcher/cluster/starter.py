@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from ..job import Job
@@ -52,8 +53,12 @@ class MpiStarter:
     def finish(self) -> None:
         self._listener.close()
         if self._mpirun:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            try:
                 self._mpirun.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._mpirun.kill()
+                # What Open MPI 5 would have removed last.
+                shutil.rmtree(f"{tempfile.gettempdir()}/ompi.{self._mpirun.pid}", ignore_errors=True)
 
     def explain(self, history: History) -> Verdict | None:
         if not history.was_ended_from_outside():
