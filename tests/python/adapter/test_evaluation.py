@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import hvdcpp.torch as hvd
-from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
+from hvdcpp.torch import EvaluationSampler, WeightedAverage
 from support.job import on_ranks
 
 

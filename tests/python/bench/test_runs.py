@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import hvdcpp.torch as hvd
+from hvdcpp._bench import flags
 from hvdcpp._bench.cli import main
 from mpi.commands import hvdrun, mpirun, on_hosts, succeeds
 from support import processes, script
@@ -160,5 +162,5 @@ def test_training_races_ddp_and_must_reach_its_weights(tmp_path):
     assert script.run_script(script.hvdrun(2), race_and_cheat, tmp_path, time_limit=150).exit_code == 0
     rows = json.loads((tmp_path / "train.json").read_text())["results"]
     checked = {(row["model"], row["engine"]) for row in rows if row["same_weights"]}
-    assert checked >= {(model, "hvdcpp") for model in ("wide", "deep", "transformer")}
+    assert checked == set(itertools.product(flags.MODELS, ["hvdcpp", "hvdcpp sharded", "DDP bucket views"]))
     assert (tmp_path / "train.png").read_bytes().startswith(b"\x89PNG")

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -46,8 +44,7 @@ def _stepper(
 ) -> Callable[[], None]:
     optimizer = task.optimizer(model.parameters())
     if engine in (OURS, SHARDED):
-        settings: dict[str, Any] = {"shard": True} if engine == SHARDED else {}
-        hvd.DistributedOptimizer(optimizer, model.named_parameters(), **settings)
+        hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard=engine == SHARDED)
     elif engine != ALONE:
         views = engine == DDP_WITH_VIEWS
         model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=views)
@@ -73,19 +70,17 @@ def _moved_alike(model: nn.Module, reference: nn.Module, start: nn.Module) -> bo
 
 def race(name: str, options: Namespace, device: torch.device, group: dist.ProcessGroup) -> list[Row]:
     task = TASKS[name]
-    can_shard = "shard" in inspect.signature(hvd.DistributedOptimizer).parameters
-    engines = [engine for engine in ENGINES if can_shard or engine != SHARDED]
     torch.manual_seed(hvd.rank())
     batch = task.batch().to(device)
     start = task.model(max(1, round(task.layers * options.scale))).to(device)
     hvd.broadcast_parameters(start.state_dict(), root_rank=0)
-    models = {engine: copy.deepcopy(start) for engine in engines}
+    models = {engine: copy.deepcopy(start) for engine in ENGINES}
     steps = {engine: _stepper(engine, task, model, batch, group) for engine, model in models.items()}
 
     take_turns(steps, device, max, warm_ups=0, calls=_CHECKED_STEPS, rounds=1)
     same_weights = {
         engine: _moved_alike(models[engine], models[DDP], start)
-        for engine in engines
+        for engine in ENGINES
         if engine not in (DDP, ALONE)
     }
     seconds = take_turns(steps, device, max, warm_ups=0, calls=1, rounds=options.iters)
