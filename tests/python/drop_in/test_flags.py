@@ -173,6 +173,18 @@ def test_a_bad_file_gets_one_line(config, fragment):
         parse(config=config)
 
 
+def test_the_stall_flags_reach_the_runtime(workspace):
+    script = workspace.script("""
+        from hvdcpp import _runtime
+        _runtime.init()
+        time.sleep(100) if rank == 1 else _runtime.barrier()
+    """)
+    flags = ["--stall-check-warning-time-seconds", "0.2", "--stall-check-shutdown-time-seconds", "1"]
+    done = workspace.run("-np", "2", *flags, script)
+    assert done.returncode == 1
+    assert re.search(r"(?s)warning.*rank 1.*HorovodInternalError.*rank 1", done.stderr)
+
+
 @pytest.mark.parametrize("kind", ["openmpi", "mpich"])
 def test_tcp_and_binding_reach_mpi(workspace, kind):
     script = workspace.script("""

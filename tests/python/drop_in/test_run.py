@@ -66,6 +66,17 @@ def test_a_failed_rank_is_an_error_with_its_traceback_and_spares_the_callers_chi
         assert child.poll() is None
 
 
+def test_an_elastic_job_gives_the_results_of_its_last_ranks():
+    def work():
+        _runtime.init()
+        restarts = int(os.environ["HVDCPP_RESTARTS"])
+        if (restarts, _runtime.rank()) == (0, 1):
+            sys.exit(3)
+        return restarts
+
+    assert hvdcpp.run(work, np=2, min_np=2, reset_limit=1, cooldown_range=(1, 2)) == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("work", "fragment"),
     [
