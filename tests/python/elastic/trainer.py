@@ -63,7 +63,7 @@ def build(**options):
 @elastic.run
 def train(state, event):
     batches = DataLoader(range(SAMPLES), BATCH, sampler=state.sampler)
-    for state.epoch in range(state.epoch, EPOCHS):
+    while state.epoch < EPOCHS:
         state.sampler.set_epoch(state.epoch)
         for index, samples in enumerate(batches):
             inputs = torch.randn(5, 4) * random.random() + np.random.normal() + state.noise.random()
@@ -82,6 +82,7 @@ def train(state, event):
                 while event["how"].startswith("echo"):
                     state.check_host_updates()
                     time.sleep(0.02)
+        state.epoch += 1
 
 
 def digest(state):

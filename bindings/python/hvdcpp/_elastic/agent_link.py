@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
 from collections.abc import Sequence
@@ -14,16 +13,11 @@ from hvdcpp._launcher.elastic import wire
 _GONE = "hvdrun no longer takes commits from this rank: the job is ending."
 
 
-def socket_name() -> str:
-    """Empty except on rank 0 of a job whose commits hvdrun keeps."""
-    return os.environ.get(wire.SOCKET_VARIABLE, "")
-
-
 class AgentLink:
     def __init__(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)  # Whatever default the script has set.
-        is_connected = connection.connect_ex(f"\0{socket_name()}") == 0 and wire.is_own_user(connection)
+        is_connected = connection.connect_ex(f"\0{wire.socket_name()}") == 0 and wire.is_own_user(connection)
         self._wire = wire.Wire(connection)
         resume = self._wire.receive() if is_connected else None
         if not isinstance(resume, wire.Resume):
@@ -39,7 +33,7 @@ class AgentLink:
         self._offered = self._received = 0
         self._stored = wire.Stored(0, "")
 
-    def receive_commit(self) -> bytearray:
+    def receive_commit(self) -> memoryview:
         """Call it once, first. It is empty if there is none to resume from."""
         return self._wire.receive_bytes(self.resume.length)
 

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable, Mapping
 
 from hvdcpp import _runtime
-from hvdcpp._elastic import agent_link, layout, peers, saved
+from hvdcpp._elastic import agent_link, layout, peers
 from hvdcpp._elastic.saved import Block
+from hvdcpp._launcher.elastic.wire import socket_name
 
 Parts = dict[str, Block]
 
@@ -102,7 +103,7 @@ def connect() -> Commits | None:
     """All ranks call it together. None if hvdrun does not keep this job's commits."""
     global _commits
     if _commits is None:
-        link = _open_link() if peers.rank() == 0 and agent_link.socket_name() else None
+        link = _open_link() if peers.rank() == 0 and socket_name() else None
         restarts = peers.broadcast_number(link.resume.restarts if link else -1, "hvdcpp.restarts")
         _commits = Commits(link, restarts) if restarts >= 0 else None
     return _commits
@@ -111,7 +112,6 @@ def connect() -> Commits | None:
 def _open_link() -> agent_link.AgentLink:
     if os.environ.get("HOROVOD_SIZE") != "1":
         _runtime.size()  # Raises before `init`, without which only this rank would resume.
-    saved.share_with_agent()
     return agent_link.AgentLink()
 
 

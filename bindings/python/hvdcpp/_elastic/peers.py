@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hvdcpp import _runtime
 from hvdcpp._elastic.layout import Bytes
+from hvdcpp._launcher.elastic.memory import allocate
 
 
 def rank() -> int:
@@ -25,11 +26,11 @@ def broadcast_number(number: int, name: str) -> int:
     return int(broadcast_(torch.tensor([number], device="cpu"), 0, name))
 
 
-def broadcast_bytes(data: bytearray, name: str) -> bytearray:
+def broadcast_bytes(data: Bytes, name: str) -> Bytes:
     """Rank 0's."""
     length = broadcast_number(len(data), f"{name}.length")
     if rank() != 0:
-        data = bytearray(length)
+        data = allocate(length)
     if size() > 1 and length:
         import torch
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import weakref
@@ -10,34 +9,26 @@ from typing import Any
 
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.packing import Outline, unpack
+from hvdcpp._launcher.elastic.memory import allocate
+from hvdcpp._launcher.elastic.wire import socket_name
 
 _LARGE_BYTES = 1 << 18
 
-_is_sharing = False
-
-
-def share_with_agent() -> None:
-    """From now on, large copies go to memory that can be handed to another process."""
-    global _is_sharing
-    _is_sharing = True
-
 
 class _Arena:
+    """Where there is an agent to hand it to, it is a memory file."""
+
     def __init__(self, length: int) -> None:
         self.capacity = length + length // 8  # Room to grow, which costs nothing until it is touched.
-        self.was_made_to_share = _is_sharing
-        self.fd = self._shared_file() if _is_sharing else None
-        if self.fd is not None:
-            self.memory = mmap.mmap(self.fd, self.capacity)
-        else:
-            self.memory = mmap.mmap(-1, self.capacity, mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.fd = self._create_file() if socket_name() else None
+        self.memory = (
+            allocate(self.capacity) if self.fd is None else memoryview(mmap.mmap(self.fd, self.capacity))
+        )
 
     def fits(self, length: int) -> bool:
-        return self.capacity // 2 <= length <= self.capacity and self.was_made_to_share == _is_sharing
+        return self.capacity // 2 <= length <= self.capacity
 
-    def _shared_file(self) -> int | None:
+    def _create_file(self) -> int | None:
         fd = os.memfd_create("hvdcpp-commit")
         weakref.finalize(self, os.close, fd)
         try:
@@ -84,7 +75,7 @@ class Saved:
         if length < _LARGE_BYTES:
             return Block(bytearray(length))
         arena = self._spares.pop() if self._spares else _Arena(length)
-        block = Block(memoryview(arena.memory)[:length], arena.fd)
+        block = Block(arena.memory[:length], arena.fd)
         weakref.finalize(block, self._spares.append, arena)
         return block
 

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hvdcpp._elastic import agent_link, commits, generators, layout, peers
+from hvdcpp._elastic import commits, generators, layout, peers
 from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
 from hvdcpp._elastic.packing import pack, unpack
 from hvdcpp._elastic.saved import Saved
+from hvdcpp._launcher.elastic.wire import socket_name
 from hvdcpp._native import HorovodInternalError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,7 +59,7 @@ class State(Carrier):
         """
         if self._kept_commits is None:
             self.save()
-            if agent_link.socket_name():
+            if socket_name():
                 warnings.warn(
                     "this commit will not survive a restart: its state has not been passed to a function "
                     "that @hvd.elastic.run decorates",

@@ -10,6 +10,7 @@ import time
 from typing import Callable
 
 from ..loop import start_thread
+from .memory import are_equal
 from .store import Commit, Store
 from .wire import HostsChanged, Note, Offer, Received, Resume, Stored, Wire
 
@@ -21,19 +22,19 @@ class Keeper:
 
     def __init__(self, store: Store | None, report: Callable[[str], None]) -> None:
         self.commit = store.load(report) if store else None
-        self.progress = 0  # How many commits have differed from the one before.
+        self.has_news = False  # Whether a commit has differed from the one before. Its reader clears it.
         self._store = store
         self._report = report
         self._changed = threading.Condition()
-        self._unwritten: tuple[bytearray, Callable[[str], None]] | None = None
+        self._unwritten: tuple[memoryview, Callable[[str], None]] | None = None
         self._is_closing = False
         self._error = ""
         self._writer = start_thread(self._write_commits, store) if store else None
 
-    def keep(self, body: bytearray, is_baseline: bool, on_stored: Callable[[str], None]) -> None:
+    def keep(self, body: memoryview, is_baseline: bool, on_stored: Callable[[str], None]) -> None:
         """`on_stored` gets an error or "", unless a newer commit overtakes this one before the disk."""
-        if not is_baseline and (self.commit is None or self.commit.body != body):
-            self.progress += 1
+        if not (is_baseline or self.has_news):
+            self.has_news = self.commit is None or not are_equal(self.commit.body, body)
         self.commit = Commit(body, "the last commit")
         if is_baseline or self._store is None:
             on_stored("")
@@ -93,7 +94,7 @@ class Receiver:
         self._wire = Wire(connection)
         self._notes: queue.SimpleQueue[Note | None] = queue.SimpleQueue()
         self._heard_at = 0.0
-        body, origin = keeper.commit or (bytearray(), "")
+        body, origin = keeper.commit or (memoryview(b""), "")
         start_thread(self._send_notes, Resume(len(body), origin, restarts, is_far), [body])
         self._reader = start_thread(self._receive_offers, on_last_offer, on_end)
 
@@ -109,7 +110,7 @@ class Receiver:
         self._reader.join()
         self._notes.put(None)
 
-    def _send_notes(self, resume: Resume, pieces: list[bytearray]) -> None:
+    def _send_notes(self, resume: Resume, pieces: list[memoryview]) -> None:
         self._wire.send(resume, [pieces.pop()])  # Popped, so that this thread does not keep it alive.
         while note := self._notes.get():
             self._wire.send(note)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from ..errors import LaunchError
+from .memory import allocate
 
 VERSION = 1
 
@@ -27,7 +28,7 @@ _KEPT_FILES = 2
 
 
 class Commit(NamedTuple):
-    body: bytearray
+    body: memoryview
     origin: str
 
 
@@ -72,7 +73,7 @@ class Store:
             )
         return None
 
-    def write(self, body: bytes | bytearray) -> None:
+    def write(self, body: bytes | memoryview) -> None:
         """Returns once the commit is on disk. Raises OSError, and then the older commits are as they were."""
         older = self._files()
         unfinished = self.directory / _UNFINISHED
@@ -95,7 +96,7 @@ class Store:
         matches = filter(None, map(_NAME.fullmatch, os.listdir(self.directory)))
         return dict(sorted((int(match[1]), self.directory / match[0]) for match in matches))
 
-    def _read(self, path: Path) -> bytearray:
+    def _read(self, path: Path) -> memoryview:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
@@ -105,7 +106,7 @@ class Store:
                         f"{path} belongs to another user; if you trust it, use a copy of your own"
                     )
                 checksum, length = _check_header(path, file.read(_HEADER.size), status.st_size)
-                body = bytearray(length)
+                body = allocate(length)
                 file.readinto(body)
         except OSError as error:
             if error.errno == errno.EIO:

@@ -91,7 +91,7 @@ class Supervisor:
         return keeper
 
     def _run_ranks(self, keeper: Keeper) -> None:
-        progress = keeper.progress
+        keeper.has_news = False
         self._attempt = attempt = self._prepare_attempt(keeper)
         verdict = attempt.watch()
         attempt.console.close(b"")
@@ -105,7 +105,7 @@ class Supervisor:
             raise _Ended(failure)
         if self._ending:
             raise _Ended(self._ending)
-        if refusal := self._restarts.request(failure, has_committed=keeper.progress > progress):
+        if refusal := self._restarts.request(failure, has_committed=keeper.has_news):
             _report(refusal.reason)
             raise _Ended(refusal.verdict)
         _report(failure.summary if failure else "the hosts have changed")

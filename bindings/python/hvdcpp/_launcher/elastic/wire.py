@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Callable, NamedTuple, Union
 
 from ..protocol import Channel
+from .memory import allocate
 
 SOCKET_VARIABLE = "HVDCPP_COMMIT_SOCKET"
 
@@ -78,7 +79,7 @@ class SharedPiece(NamedTuple):
 
 
 Note = Union[Resume, Offer, Released, Received, Stored, HostsChanged]
-Piece = Union[bytes, bytearray, memoryview, SharedPiece]
+Piece = Union[memoryview, SharedPiece]
 
 _NOTE_TYPES: tuple[type[Note], ...] = (Resume, Offer, Released, Received, Stored, HostsChanged)
 
@@ -108,10 +109,9 @@ class Wire:
         frame = self._channel.receive_frame()
         return None if frame is None else _NOTE_TYPES[frame[0]](*json.loads(frame[1]))
 
-    def receive_bytes(self, length: int, on_progress: Callable[[], object] = lambda: None) -> bytearray:
+    def receive_bytes(self, length: int, on_progress: Callable[[], object] = lambda: None) -> memoryview:
         """Raises OSError if the connection ends first."""
-        data = bytearray(length)
-        rest = memoryview(data)
+        data = rest = allocate(length)
         while rest:
             if not (count := self.socket.recv_into(rest)):
                 raise ConnectionError("the connection was closed")
@@ -134,6 +134,11 @@ class Wire:
         # Not sendfile, which lends the pages to the socket: the rank may soon write to them again.
         with mmap.mmap(piece.fd, piece.length, access=mmap.ACCESS_READ) as content:
             self.socket.sendall(content)
+
+
+def socket_name() -> str:
+    """Empty except on rank 0 of a job whose commits hvdrun keeps."""
+    return os.environ.get(SOCKET_VARIABLE, "")
 
 
 def is_own_user(connection: socket.socket) -> bool:
