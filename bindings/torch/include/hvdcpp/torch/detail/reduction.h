@@ -52,7 +52,7 @@ class Switchboard : public std::enable_shared_from_this<Switchboard> {
   /// Either may be null.
   void replace(Connection* old, Connection* successor) {
     std::erase(connections_, old);
-    if (successor != nullptr) connections_.push_back(successor);
+    if (successor != nullptr) connections_.insert(connections_.begin(), successor);
     assign_owners();
   }
 
@@ -71,8 +71,8 @@ class Switchboard : public std::enable_shared_from_this<Switchboard> {
   /// A parameter that several optimizers hold is reduced once: by the one that was connected last.
   void assign_owners() {
     auto earlier = std::exchange(lines_, {});
-    for (auto connection = connections_.rbegin(); connection != connections_.rend(); ++connection) {
-      Connection& self = **connection;
+    for (Connection* connection : connections_) {
+      Connection& self = *connection;
       self.reducers = {self.reducer.get()};
       for (size_t index = 0; index < self.gradients.parameters().size(); ++index) {
         Gradients::Parameter& parameter = self.gradients.parameters()[index];
@@ -114,6 +114,7 @@ class Switchboard : public std::enable_shared_from_this<Switchboard> {
 
   const std::shared_ptr<Passes> passes_;
   std::vector<std::weak_ptr<Action>> followers_;
+  /// The newest first.
   std::vector<Connection*> connections_;
   std::unordered_map<const c10::TensorImpl*, Line> lines_;
 };

@@ -1,0 +1,38 @@
+// CUDA tensors through the plain API, on the emulation in tests/cuda/emulator. Its streams run late, so a
+// missing wait gives a wrong value.
+
+#include <cuda.h>
+#include <hvdcpp/hvdcpp.h>
+
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <thread>
+
+int main() {
+  CUstream stream = nullptr;
+  hvd::Runtime runtime({.current_stream = [&](int /*gpu*/) { return stream; }});
+  const int gpu = runtime.local_rank();
+  CUcontext context = nullptr;
+  cuInit(0);
+  cuDevicePrimaryCtxRetain(&context, gpu);
+  cuCtxPushCurrent(context);
+  cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
+
+  const std::array own = {runtime.rank() + 1, 10};
+  CUdeviceptr address = 0;
+  cuMemAlloc(&address, sizeof(own));
+  cuLaunchHostFunc(
+      stream, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(200)); }, nullptr);
+  cuMemcpyHtoDAsync(address, own.data(), sizeof(own), stream);
+
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): that is the driver's type for an address.
+  const hvd::TensorView tensor(reinterpret_cast<int*>(address), {2}, {}, hvd::Device::cuda(gpu));
+  runtime.allreduce(tensor, {.op = hvd::Op::kSum});
+  const hvd::Tensor all = runtime.allgather_async(tensor).wait();
+
+  std::array<int, 4> seen{};
+  cuMemcpyDtoHAsync(seen.data(), reinterpret_cast<CUdeviceptr>(all.data()), sizeof(seen), stream);
+  cuStreamSynchronize(stream);
+  std::printf("gpu %d: %d %d %d %d\n", all.device().gpu, seen[0], seen[1], seen[2], seen[3]);
+}

@@ -1,0 +1,398 @@
+#include <hvdcpp/torch.h>
+#include <torch/nn/module.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
+
+#include <chrono>
+#include <thread>
+
+#include "tensors.h"
+
+namespace hvd::test {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::optim::Adam;
+using torch::optim::Optimizer;
+using torch::optim::SGD;
+
+struct Model : torch::nn::Module {
+  explicit Model(uint64_t seed = 0) {
+    torch::manual_seed(seed);
+    for (const char* name : {"first", "second", "rare", "unused"}) {
+      register_parameter(name, torch::randn({4, 4}, at::kDouble) / 2);
+    }
+    register_buffer("statistics", torch::randn({2}));
+  }
+
+  at::Tensor weight(const char* name) const { return named_parameters()[name]; }
+
+  /// The mean over some rows of a step's batch of 12. Only its row 0 uses "rare".
+  at::Tensor loss(int step, int64_t first_row, int64_t rows) const {
+    torch::manual_seed(step);
+    const at::Tensor inputs = torch::randn({12, 4}, at::kDouble).narrow(0, first_row, rows);
+    at::Tensor total = inputs.mm(weight("first")).tanh().mm(weight("second")).sub(1).square().sum();
+    if (first_row == 0) total = total + inputs[0].matmul(weight("rare")).square().sum();
+    return total / rows;
+  }
+
+  std::vector<double> flat() const { return values(torch::stack(parameters())); }
+};
+
+/// A rank's rows of the batch, or all of them.
+struct Share {
+  int64_t first = 0;
+  int64_t rows = 12;
+};
+
+auto is_near(const std::vector<double>& expected) {
+  return testing::Pointwise(testing::DoubleNear(1e-10), expected);
+}
+
+class Training : public OnThreeRanks {
+ protected:
+  /// A bucket for each weight, so that buckets leave during backward.
+  static void SetUpTestSuite() { setenv("HOROVOD_FUSION_THRESHOLD", "128", 1); }
+  static void TearDownTestSuite() { unsetenv("HOROVOD_FUSION_THRESHOLD"); }
+
+  static SGD sgd(const Model& model) {
+    return SGD(model.parameters(), torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.1));
+  }
+
+  /// Runs `loop` wrapped on this rank's rows, and plain on all rows, and expects the same weights.
+  void expect_as_one_process(const std::function<void(Model&, Optimizer&, Share)>& loop,
+                             const DistributedOptions& options = {}) {
+    Model alone;
+    SGD plain = sgd(alone);
+    loop(alone, plain, {});
+
+    Model model(rank);
+    broadcast_parameters(runtime, model, 0);
+    DistributedOptimizer optimizer(runtime, sgd(model), options);
+    loop(model, optimizer, own);
+
+    EXPECT_THAT(model.flat(), is_near(alone.flat()));
+    EXPECT_NE(model.flat(), Model().flat());
+    EXPECT_FALSE(model.weight("unused").grad().defined());
+    const at::Tensor weights = torch::stack(model.parameters()).detach();
+    EXPECT_EQ(values(broadcast(runtime, weights, 0)), values(weights));
+  }
+
+  const Share own{rank * 4L, 4};
+};
+
+void clip(const Model& model) { EXPECT_GT(torch::nn::utils::clip_grad_norm_(model.parameters(), 0.5), 0.5); }
+
+void accumulate_and_clip(Model& model, Optimizer& optimizer, Share share) {
+  torch::optim::StepLR schedule(optimizer, 2, 0.5);
+  for (int step = 0; step < 5; ++step) {
+    optimizer.zero_grad();
+    for (const int half : {0, 1})
+      (model.loss(step, share.first + half * share.rows / 2, share.rows / 2) / 2).backward();
+    clip(model);
+    optimizer.step();
+    schedule.step();
+  }
+}
+
+TEST_F(Training, UnusedParametersAccumulationAndClippingGiveTheWeightsOfOneProcess) {
+  expect_as_one_process(accumulate_and_clip, {.backward_passes_per_step = 2});
+}
+
+TEST_F(Training, AccumulationNeedNotBeDeclared) { expect_as_one_process(accumulate_and_clip); }
+
+TEST_F(Training, SumCountsAnAccumulatedGradientOnce) {
+  expect_as_one_process(
+      [](Model& model, Optimizer& optimizer, Share share) {
+        for (int step = 0; step < 4; ++step) {
+          optimizer.zero_grad(/*set_to_none=*/step % 2 == 0);
+          for (const int pass : {0, 9})
+            (model.loss(step + pass, share.first, share.rows) * share.rows / 24).backward();
+          optimizer.step();
+        }
+      },
+      {.op = Op::kSum});
+}
+
+TEST_F(Training, ParametersMayBeUnfrozenOrAddedLater) {
+  const auto loop = [](Model& model, Optimizer& optimizer, Share share) {
+    for (int step = 0; step < 5; ++step) {
+      if (step == 2) model.weight("first").requires_grad_(true);
+      if (step == 3) optimizer.add_param_group({{model.weight("second").requires_grad_(true)}});
+      optimizer.zero_grad();
+      model.loss(step, share.first, share.rows).add(model.weight("unused").sum()).backward();
+      clip(model);
+      optimizer.step();
+    }
+  };
+  const auto partly_frozen = [](const Model& model) {
+    model.weight("second").requires_grad_(false);
+    return SGD({model.weight("first").requires_grad_(false), model.weight("rare"), model.weight("unused")},
+               0.1);
+  };
+  Model alone;
+  Model model;
+  SGD plain = partly_frozen(alone);
+  DistributedOptimizer optimizer(runtime, partly_frozen(model));
+  loop(alone, plain, {});
+  loop(model, optimizer, own);
+  EXPECT_THAT(model.flat(), is_near(alone.flat()));
+}
+
+/// Does nothing in forward, and calls `hook` in backward.
+at::Tensor with_hook(const at::Tensor& tensor, const std::function<void()>& hook) {
+  tensor.register_hook([hook](const at::Tensor& /*gradient*/) { hook(); });
+  return tensor;
+}
+
+TEST_F(Training, ABackwardThatThrowsIsForgotten) {
+  expect_as_one_process([](Model& model, Optimizer& optimizer, Share share) {
+    for (int step = 0; step < 4; ++step) {
+      const at::Tensor failing =
+          with_hook(model.weight("first") * 1, [] { throw std::range_error("bad batch"); });
+      const at::Tensor loss = failing.sum() + model.loss(9, share.first, share.rows);
+      EXPECT_THROW(loss.backward(), std::range_error);
+      optimizer.zero_grad();
+      model.loss(step, share.first, share.rows).backward();
+      clip(model);
+      optimizer.step();
+    }
+  });
+}
+
+/// Recomputes `input.mm(weight)` in backward, in a graph of its own.
+struct Checkpoint : torch::autograd::Function<Checkpoint> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor* weight) {
+    context->saved_data = {{"input", input.detach()}, {"weight", *weight}};
+    return input.mm(*weight);
+  }
+
+  static std::vector<at::Tensor> backward(AutogradContext* context,
+                                          const std::vector<at::Tensor>& gradients) {
+    const at::AutoGradMode enabled(true);
+    const at::Tensor input = context->saved_data["input"].toTensor().requires_grad_();
+    input.mm(context->saved_data["weight"].toTensor()).backward(gradients[0]);
+    return {input.grad(), {}};
+  }
+};
+
+TEST_F(Training, APassEndsWithTheOutermostBackward) {
+  expect_as_one_process([](Model& model, Optimizer& optimizer, Share share) {
+    const at::Tensor weight = model.weight("second");
+    for (int step = 0; step < 5; ++step) {
+      optimizer.zero_grad();
+      torch::manual_seed(step);
+      const at::Tensor inputs = torch::randn({12, 4}, at::kDouble).narrow(0, share.first, share.rows);
+      at::Tensor hidden = Checkpoint::apply(inputs.mm(model.weight("first")), &weight);
+      // From here on the weight's gradient arrives twice, the second time after its bucket has left.
+      if (step >= 2) hidden = Checkpoint::apply(hidden, &weight);
+      hidden.sub(9).square().mean().backward();
+      clip(model);
+      optimizer.step();
+    }
+  });
+}
+
+TEST_F(Training, AGradientIsAveragedWhileBackwardStillRuns) {
+  const Model model;
+  DistributedOptimizer optimizer(runtime, SGD({model.weight("first"), model.weight("second")}, 0.1));
+  for (const bool is_planned : {false, true}) {
+    const auto await_average = [&] {
+      const auto is_averaged = [&] {
+        return values(model.weight("second").grad()) == std::vector<double>(16, 1);
+      };
+      for (int tries = 0; tries < 4000 && !is_averaged(); ++tries)
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      EXPECT_TRUE(is_averaged());
+    };
+    optimizer.zero_grad();
+    const at::Tensor early = model.weight("first") * 1;
+    if (is_planned) with_hook(early, await_average);
+    (early.sum() + model.weight("second").mul(rank).sum()).backward();
+    optimizer.step();
+  }
+}
+
+TEST_F(Training, NoSyncKeepsGradientsLocalAndARankMayHaveNoBatch) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  SGD plain({weight}, 1);
+  DistributedOptimizer optimizer(runtime, plain);
+  for (int pass = 0; pass < rank; ++pass) {
+    const auto local = optimizer.no_sync();
+    (weight * 2).backward();
+    EXPECT_THAT(values(weight.grad()), ElementsAre(2 * (pass + 1)));
+  }
+  optimizer.synchronize();
+  EXPECT_THAT(values(weight.grad()), ElementsAre(2));
+  optimizer.step();
+  optimizer.zero_grad();
+  if (rank != 1) (weight * 6).backward();
+  optimizer.step();
+  EXPECT_THAT(values(weight), ElementsAre(-6));
+}
+
+TEST_F(Training, ClippingThatARankCannotFollowIsAnError) {
+  const Model model;
+  DistributedOptimizer optimizer(runtime, sgd(model));
+  if (rank != 1) {
+    model.loss(0, own.first, own.rows).backward();
+    clip(model);
+  }
+  EXPECT_THAT(message_of<MismatchError>([&] { optimizer.step(); }), HasSubstr("changed the gradients"));
+}
+
+TEST_F(Training, ALineSearchBranchesAlike) {
+  const auto loop = [](const Model& model, Optimizer& optimizer, Share share) {
+    return optimizer.step([&] {
+      optimizer.zero_grad();
+      at::Tensor loss = model.loss(0, share.first, share.rows);
+      loss.backward();
+      return loss;
+    });
+  };
+  const auto options = torch::optim::LBFGSOptions().max_iter(4).line_search_fn("strong_wolfe");
+  const Model alone;
+  const Model model;
+  torch::optim::LBFGS plain(alone.parameters(), options);
+  DistributedOptimizer optimizer(runtime, torch::optim::LBFGS(model.parameters(), options));
+  EXPECT_THAT(values(loop(model, optimizer, own)), is_near(values(loop(alone, plain, {}))));
+  EXPECT_THAT(model.flat(), is_near(alone.flat()));
+}
+
+TEST_F(Training, SparseGradientsStaySparse) {
+  for (const bool as_dense : {false, true}) {
+    const at::Tensor table = torch::zeros({4, 1}).requires_grad_();
+    const DistributedOptimizer optimizer(runtime, SGD({table}, 1), {.sparse_as_dense = as_dense});
+    torch::embedding(table, torch::tensor({rank, 0}), -1, false, /*sparse=*/true).sum().mul(3).backward();
+    EXPECT_TRUE(table.grad().is_sparse());
+    EXPECT_THAT(values(table.grad()), ElementsAre(4, 1, 1, 0));
+  }
+}
+
+TEST_F(Training, CompressionRoundsToSixteenBits) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  const DistributedOptimizer optimizer(runtime, SGD({weight}, 1), {.compression = Compression::kBFloat16});
+  (weight * (rank + 1.001)).backward();
+  EXPECT_THAT(values(weight.grad()), ElementsAre(2));
+}
+
+TEST_F(Training, ASharedParameterIsReducedOnceAndNotAfterItsOptimizersAreGone) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  const auto gradient = [&] {
+    weight.mutable_grad().reset();
+    (weight * (rank + 1)).backward();
+    return weight.grad().item<double>();
+  };
+  {
+    const DistributedOptimizer older(runtime, SGD({weight}, 1));
+    {
+      const DistributedOptimizer newer(runtime, SGD({weight}, 1), {.op = Op::kSum});
+      EXPECT_EQ(gradient(), 6);
+    }
+    EXPECT_EQ(gradient(), 2);
+  }
+  EXPECT_EQ(gradient(), rank + 1);
+}
+
+TEST_F(Training, AModelMayChangeItsDtypeAfterWrapping) {
+  Model model;
+  DistributedOptimizer optimizer(runtime, sgd(model));
+  model.to(at::kFloat);
+  optimizer.zero_grad();
+  model.weight("first").mul(rank).sum().backward();
+  EXPECT_THAT(values(model.weight("first").grad()), Each(1));
+}
+
+TEST_F(Training, RanksOutsideTheProcessSetTrainAlone) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  DistributedOptimizer optimizer(runtime, SGD({weight}, 1), {.process_set = runtime.add_process_set({0, 1})});
+  (weight * rank).backward();
+  optimizer.step();
+  EXPECT_THAT(values(weight), ElementsAre(rank == 2 ? -2 : -0.5));
+}
+
+TEST_F(Training, WeightsThatDifferAreNamed) {
+  const Model model;
+  DistributedOptimizer optimizer(runtime, sgd(model), {.named_parameters = model.named_parameters()});
+  for (int step = 0; step < 3; ++step) optimizer.step();
+  if (rank == 2) model.weight("second").detach().add_(1);
+  EXPECT_THAT(message_of<MismatchError>([&] { optimizer.step(); }), HasSubstr("'second'"));
+}
+
+TEST_F(Training, BadWrappingIsRefused) {
+  const Model model;
+  const auto wrap = [&](const DistributedOptions& options) {
+    return [&, options] { DistributedOptimizer(runtime, sgd(model), options).zero_grad(); };
+  };
+  EXPECT_THAT(message_of<InvalidArgumentError>(wrap({.backward_passes_per_step = 0})),
+              HasSubstr("1 or more"));
+  EXPECT_THAT(message_of<InvalidArgumentError>(wrap({.gradient_predivide_factor = 0})), HasSubstr("above 0"));
+  EXPECT_THAT(message_of<UnsupportedError>(wrap({.op = Op::kAdasum})), HasSubstr("Adasum"));
+  if (rank == 1) model.weight("rare").set_data(torch::zeros({5}, at::kDouble));
+  EXPECT_THAT(message_of<MismatchError>(wrap({.named_parameters = model.named_parameters()})),
+              HasSubstr("'rare' float64 [5]"));
+  EXPECT_THAT(message_of<MismatchError>([&] { broadcast_parameters(runtime, model, 0); }),
+              HasSubstr("'rare'"));
+}
+
+TEST_F(Training, BroadcastParametersTakesBuffersAndAnyFormOfModel) {
+  const auto model = std::make_shared<Model>(rank);
+  broadcast_parameters(runtime, model, 2);
+  EXPECT_EQ(model->flat(), Model(2).flat());
+  EXPECT_EQ(values(model->buffers()[0]), values(Model(2).buffers()[0]));
+
+  const Model listed(rank);
+  const Model named(rank);
+  broadcast_parameters(runtime, listed.parameters(), 1);
+  broadcast_parameters(runtime, named.named_parameters(), 1);
+  EXPECT_EQ(listed.flat(), Model(1).flat());
+  EXPECT_EQ(named.flat(), Model(1).flat());
+}
+
+TEST_F(Training, BroadcastOptimizerStateResumesFromTheRoot) {
+  const auto train = [](const Model& model, Optimizer& optimizer, int step, Share share) {
+    optimizer.zero_grad();
+    model.loss(step, share.first, share.rows).backward();
+    optimizer.step();
+  };
+  // The root has state for only some parameters, rank 0 for more of them, and rank 2 for none.
+  const Model alone;
+  const Model model;
+  Adam plain(alone.parameters(), 0.1);
+  Adam resumed(model.parameters(), rank == 1 ? 0.1 : 0.7);
+  train(alone, plain, 0, {4, 4});
+  if (rank < 2) train(model, resumed, 0, own);
+
+  DistributedOptimizer optimizer(runtime, std::move(resumed));
+  broadcast_parameters(runtime, model, 1);
+  broadcast_optimizer_state(runtime, optimizer, 1);
+  EXPECT_EQ(optimizer.state().size(), 2);
+  train(alone, plain, 1, {});
+  train(model, optimizer, 1, own);
+  EXPECT_THAT(model.flat(), is_near(alone.flat()));
+}
+
+TEST_F(Training, StateThatCannotBeSavedIsAnErrorOnAllRanks) {
+  struct Forgetful : SGD {
+    using SGD::SGD;
+    void save(torch::serialize::OutputArchive& /*archive*/) const override {
+      if (is_broken) throw std::runtime_error("no space");
+    }
+    bool is_broken = false;
+  };
+  const Model model;
+  Forgetful optimizer(model.parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+  model.loss(0, 0, 4).backward();
+  optimizer.step();
+  const auto send = [&] { broadcast_optimizer_state(runtime, optimizer, 0); };
+  EXPECT_THAT(message_of<UnsupportedError>(send), HasSubstr("saves none"));
+  optimizer.is_broken = true;
+  EXPECT_THAT(message_of<UnsupportedError>(send), HasSubstr("no space"));
+  EXPECT_EQ(optimizer.state().size(), 3);
+}
+
+}  // namespace
+}  // namespace hvd::test
