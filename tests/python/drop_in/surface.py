@@ -58,6 +58,8 @@ _SAMPLER = {"ElasticSampler": "dataset, shuffle=True, seed=0"}
 MODULES = {
     "horovod": _RUN,
     "horovod.runner": _RUN,
+    "horovod.runner.util.threads": {"in_thread": "target, args=(), name=None, daemon=True, silent=False"},
+    "horovod.common.util": {"env": None, "mpi_built gloo_built nccl_built ddl_built ccl_built": ""},
     "horovod.torch": {
         **_MPI_OPS,
         **_FUNCTIONS,

@@ -13,6 +13,7 @@ import multiprocessing, os, subprocess, sys
 
 def version():
     import horovod
+    assert horovod.runner.run is horovod.run and horovod.common.exceptions.HorovodInternalError
     return horovod.__version__
 
 if __name__ == "__main__":

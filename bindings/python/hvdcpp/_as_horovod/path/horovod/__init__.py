@@ -9,9 +9,10 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from hvdcpp import common, runner
 from hvdcpp.runner import run
 
-__all__ = ["run"]
+__all__ = ["common", "run", "runner"]
 # The release whose behaviour is matched. Scripts compare it to decide which calls they may use.
 __version__ = "0.28.1"
 
