@@ -42,6 +42,7 @@ hvdcpp_add_tests(threaded
   core/coordinator_test.cpp
   core/reducer_test.cpp
   core/runtime_test.cpp
+  ops/buffer_test.cpp
   ops/log_test.cpp
   ops/rendezvous_test.cpp
   ops/shm_backend_test.cpp

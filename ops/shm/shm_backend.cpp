@@ -12,6 +12,10 @@ constexpr size_t kKiB = 1024;
 /// Up to here one round of waiting beats two, although each member then reads everything.
 constexpr size_t kWholeLimit = 8 * kKiB;
 
+/// From here on, in both directions, a second round of waiting costs two members less than more cache
+/// traffic.
+constexpr size_t kSmallestSwap = 32 * kKiB;
+
 size_t chunk_size_for(const Host& host) {
   if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
   // Where ranks take turns on the cores, each step costs a round of context switches.
@@ -180,9 +184,44 @@ void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
   pipeline(longest(in).chunk_count(part_size_), send, receive);
 }
 
+/// As in `allreduce_pair`, a buffer carries data both ways: the first half of a chunk goes out in it, and the
+/// second half of the peer's chunk comes back.
+void ShmBackend::swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
+  const size_t peer = 1 - channel_.self();
+  const auto half = [&](auto bytes, size_t step, size_t which) {
+    return Extent{0, bytes.size()}.chunk(step, 2 * chunk_size_).share(which, 2).of(bytes.data());
+  };
+  const auto put = [](ConstBytes part, std::byte* buffer) { cpu::copy(part.data(), buffer, part.size()); };
+  const auto take = [](const std::byte* buffer, Bytes part) { cpu::copy(buffer, part.data(), part.size()); };
+  const auto keep = [&](size_t step, size_t which) {
+    put(half(kept, step, which), half(out[channel_.self()], step, which).data());
+  };
+  const size_t count = Extent{0, std::max(sent.size(), out[peer].size())}.chunk_count(2 * chunk_size_);
+  for (size_t step = 0; step < count + 2; ++step) {
+    if (step < count) {
+      put(half(sent, step, 0), channel_.acquire(step));
+      channel_.publish(step);
+      keep(step, 0);
+    }
+    if (step >= 1 && step <= count) {
+      std::byte* borrowed = channel_.await(peer, step - 1);
+      take(borrowed, half(out[peer], step - 1, 0));
+      put(half(sent, step - 1, 1), borrowed);
+      channel_.release(peer, step - 1);
+      keep(step - 1, 1);
+    }
+    if (step >= 2) take(channel_.acquire(step - 2), half(out[peer], step - 2, 1));
+  }
+  const size_t done = std::min(kept.size(), count * 2 * chunk_size_);
+  put(kept.subspan(done), out[channel_.self()].data() + done);
+}
+
 void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
   channel_.next_operation();
   const size_t self = channel_.self();
+  if (out.size() == 2 && std::min(in[1 - self].size(), out[1 - self].size()) >= kSmallestSwap) {
+    return swap(in[1 - self], in[self], out);
+  }
   const auto send = [&](size_t step) {
     stage_parts(step, in, {}, /*own_too=*/false);
     const ConstBytes own = chunk_of(in[self], step, part_size_);
@@ -202,6 +241,7 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
 
 void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
   channel_.next_operation(longest(out).size);
+  if (out.size() == 2 && std::min(out[0].size(), out[1].size()) >= kSmallestSwap) return swap(in, in, out);
   const auto send = [&](size_t step) {
     const ConstBytes chunk = chunk_of(in, step, chunk_size_);
     if (chunk.empty()) return;

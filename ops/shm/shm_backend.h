@@ -24,6 +24,8 @@ class ShmBackend final : public Backend {
   void allreduce_whole(const PieceStream& stream, const Reduction& reduction);
   void allreduce_pair(const PieceStream& stream, const Reduction& reduction);
   void allreduce_in_shares(const PieceStream& stream, const Reduction& reduction);
+  /// For two members. The peer's `out` gets `sent`, and this member's gets `kept`.
+  void swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out);
 
   /// Publishes the prescaled `chunk` of the stream to all.
   void stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction);

@@ -166,6 +166,25 @@ TEST_P(Collectives, AlltoallsUnevenLengths) {
   });
 }
 
+TEST(Pair, SwapsLargePartsWhicheverIsLongest) {
+  on_hosts(2, [](Host& host, int rank) {
+    ShmBackend backend(host, RankSet::range(0, 2), 0);
+    std::array<size_t, 4> order{8192, 32769, 98305, 300'001};
+    do {
+      const auto parcel = [&](int from, int to) { return data_of(from, order[2 * from + to], to); };
+      Floats first(parcel(0, rank).size());
+      Floats second(parcel(1, rank).size());
+      backend.alltoall(std::array{std::as_bytes(parcel(rank, 0)), std::as_bytes(parcel(rank, 1))},
+                       std::array{bytes_of(first), bytes_of(second)});
+      EXPECT_TRUE(same_bits(first, parcel(0, rank)) && same_bits(second, parcel(1, rank)));
+      first.resize(parcel(0, 0).size());
+      second.resize(parcel(1, 0).size());
+      backend.allgather(std::as_bytes(parcel(rank, 0)), std::array{bytes_of(first), bytes_of(second)});
+      EXPECT_TRUE(same_bits(first, parcel(0, 0)) && same_bits(second, parcel(1, 0)));
+    } while (std::ranges::next_permutation(order).found);
+  });
+}
+
 TEST_P(Collectives, ReducescattersUnevenLengths) {
   const Floats sum = sum_in_rank_order(all(), kLongest / (size() - 1) + size());
   on_backends([&](ShmBackend& backend, int rank) {
