@@ -10,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv installs torch several times faster than pip. Like pip here, it should trust the system's certificates.
 UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
-SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings core ops -type f -not -name '*.pyc')
-CPP_FILES = $(shell find bindings core ops tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
+SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings cmake core ops -type f -not -name '*.pyc')
+CPP_FILES = $(shell find bindings core examples ops tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)

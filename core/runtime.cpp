@@ -95,7 +95,7 @@ void Runtime::detach(Operation& operation) {
     coordinator_->wait(operation, {});
   }
   coordinator_->with_ledger([&](Ledger& ledger) { ledger.release(operation); });
-  if (operation.ticket) Streams::release_to(operation, operation.ticket->producer);
+  Streams::release_to_producer(operation);
 }
 
 int64_t Runtime::perform(Request request, const Check& interrupt) {

@@ -75,8 +75,7 @@ List<int64_t> hvdcpp_received_splits(const Operation* operation) noexcept {
 
 void hvdcpp_free_operation(Operation* operation) noexcept {
   // If another stream has waited, the one that produced the tensors must not reuse their memory too soon.
-  const core::Operation& done = *operation->handle;
-  if (done.ticket && !done.ticket->producer_follows) core::Streams::release_to(done, done.ticket->producer);
+  core::Streams::release_to_producer(*operation->handle);
   delete operation;
 }
 

@@ -72,6 +72,11 @@ void Streams::release_to(const Operation& operation, Stream stream) noexcept {
   }
 }
 
+void Streams::release_to_producer(const Operation& operation) noexcept {
+  const Ticket* ticket = operation.ticket.get();
+  if (ticket != nullptr && !ticket->producer_follows) release_to(operation, ticket->producer);
+}
+
 void Streams::follow(Stream other, Stream stream) {
   if (other == stream) return;
   ops::cuda::Event(gpu(), other).hold_back(stream);

@@ -50,6 +50,7 @@ class Streams {
   void hand_over(const Operation& operation);
   /// Makes `stream` wait for the operation if that is done, so that it may reuse the tensors' memory.
   static void release_to(const Operation& operation, Stream stream) noexcept;
+  static void release_to_producer(const Operation& operation) noexcept;
   /// Makes `stream` wait for the work that `other` has now.
   void follow(Stream other, Stream stream);
 
