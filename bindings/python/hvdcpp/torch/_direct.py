@@ -1,4 +1,4 @@
-"""The short way for a blocking call on one ordinary tensor, where Python's own time would be most of the cost."""
+"""The short way for a blocking call on one ordinary tensor, where Python would be most of the cost."""
 
 from __future__ import annotations
 
