@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import hvdcpp.torch as hvd
-from hvdcpp._elastic import HostsUpdatedInterrupt
+from hvdcpp._elastic import HostsUpdatedInterrupt, counters
 from hvdcpp.torch import elastic
 from hvdcpp.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 from support.job import on_ranks
@@ -205,3 +206,49 @@ def test_the_order_follows_from_the_seed_and_the_epoch_in_every_release():
     sampler = elastic.ElasticSampler(range(8), seed=3)
     sampler.set_epoch(4)
     assert hvd.allgather_object(list(sampler)) == [[6, 2, 0, 1], [7, 4, 3, 5]]
+
+
+@pytest.mark.parametrize("is_in_loop", [False, True])
+@on_ranks
+def test_a_resumed_loop_draws_the_numbers_of_an_undisturbed_one(is_in_loop):
+    """A DataLoader draws a seed as a loop begins, and a script may commit before it records a batch."""
+    sampler = elastic.ElasticSampler(range(8))
+    loader = DataLoader(range(8), sampler=sampler)
+    list(loader)  # A loop that has ended, such as the last validation, must not count.
+    batches = iter(loader) if is_in_loop else None
+    if is_in_loop:
+        next(batches)
+    position, generator = sampler._position(), torch.get_rng_state()
+    if not is_in_loop:
+        next(iter(loader))
+    expected = torch.rand(1)
+
+    torch.set_rng_state(generator)
+    resumed = elastic.ElasticSampler(range(8))
+    resumed._resume(position)
+    next(iter(DataLoader(range(8), sampler=resumed)))
+    assert_same(torch.rand(1), expected)
+
+
+@on_ranks
+def test_counters_move_with_the_scripts_place_but_not_with_a_repeated_step():
+    model, optimizer = trainee()
+    schedule, sampler = torch.optim.lr_scheduler.StepLR(optimizer, 1), elastic.ElasticSampler(range(8))
+    state = elastic.TorchState(
+        model, optimizer, schedule=schedule, sampler=sampler, epoch=torch.tensor(0), loss=torch.ones(3)
+    )
+
+    def place():
+        state.save()
+        return counters.checksum(state._counter_holders())
+
+    state.sync()
+    first = place()
+    step(model, optimizer)
+    schedule.step()
+    state.loss += 1
+    assert place() == first
+    sampler.record_batch(0, 1)
+    second = place()
+    state.epoch += 1
+    assert len({first, second, place()}) == 3

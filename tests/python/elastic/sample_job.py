@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from quick_start import skip_dynamo
 from torch import nn
 
 import hvdcpp.torch as hvd
@@ -36,6 +37,7 @@ def train(state):
 
 
 if __name__ == "__main__":
+    skip_dynamo()
     hvd.init()
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)

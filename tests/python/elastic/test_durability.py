@@ -138,6 +138,12 @@ def test_a_script_may_gain_a_value_between_runs(workspace):
     assert notes(workspace) == ["0", "[2, 5]"]
 
 
+def test_a_job_that_leaves_the_directory_empty_says_so(workspace):
+    done = workspace.run(*DURABLE, script(workspace, "def train(state): pass"))
+    assert done.returncode == 0
+    assert "--state-dir holds nothing" in last_line(done)
+
+
 def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 

@@ -41,10 +41,14 @@ def check_against_the_manual(path):
     ranks = items_of(parts.pop("ranks"))
     assert len(ranks) == 2
     for packed in [*parts.values(), *ranks]:
-        assert not any("hvdcpp" in str(argument) for _, argument, _ in pickletools.genops(items_of(packed)[0]))
+        assert not any(
+            "hvdcpp" in str(argument) for _, argument, _ in pickletools.genops(items_of(packed)[0])
+        )
 
     items = items_of(parts["object/model"])
-    unpickler = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, pid: pid})(io.BytesIO(items[0]))
+    unpickler = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, pid: pid})(
+        io.BytesIO(items[0])
+    )
     kind, item, *description = unpickler.load()["0.weight"]
     assert (kind, description) == ("tensor", ["float32", (2, 2), (2, 1), "cpu", False])
     assert struct.unpack("<4f", items[item]) == (0.5, 1.5, 2.5, 3.5)

@@ -138,6 +138,34 @@ def test_a_job_that_gets_nowhere_stops_and_shows_its_first_error(workspace):
     assert summary.endswith("exited with code 10")
 
 
+def test_doing_a_committed_epoch_again_is_no_progress(workspace):
+    body = """
+        state.ballast = 0.0
+        def train(state):
+            for state.step in range(state.step, 3):
+                state.ballast += 0.5
+                state.commit()
+            raise KeyError(f"attempt {restarts}")
+    """
+    done = workspace.run("--min-np", "1", "--reset-limit", "9", script(workspace, body))
+    reason = done.stderr.partition("6 times in a row with no new commit")[2]
+    assert (done.returncode, reason.count("KeyError: 'attempt")) == (1, 1)
+
+
+def test_a_job_that_gains_one_step_with_each_start_goes_on(workspace):
+    body = """
+        import types
+        state.ballast = {"progress": types.SimpleNamespace(step=0)}
+        def train(state):
+            if state.ballast["progress"].step < 7:
+                state.ballast["progress"].step += 1
+                state.commit()
+                die()
+    """
+    done = workspace.run("--min-np", "1", script(workspace, body))
+    assert (done.returncode, done.stderr.count("hvdrun: restart")) == (0, 7)
+
+
 @pytest.mark.parametrize(
     ("flags", "starts"), [("--min-np 1 --reset-limit 2", 3), ("-np 1 --state-dir state", 1)]
 )

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from quick_start import skip_dynamo
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -100,6 +101,7 @@ def digest(state):
 
 
 def main():
+    skip_dynamo()
     hvd.init()
     event = hvd.broadcast_object(next_event() if hvd.rank() == 0 else None)
     kinds = {"plain": {}, "shard": {"shard": True}, "adasum": {"op": hvd.Adasum}}

@@ -37,7 +37,7 @@ class AgentLink:
         """Call it once, first. It is empty if there is none to resume from."""
         return self._wire.receive_bytes(self.resume.length)
 
-    def offer(self, blocks: Sequence[Block], is_baseline: bool, is_last: bool) -> None:
+    def offer(self, blocks: Sequence[Block], counters: int, is_baseline: bool, is_last: bool) -> None:
         """When this returns, the commit outlives this process."""
         self._offered += 1
         self._lent[self._offered] = blocks
@@ -46,7 +46,7 @@ class AgentLink:
             for block in blocks
         ]
         listing = [(len(block.view), block.fd is not None) for block in blocks]
-        self._wire.send(wire.Offer(self._offered, listing, is_baseline, is_last), pieces)
+        self._wire.send(wire.Offer(self._offered, listing, counters, is_baseline, is_last), pieces)
 
     def catch_up(self) -> None:
         self._read_notes_while(lambda: bool(self._incoming.poll(0)))

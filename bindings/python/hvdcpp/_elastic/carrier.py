@@ -36,12 +36,20 @@ class Carrier:
         raise NotImplementedError(f"{type(self).__name__} must define sync()")
 
     def _saved_attributes(self) -> Saved | None:
-        attributes = vars(self)
-        if not (names := attributes.get("_carried_names")):
+        if not (carried := self._carried_values()):
             return None
-        saved: Saved = attributes.setdefault("_carried", Saved())
-        saved.store({name: attributes[name] for name in sorted(names) if name in attributes})
+        saved: Saved = vars(self).setdefault("_carried", Saved())
+        saved.store(carried)
         return saved
+
+    def _carried_values(self) -> dict[str, Any]:
+        attributes = vars(self)
+        names = attributes.keys() & attributes.get("_carried_names", ())
+        return {name: attributes[name] for name in sorted(names)}
+
+    def _counter_holders(self) -> list[object]:
+        """The values in which the script may keep its place."""
+        return list(self._carried_values().values())
 
     def _adopt_attributes(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

@@ -67,6 +67,7 @@ class Commits:
         number: int,
         shared_parts: Callable[[], Parts],
         own_part: bytearray,
+        counters: int,
         *,
         may_leave: bool = False,
         waits: bool = False,
@@ -81,7 +82,7 @@ class Commits:
             blocks = assemble(self._parts)
             link.catch_up()
             is_last = may_leave and link.hosts_have_changed
-            link.offer(blocks, is_baseline, is_last)
+            link.offer(blocks, counters, is_baseline, is_last)
             if is_last or (link.resume.is_far and sum(len(b.view) for b in blocks) <= _AWAITED_BYTES):
                 link.await_receipt()
             if is_last:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hvdcpp._elastic import commits, generators, layout, peers
+from hvdcpp._elastic import commits, counters, generators, layout, peers
 from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
 from hvdcpp._elastic.packing import pack, unpack
@@ -77,7 +77,8 @@ class State(Carrier):
 
     def _hand_over(self, keeper: Commits, **how: bool) -> None:
         own = {"generators": generators.capture(), "objects": self._own_state()}
-        keeper.make(self._number_in_commits, self._commit_parts, pack(own), **how)
+        place = counters.checksum([self._number_in_commits, *self._counter_holders()])
+        keeper.make(self._number_in_commits, self._commit_parts, pack(own), place, **how)
 
     def _begin_run(self) -> None:
         keeper = commits.connect() if self._kept_commits is None else None
@@ -162,6 +163,9 @@ class ObjectState(State):
 
     def _named_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._value_names}
+
+    def _counter_holders(self) -> list[object]:
+        return [*super()._counter_holders(), *self._named_values().values()]
 
     def _set_values(self, values: dict[str, Any]) -> None:
         for name, value in values.items():

@@ -22,7 +22,10 @@ class Keeper:
 
     def __init__(self, store: Store | None, report: Callable[[str], None]) -> None:
         self.commit = store.load(report) if store else None
-        self.has_news = False  # Whether a commit has differed from the one before. Its reader clears it.
+        self.has_stored = self.commit is not None  # Whether the store has been given any commit.
+        self._has_news = False
+        self._place: tuple[int, int] | None = None  # The number of the last offer, and its counters.
+        self._place_before = self._place
         self._store = store
         self._report = report
         self._changed = threading.Condition()
@@ -31,14 +34,23 @@ class Keeper:
         self._error = ""
         self._writer = start_thread(self._write_commits, store) if store else None
 
-    def keep(self, body: memoryview, is_baseline: bool, on_stored: Callable[[str], None]) -> None:
+    def begin_attempt(self) -> None:
+        self._has_news, self._place_before = False, self._place
+
+    def has_progressed(self) -> bool:
+        """False too if the attempt only did the last one's work again: as many commits, to the same place."""
+        return self._has_news and self._place != self._place_before
+
+    def keep(self, offer: Offer, body: memoryview, on_stored: Callable[[str], None]) -> None:
         """`on_stored` gets an error or "", unless a newer commit overtakes this one before the disk."""
-        if not (is_baseline or self.has_news):
-            self.has_news = self.commit is None or not are_equal(self.commit.body, body)
+        if not (offer.is_baseline or self._has_news):
+            self._has_news = self.commit is None or not are_equal(self.commit.body, body)
+        self._place = offer.number, offer.counters
         self.commit = Commit(body, "the last commit")
-        if is_baseline or self._store is None:
+        if offer.is_baseline or self._store is None:
             on_stored("")
             return
+        self.has_stored = True
         with self._changed:
             self._unwritten = body, on_stored
             self._changed.notify()
@@ -127,7 +139,7 @@ class Receiver:
         body = self._wire.receive_bytes(offer.length, self._note_progress)
         if offer.is_last:
             on_last_offer()
-        self._keeper.keep(body, offer.is_baseline, lambda error: self._notes.put(Stored(offer.number, error)))
+        self._keeper.keep(offer, body, lambda error: self._notes.put(Stored(offer.number, error)))
         self._notes.put(Received(offer.number))
 
     def _note_progress(self) -> None:

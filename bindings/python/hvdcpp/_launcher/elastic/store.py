@@ -161,7 +161,7 @@ def _check_header(path: Path, header: bytes, file_size: int) -> tuple[int, int]:
     if version > VERSION:
         raise LaunchError(
             f"{path} has format version {version}, newer than the version {VERSION} that this hvdcpp reads; "
-            "upgrade hvdcpp, or give another --state-dir"
+            "upgrade hvdcpp. If no newer one wrote the file, it is damaged: remove it"
         )
     if len(header) < _HEADER.size:
         raise _DamageError("it is cut short")

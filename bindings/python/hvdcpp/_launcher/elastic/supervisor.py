@@ -74,6 +74,10 @@ class Supervisor:
                     self._run_ranks(keeper)
             except _Ended as end:
                 verdict = end.verdict
+            if verdict.exit_code == 0 and self._settings.state_directory and not keeper.has_stored:
+                _report(
+                    "--state-dir holds nothing: the script called no state.commit() under @hvd.elastic.run"
+                )
         with contextlib.suppress(OSError):
             sys.stderr.buffer.write(self._time_table + verdict.render())
             sys.stderr.flush()
@@ -91,7 +95,7 @@ class Supervisor:
         return keeper
 
     def _run_ranks(self, keeper: Keeper) -> None:
-        keeper.has_news = False
+        keeper.begin_attempt()
         self._attempt = attempt = self._prepare_attempt(keeper)
         verdict = attempt.watch()
         attempt.console.close(b"")
@@ -105,7 +109,7 @@ class Supervisor:
             raise _Ended(failure)
         if self._ending:
             raise _Ended(self._ending)
-        if refusal := self._restarts.request(failure, has_committed=keeper.has_news):
+        if refusal := self._restarts.request(failure, has_committed=keeper.has_progressed()):
             _report(refusal.reason)
             raise _Ended(refusal.verdict)
         _report(failure.summary if failure else "the hosts have changed")

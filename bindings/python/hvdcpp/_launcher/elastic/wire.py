@@ -38,6 +38,7 @@ class Offer(NamedTuple):
 
     number: int
     pieces: Sequence[tuple[int, bool]]  # The length of each, and whether it comes as a descriptor.
+    counters: int  # A checksum of the script's place in its work.
     is_baseline: bool  # The state before any training: no progress, and not for the disk.
     is_last: bool  # The ranks leave after it, for a change of hosts.
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from hvdcpp._elastic import generators, peers, tensors
+from hvdcpp._elastic import counters, generators, peers, tensors
 from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.packing import pack, unpack
 from hvdcpp._elastic.saved import Saved
@@ -19,6 +21,9 @@ from hvdcpp.torch._adasum_optimizer import AdasumOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch._wrapped import WrappedOptimizer
 from hvdcpp.torch.elastic.sampler import ElasticSampler
+
+# Their counters rise also when a script repeats work that it has committed.
+_CHANGED_BY_ANY_STEP = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau, torch.amp.GradScaler)
 
 
 def broadcast_packed(value: Any) -> Any:
@@ -60,15 +65,22 @@ class StateDictHandler(StateHandler):
         super().__init__(value)
         self._packed_copy = Saved()
         self._packed_copy.store(self._get())
+        self._counters = 0
 
     def save(self) -> None:
-        self._packed_copy.store(self._get())
+        state = self._get()
+        self._packed_copy.store(state)
+        if not isinstance(self.value, _CHANGED_BY_ANY_STEP):
+            self._counters = counters.checksum([state])
 
     def restore(self) -> None:
         self._set(self._packed_copy.load())
 
     def sync(self) -> None:
         self._set(broadcast_packed(self._get()))
+
+    def _counter_holders(self) -> list[object]:
+        return [*super()._counter_holders(), self._counters]
 
     def _get(self) -> Any:
         return self.value.state_dict()
@@ -165,6 +177,9 @@ class GeneratorHandler(StateDictHandler):
 
     def sync(self) -> None:
         pass
+
+    def _counter_holders(self) -> list[object]:
+        return []
 
     def _own_state(self) -> Any:
         return self._get()

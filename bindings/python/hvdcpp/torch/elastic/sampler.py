@@ -31,7 +31,7 @@ class ElasticSampler(Sampler[int]):
         self.processed_num = 0
         self._shuffled = array.array("q")
         self._shuffled_for: tuple[int, int] | None = None
-        self._has_just_resumed = False
+        self._has_just_resumed = self._is_in_loop = False
         self._generators_to_reinstate: dict[str, Any] = {}
         self.reset()
 
@@ -42,7 +42,11 @@ class ElasticSampler(Sampler[int]):
         # Lazy, so that a DataLoader has drawn its seed by the time that this runs.
         generators.reinstate(self._generators_to_reinstate)
         self._has_just_resumed, self._generators_to_reinstate = False, {}
-        yield from self._own_indices
+        self._is_in_loop = True
+        try:
+            yield from self._own_indices
+        finally:
+            self._is_in_loop = False
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Count a batch of every rank as done. It changes the iteration only after a `reset` or a restart."""
@@ -71,7 +75,7 @@ class ElasticSampler(Sampler[int]):
 
     def _deal(self, after: int) -> None:
         """Deal as a `reset` did when `after` samples were done, and leave out those done since."""
-        self._dealt_after = after
+        self._dealt_after, self._is_in_loop = after, False
         remaining = self._order()[after:]
         first = self.processed_num - after
         self.num_samples = max(0, -(-(len(remaining) - first) // self.num_replicas))
@@ -90,7 +94,8 @@ class ElasticSampler(Sampler[int]):
 
     def _position(self) -> dict[str, Any]:
         """What a restart needs beside the `state_dict`, to go on as if there had been none."""
-        is_under_way = self.processed_num > self._dealt_after or bool(self._generators_to_reinstate)
+        has_begun = self._is_in_loop or self.processed_num > self._dealt_after
+        is_under_way = has_begun or bool(self._generators_to_reinstate)
         return {"size": self.num_replicas, "dealt_after": self._dealt_after, "is_under_way": is_under_way}
 
     def _resume(self, position: Mapping[str, Any]) -> None:

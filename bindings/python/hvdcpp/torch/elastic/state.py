@@ -120,6 +120,10 @@ class TorchState(ObjectState):
             if _ATTRIBUTES_PREFIX + name in parts:
                 handler._adopt_attributes(unpack(parts[_ATTRIBUTES_PREFIX + name].view))
 
+    def _counter_holders(self) -> list[object]:
+        held = [value for handler in self._handlers.values() for value in handler._counter_holders()]
+        return [*super()._counter_holders(), *held]
+
     def _own_state(self) -> dict[str, Any]:
         return {name: handler._own_state() for name, handler in self._handlers.items()}
 
