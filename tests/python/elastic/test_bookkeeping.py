@@ -91,7 +91,7 @@ def test_a_discovery_script_may_leave_out_slots_and_repeat_itself():
 
 
 @pytest.mark.parametrize(
-    "output", [b"a:0", b"a:two", b"<html>", b"-oProxyCommand=x", b"\xff\x00", b"a\nno such zone"]
+    "output", [b"a:0", b"a:two", b"<html>", b"0", b"-oProxyCommand=x", b"\xff\x00", b"a\nno such zone"]
 )
 def test_rubbish_is_no_list_of_hosts(output):
     with pytest.raises(ValueError, match=r"expected HOST|host name|slots"):

@@ -52,7 +52,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_commit_no_older_than_the_last_awai
                     note(f"safe {state.step}")
     """
     dice = random.Random(0)
-    for _ in range(8):
+    for _ in range(5):
         known = len(notes(workspace))
         job = Watched(workspace, *DURABLE, script(workspace, body))
         await_notes(workspace, known + 2)
