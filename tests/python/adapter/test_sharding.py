@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -25,6 +26,10 @@ OPTIMIZERS = {
 
 def deep_network(blocks=4):
     return nn.Sequential(*(network() for _ in range(blocks)))
+
+
+def square_layers(count):
+    return nn.Sequential(*(nn.Linear(FEATURES, FEATURES, bias=False) for _ in range(count)))
 
 
 def here():
@@ -69,7 +74,7 @@ def test_every_optimizer_of_torch_gives_the_bits_that_it_gives_unsharded():
     kinds = [kind for kind in kinds if kind.__name__ not in ("Optimizer", "LBFGS", "SparseAdam")]
     assert len(kinds) >= 11
     for kind in kinds:
-        first = nn.Sequential(*(nn.Linear(FEATURES, FEATURES, bias=False) for _ in range(4)))
+        first = square_layers(4)
         second = copy.deepcopy(first)
         for model, shard in [(first, True), (second, False)]:
             optimizer = hvd.DistributedOptimizer(kind(model.parameters(), lr=0.01), shard=shard)
@@ -292,6 +297,83 @@ def test_learning_rates_that_differ_are_an_error():
         hvd.HorovodInternalError, match=r"'lr' of parameter group 0 is 0.25 on rank 0 but 0.5"
     ):
         here().train(model, optimizer, [0])
+
+
+@on_ranks
+def test_tensors_pairs_and_swapped_numbers_that_differ_are_an_error_too():
+    own, other = (0.5, 0.25) if hvd.rank() == 1 else (0.25, 0.5)
+    for first, second in [
+        ({"lr": torch.tensor(own, device="cpu")}, {}),
+        ({"betas": (0.5, own)}, {}),
+        ({"eps": own}, {"eps": other}),
+    ]:
+        model = deep_network(2)
+        groups = [{"params": model[0].parameters(), **first}, {"params": model[1].parameters(), **second}]
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(groups), shard=True)
+        with pytest.raises(hvd.HorovodInternalError, match=f"'{next(iter(first))}' of parameter group 0 is"):
+            here().train(model, optimizer, [0])
+
+
+@pytest.mark.parametrize("thaws_late", [False, True])
+@matches_one_process
+def test_parameters_that_share_memory_get_both_updates(run, thaws_late):
+    model = square_layers(4)
+    model[1].weight = nn.Parameter(model[0].weight.detach().t(), requires_grad=not thaws_late)
+    optimizer = run.sgd(model, shard=True)
+    run.train(model, optimizer, [0])
+    run.train(model.requires_grad_(True), optimizer, [1, 2])
+    return model.state_dict(), whole_state(run, optimizer)
+
+
+class DecayByName(torch.optim.Optimizer):
+    """It also moves the parameters that have no gradient."""
+
+    def step(self):
+        for group in self.param_groups:
+            for name, parameter in zip(group["param_names"], group["params"]):
+                parameter.data.mul_(1 - int(name[0]) / 10)
+
+
+@matches_one_process
+def test_an_optimizer_that_reads_names_and_needs_no_gradient(run):
+    model = square_layers(4)
+    names = [name for name, _ in model.named_parameters()]
+    optimizer = DecayByName([{"params": model.parameters(), "param_names": names}], {})
+    run.train(model, run.wrap(optimizer, model, shard=True), [0])
+    model[2].requires_grad_(False)
+    run.train(model, optimizer, [1])
+    return model.state_dict(), optimizer.param_groups[0]["param_names"] == names
+
+
+@on_ranks
+def test_a_step_that_pools_its_share_gets_one_warning():
+    def clip(parameters, foreach):
+        nn.utils.clip_grad_norm_(parameters, 0.1, foreach=foreach)
+
+    def accumulate(parameters):
+        total = torch.zeros(1)
+        for parameter in parameters:
+            total.add_(parameter.grad.data.square().sum())
+
+    for prepare, expected in [
+        (lambda parameters: clip(parameters, True), 1),
+        (lambda parameters: clip(parameters, False), 1),
+        (accumulate, 1),
+        (lambda parameters: [clip(parameter, True) for parameter in parameters], 0),
+        (lambda parameters: torch._foreach_norm([parameter.grad for parameter in parameters]), 0),
+        (lambda parameters: torch.stack(parameters).norm(dim=(1, 2)), 0),
+    ]:
+
+        class Preparing(torch.optim.Adam):
+            def step(self, prepare=prepare):
+                prepare(self.param_groups[0]["params"])
+                super().step()
+
+        model = square_layers(2 * hvd.size())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            here().train(model, sharded(model, Preparing), range(2))
+        assert sum("Preparing.step() computes one number" in str(w.message) for w in caught) == expected
 
 
 @on_ranks

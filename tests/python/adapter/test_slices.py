@@ -20,6 +20,10 @@ VARIANTS = [
 ]
 
 
+def one_thread():
+    return mock.patch("torch.get_num_threads", return_value=1)
+
+
 def small_slices():
     return mock.patch.object(_slices, "_SLICE_BYTES", 1024)
 
@@ -38,7 +42,7 @@ def test_weights_and_state_equal_those_of_whole_updates(dtype):
             for weight, twin in zip(weights, twins):
                 weight.grad = twin.grad = torch.randn_like(weight)
             whole.step()
-            with small_slices(), mock.patch("torch.get_num_threads", lambda: 1), _slices.sliced(in_slices):
+            with small_slices(), one_thread(), _slices.sliced(in_slices):
                 held = len(in_slices.param_groups[0]["params"])
                 in_slices.step()
         assert held >= 5

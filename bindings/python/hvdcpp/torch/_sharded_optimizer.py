@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from hvdcpp.torch._pooling import watching_for_pooling
 from hvdcpp.torch._shards import Shards
-from hvdcpp.torch._slices import holding
 from hvdcpp.torch._wrapped import WrappedOptimizer
 
 
@@ -32,6 +34,7 @@ class ShardedOptimizer(WrappedOptimizer):
     _shards: Shards
     # While an update is under way, the parameters that it moves on any rank.
     _moving: list[Tensor] | None = None
+    _was_watched = False
 
     def _on_wrap(self) -> None:
         super()._on_wrap()
@@ -50,11 +53,36 @@ class ShardedOptimizer(WrappedOptimizer):
     def _begin_update(self) -> None:
         if self._moving is not None:
             raise _refusal(self, "it evaluates the closure more than once in a step")
-        self._moving = self._shards.begin_update()
+        is_torchs_own = self._plain_class.__module__.split(".")[:2] == ["torch", "optim"]
+        with_gradients = self._shards.begin_update()
+        # Another's step may move a parameter that has no gradient, or look across parameters.
+        self._moving = with_gradients if is_torchs_own else self._shards.owned()
         self._rearrangement.callback(setattr, self, "_moving", None)
-        shares = [list(filter(self._shards.is_mine, group["params"])) for group in self.param_groups]
-        self._rearrangement.enter_context(holding(self, shares))
+        self._hold_own_share()
+        if with_gradients and not is_torchs_own and not self._was_watched:
+            self._watch_update()
         super()._begin_update()
+
+    def _hold_own_share(self) -> None:
+        for group in self.param_groups:
+            are_mine = list(map(self._shards.is_mine, group["params"]))
+            for key in filter(group.__contains__, ("params", "param_names")):
+                self._rearrangement.callback(group.__setitem__, key, group[key])
+                group[key] = list(itertools.compress(group[key], are_mine))
+
+    def _watch_update(self) -> None:
+        self._was_watched = True
+        share = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._rearrangement.enter_context(watching_for_pooling(share, self._warn_of_pooling))
+
+    def _warn_of_pooling(self) -> None:
+        warnings.warn(
+            f"{type(self).__name__}.step() computes one number from several parameters, such as a global "
+            "gradient norm. With shard=True it sees only this rank's share, so the result is not that of "
+            "unsharded training. Do that before step(), or leave out shard=True.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def _end_update(self) -> None:
         moved = self._moving or []

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from hvdcpp._native import BROADCAST, HorovodInternalError
 from hvdcpp._process_sets import ProcessSet
 from hvdcpp._runtime import rank
+from hvdcpp.torch._aliases import alias_groups
 from hvdcpp.torch._allreduce import allreduce_
 from hvdcpp.torch._objects import broadcast_object
 from hvdcpp.torch._outline import broadcast_outlined
@@ -103,9 +104,27 @@ class Shards:
     def _assign(self, newcomers: Sequence[Tensor]) -> None:
         parameters = self._parameters()
         loads = [0] * len(self._members)
-        for parameter in filter(self._owners.__contains__, parameters):
+        for parameter in self.owned():
             loads[self._owners[parameter]] += _size(parameter)
-        self._owners.update(zip(newcomers, divide([_size(parameter) for parameter in newcomers], loads)))
+        # Aliases get one owner, or the gathering of one would overwrite the update of the other.
+        unowned: list[list[Tensor]] = []
+        for aliases in alias_groups([*self.owned(), *newcomers]):
+            owners = {self._owners[parameter] for parameter in aliases if parameter in self._owners}
+            if len(owners) > 1:
+                raise ValueError(
+                    "With shard=True, parameters that different ranks update have come to share memory. "
+                    "Tie them before the first step, or consolidate the optimizer and wrap it again."
+                )
+            if owners:
+                (owner,) = owners
+                loads[owner] += sum(
+                    _size(parameter) for parameter in aliases if parameter not in self._owners
+                )
+                self._owners.update(dict.fromkeys(aliases, owner))
+            else:
+                unowned.append(aliases)
+        for aliases, owner in zip(unowned, divide([sum(map(_size, aliases)) for aliases in unowned], loads)):
+            self._owners.update(dict.fromkeys(aliases, owner))
         self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
 
     def whole_state(self, purpose: str, on_devices: bool) -> defaultdict[Tensor, Any]:
@@ -120,7 +139,7 @@ class Shards:
         return state
 
     def begin_update(self) -> list[Tensor]:
-        """All members call this once the gradients are final. Returns the parameters that will move."""
+        """All members call this once the gradients are final. Returns the parameters that have one."""
         parameters = self._parameters()
         votes = self._vote("step()", [parameter.grad is not None for parameter in parameters])
         moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
@@ -128,6 +147,10 @@ class Shards:
             self._assign(newcomers)
         self._parked, self._is_loaded, self.is_whole = {}, False, not self._owners
         return moving
+
+    def owned(self) -> list[Tensor]:
+        """The parameters that only one member updates."""
+        return list(filter(self._owners.__contains__, self._parameters()))
 
     def gather_weights(self, moved: Iterable[Tensor]) -> None:
         shares: dict[int, list[Tensor]] = {}
@@ -160,19 +183,19 @@ class Shards:
         return {i: _Parked.of(state[p]) for i, p in enumerate(parameters) if self.is_mine(p) and p in state}
 
     def _options(self) -> dict[str, Any]:
-        """The groups' numbers, by a name for errors. One that is NaN would not hash alike."""
+        """The groups' numbers, by a name for errors."""
         return {
-            f"'{key}' of parameter group {index}": value
+            f"'{key}' of parameter group {index}": numbers
             for index, group in enumerate(self._optimizer.param_groups)
             for key, value in group.items()
-            if isinstance(value, (int, float)) and value == value
+            if key not in ("params", "param_names") and (numbers := _numbers(value)) is not None
         }
 
     def _vote(self, action: str, flags: list[bool], compares_options: bool = True) -> list[int]:
         """Whether any member has raised each flag. Raises on all unless they can act as one optimizer."""
         options = self._options() if compares_options else {}
         votes = [_ABSENT] * len(self._members)
-        digest = hash((self._owners_digest, *sorted(options.values()))) % _DIGESTS
+        digest = hash((self._owners_digest, *map(options.get, sorted(options)))) % _DIGESTS
         votes[self._position] = 2 * digest + self._is_loaded
         ballot = torch.tensor(votes + flags, dtype=torch.int64, device="cpu")
         result = allreduce_(ballot, name="hvdcpp.shards", op=Max, process_set=self._process_set).tolist()
@@ -209,6 +232,17 @@ class Shards:
 
 def _size(parameter: Tensor) -> int:
     return parameter.numel() * parameter.element_size()
+
+
+def _numbers(option: object) -> object:
+    """An option in a form that hashes alike on all ranks, or None. Reading a GPU's tensor would wait."""
+    if isinstance(option, (int, float)):
+        return option if option == option else None
+    if isinstance(option, Tensor):
+        return _numbers(option.item()) if option.is_cpu and option.numel() == 1 else None
+    if isinstance(option, (tuple, list)):
+        return tuple(number for number in map(_numbers, option) if number is not None) or None
+    return None
 
 
 def _listed(ranks: list[int]) -> str:

@@ -26,7 +26,7 @@ State = dict[str, Any]
 
 
 @contextlib.contextmanager
-def holding(optimizer: Optimizer, contents: Sequence[list[Tensor]]) -> Iterator[None]:
+def _holding(optimizer: Optimizer, contents: Sequence[list[Tensor]]) -> Iterator[None]:
     """Inside it, the optimizer's groups hold these lists of parameters."""
     originals = [(group, group["params"]) for group in optimizer.param_groups]
     for group, parameters in zip(optimizer.param_groups, contents):
@@ -56,7 +56,7 @@ def sliced(optimizer: Optimizer) -> Iterator[None]:
     states = {part: state for parts in slices.values() for part, state in parts.items()}
     optimizer.state.update(states)
     try:
-        with holding(optimizer, contents):
+        with _holding(optimizer, contents):
             yield
     finally:
         for part in states:

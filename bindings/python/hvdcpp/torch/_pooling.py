@@ -1,0 +1,69 @@
+"""Notices an optimizer that pools several parameters into one number, as a global gradient norm does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+# A tensor's origin is the index of the one parameter that it was computed from, or this.
+_SEVERAL = -1
+
+
+def watching_for_pooling(
+    parameters: Iterable[Tensor], on_pooling: Callable[[], None]
+) -> contextlib.AbstractContextManager[object]:
+    """If that happens inside it, `on_pooling` is called at its end. Python's own numbers are not followed."""
+    # In an older torch, the watch would switch off what the optimizer has compiled.
+    if torch.compiler.is_compiling() or not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return contextlib.nullcontext()
+    return _Watch(parameters, on_pooling)
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, parameters: Iterable[Tensor], on_pooling: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_pooling = on_pooling
+        self._has_pooled = False
+        self._origins = WeakIdKeyDictionary()
+        for index, parameter in enumerate(parameters):
+            self._origins.update((tensor, index) for tensor in _tensors([parameter, parameter.grad]))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._has_pooled:
+            self._on_pooling()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.__name__.startswith("_foreach_"):
+            for index, output in enumerate(args[0] if result is None else result):
+                self._derive(output, [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args])
+        else:
+            self._derive(result, args[1:] if func is torch.ops.aten.copy_.default else args)
+        return result
+
+    def _derive(self, outputs: object, inputs: object) -> None:
+        origins = {self._origins.get(tensor) for tensor in _tensors(inputs)} - {None}
+        if not origins:
+            return
+        origin = origins.pop() if len(origins) == 1 else _SEVERAL
+        for output in _tensors(outputs):
+            self._origins[output] = origin
+            # A larger one may be a mere batch, whose members are still updated apart.
+            self._has_pooled |= origin == _SEVERAL and output.numel() == 1
+
+
+def _tensors(value: object) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
