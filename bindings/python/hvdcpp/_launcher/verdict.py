@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Union
 
 from .protocol import Exited, Reported, StartFailed
@@ -13,6 +13,9 @@ _MOST_NAMES = 3
 # Open MPI ends a process with this code, and without a word, when a peer's connection breaks.
 _MPI_ABORT_CODE = 14
 _TRACEBACK_HEADINGS = (b"Traceback (most recent call last)", b"Fatal Python error")
+# Python puts one of these, between blank lines, before each later traceback of a chain.
+_CHAIN_LINKS = (b"During handling of the above exception", b"The above exception was the direct cause")
+_RUNTIME_ERROR = b"HorovodInternalError: "
 
 
 class Vanished(NamedTuple):
@@ -110,6 +113,9 @@ class History:
         if self._has_timed_out:
             return Verdict(1, self._explain_absence(chain[0]))
         if len(chain) == 1 or _failed_by_itself(ending):
+            if _tracebacks_from_runtime(stderr_tails[culprit])[:1] == [True]:
+                culprit = next(self._failed_before_runtime_did(stderr_tails), culprit)
+                ending = ending if culprit == chain[-1] else self._own_ending(culprit)
             assert ending is not None
             return Verdict(_exit_code(ending), f"{self.name(culprit)} {_describe(ending)}", evidence(culprit))
 
@@ -128,6 +134,13 @@ class History:
             return Verdict(exit_code, summary, evidence(culprit) + evidence(witness))
         summary = f"{self.name(culprit)} left the job while rank {witness} still waited for it"
         return Verdict(exit_code, summary, evidence(witness) + evidence(culprit))
+
+    def _failed_before_runtime_did(self, stderr_tails: Sequence[Sequence[bytes]]) -> Iterator[int]:
+        """Ranks that raised, and then made a call in a `finally` block that failed on all ranks at once."""
+        for rank, tail in enumerate(stderr_tails):
+            from_runtime = _tracebacks_from_runtime(tail)
+            if any(from_runtime) and not from_runtime[0] and _failed_by_itself(self._own_ending(rank)):
+                yield rank
 
     def _explain_absence(self, witness: int) -> str:
         advice = "within the start timeout; raise --start-timeout if the start is just slow"
@@ -165,10 +178,28 @@ class History:
 
 
 def quote(source: str, tail: Sequence[bytes]) -> list[bytes]:
-    """The part of a tail worth repeating: the last traceback, or else the last few lines."""
-    starts = [i for i, line in enumerate(tail) if any(heading in line for heading in _TRACEBACK_HEADINGS)]
-    lines = tail[starts[-1] :] if starts else tail[-_LINES_WITHOUT_TRACEBACK:]
+    """The part of a tail worth repeating: the last traceback with its causes, or else the last few lines."""
+    starts = _starts_of_last_chain(tail)
+    lines = tail[starts[0] :] if starts else tail[-_LINES_WITHOUT_TRACEBACK:]
     return [_own_line(f"the end of {source}:"), *lines] if lines else []
+
+
+def _starts_of_last_chain(tail: Sequence[bytes]) -> list[int]:
+    starts: list[int] = []
+    is_linked = False
+    for index, line in enumerate(tail):
+        if any(link in line for link in _CHAIN_LINKS):
+            is_linked = True
+        elif any(heading in line for heading in _TRACEBACK_HEADINGS):
+            starts, is_linked = [*starts, index] if is_linked else [index], False
+    return starts
+
+
+def _tracebacks_from_runtime(tail: Sequence[bytes]) -> list[bool]:
+    """For each traceback of the last chain, whether the runtime raised it."""
+    starts = _starts_of_last_chain(tail)
+    spans = zip(starts, [*starts[1:], len(tail)])
+    return [any(_RUNTIME_ERROR in line for line in tail[start:end]) for start, end in spans]
 
 
 def signal_name(number: int) -> str:
