@@ -325,6 +325,20 @@ def test_parameters_that_share_memory_get_both_updates(run, thaws_late):
     return model.state_dict(), whole_state(run, optimizer)
 
 
+@on_ranks
+def test_tying_the_parameters_of_different_owners_is_refused_until_a_new_wrap():
+    model = square_layers(3)
+    model[2].requires_grad_(False)
+    optimizer = sharded(model)
+    here().train(model, optimizer, [0])
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(ValueError, match="have come to share memory"):
+        here().train(model.requires_grad_(True), optimizer, [1])
+    optimizer.consolidate_state_dict()
+    here().train(model, hvd.DistributedOptimizer(optimizer, shard=True), [2])
+    assert len(set(hvd.allgather_object(model[0].weight.sum().item()))) == 1
+
+
 class DecayByName(torch.optim.Optimizer):
     """It also moves the parameters that have no gradient."""
 

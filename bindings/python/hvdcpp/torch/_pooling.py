@@ -27,7 +27,7 @@ def watching_for_pooling(
 
 class _Watch(TorchDispatchMode):
     def __init__(self, parameters: Iterable[Tensor], on_pooling: Callable[[], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._on_pooling = on_pooling
         self._has_pooled = False
         self._origins = WeakIdKeyDictionary()
@@ -39,7 +39,7 @@ class _Watch(TorchDispatchMode):
         return True
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         if self._has_pooled:
             self._on_pooling()
 
