@@ -16,6 +16,7 @@ def exiting(code):
 @pytest.mark.parametrize(
     ("events", "exit_code", "words"),
     [
+        ([(0, Reported("arrived", [])), (1, Exited(0)), (0, LOST_1), (0, Exited(1))], 1, "not reach init()"),
         ([(0, ABORTED), (1, Exited(-9))], 137, "rank 1 on b was killed by SIGKILL"),
         ([(0, exiting(0)), (0, ABORTED), (1, Exited(3))], 3, "rank 1 on b exited with code 3"),
         ([(0, LOST_1), (0, Exited(1)), (1, exiting(3)), (1, ABORTED)], 3, "rank 1 on b exited with code 3"),

@@ -122,9 +122,11 @@ class History:
         witness = chain[-2]
         exit_code = _exit_code(self._own_ending(chain[0]) or Exited(1)) or 1
         if isinstance(ending, Exited) and ending.returncode == 0:
+            advice = "Ranks that run out of data early should call hvd.join()."
+            if witness in self._awaited_in_init:
+                advice = "It did not reach init(), which every rank must call."
             summary = (
-                f"{self.name(culprit)} exited with code 0 while rank {witness} still waited for it. "
-                "Ranks that run out of data early should call hvd.join()."
+                f"{self.name(culprit)} exited with code 0 while rank {witness} still waited for it. {advice}"
             )
             return Verdict(exit_code, summary, evidence(witness))
         if witness in self._awaited_in_init:
