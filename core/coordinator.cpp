@@ -64,7 +64,8 @@ class Coordinator::Driver {
   std::unique_lock<std::mutex>& lock_;
 };
 
-/// A caller's wait that has become a long one. It makes the claim from which a deadlock is found.
+/// A caller's wait that has become a long one. It makes the claim from which a deadlock is found, and repeats
+/// it once.
 class Coordinator::Vigil {
  public:
   Vigil(Coordinator& coordinator, Operation& operation) : self_(coordinator), operation_(operation) {
@@ -87,13 +88,16 @@ class Coordinator::Vigil {
     const Clock::time_point now = Clock::now();
     if (now < next_look_) return;
     next_look_ = now + kBlockedAlone;
-    const auto may_claim = [&](const Ledger& ledger) { return self_.sole_caller_ && !ledger.claims_wait(); };
+    const auto may_claim = [&](const Ledger& ledger) {
+      return self_.sole_caller_ && !(has_repeated_ && ledger.claims_wait());
+    };
     if (!self_.options_.check_deadlock || !self_.with_ledger(may_claim)) return;
     const auto& locate = self_.options_.application.locate;
     Whereabouts whereabouts = locate ? locate() : Whereabouts();
     if (whereabouts.has_company && now < since_ + kBlockedInCompany) return;
     self_.with_ledger([&](Ledger& ledger) {
       if (!may_claim(ledger)) return;
+      has_repeated_ = ledger.claims_wait();
       ledger.claim_wait(operation_, std::move(whereabouts.line));
       self_.queued_ = true;
     });
@@ -104,6 +108,7 @@ class Coordinator::Vigil {
   Operation& operation_;
   const Clock::time_point since_ = Clock::now();
   Clock::time_point next_look_ = since_ + kBlockedAlone;
+  bool has_repeated_ = false;
 };
 
 Coordinator::Coordinator(std::unique_ptr<Transport> transport, const Options& options)

@@ -36,6 +36,7 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
 }
 
 void Negotiator::note_wait(const Announcement& claim, Batch& decided) {
+  const bool is_repeated = !claim.ranks.within(waits_.blocked()).empty();
   waits_.remove(claim.ranks);
   const std::optional<Key> awaited = awaited_in(claim);
   if (!awaited) return;
@@ -46,6 +47,8 @@ void Negotiator::note_wait(const Announcement& claim, Batch& decided) {
                                                                   : RankSet();
   if (!claim.ranks.without(holders).empty()) return;
   waits_.add(*awaited, claim);
+  // Two ranks can close a cycle just before the others claim, and the error should list them all.
+  if (!is_repeated && waits_.blocked().size() < size_) return;
   std::string deadlock = waits_.find_deadlock([this](const Key& key) { return missing_from(key); });
   if (deadlock.empty()) return;
   is_deadlocked_ = true;

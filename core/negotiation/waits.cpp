@@ -35,6 +35,12 @@ void Waits::remove(const RankSet& ranks) {
   std::erase_if(entries_, [](const Entry& entry) { return entry.ranks.empty(); });
 }
 
+RankSet Waits::blocked() const {
+  RankSet ranks;
+  for (const Entry& entry : entries_) ranks.add(entry.ranks);
+  return ranks;
+}
+
 std::string Waits::find_deadlock(const Missing& missing) const {
   std::vector<std::pair<const Entry*, RankSet>> stuck;
   stuck.reserve(entries_.size());

@@ -27,6 +27,7 @@ class Waits {
     std::erase_if(entries_, [&](const Entry& entry) { return entry.key == decided; });
   }
 
+  RankSet blocked() const;
   /// Lists the ranks that wait only for each other; empty if there are none.
   std::string find_deadlock(const Missing& missing) const;
 

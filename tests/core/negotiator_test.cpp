@@ -170,15 +170,18 @@ TEST(Negotiator, RefusesADuplicateSetAndNeverReusesAnId) {
   EXPECT_EQ(add_set(negotiator, {0, 1}).value, 2);
 }
 
-Batch block(Negotiator& negotiator, int rank, const Request& request, std::string line = "") {
+/// A rank that stays blocked makes its claim twice.
+Batch block(Negotiator& negotiator, int rank, const Request& request, const std::string& line = "",
+            int claims = 2) {
   Batch decided;
-  negotiator.receive(claim_wait(rank, key_of(request), std::move(line)), decided);
+  for (int i = 0; i < claims; ++i) negotiator.receive(claim_wait(rank, key_of(request), line), decided);
   return decided;
 }
 
-Batch announce_and_block(Negotiator& negotiator, int rank, const Request& request, std::string line = "") {
+Batch announce_and_block(Negotiator& negotiator, int rank, const Request& request,
+                         const std::string& line = "", int claims = 2) {
   EXPECT_TRUE(announce(negotiator, {rank}, request).empty());
-  return block(negotiator, rank, request, std::move(line));
+  return block(negotiator, rank, request, line, claims);
 }
 
 TEST(Deadlock, ListsWhoWaitsForWhatAndWhere) {
@@ -197,6 +200,14 @@ TEST(Deadlock, IsFoundAmongSomeRanksWhileAnotherIsBusy) {
   announce_and_block(negotiator, 0, allreduce("a"));
   EXPECT_THAT(announce_and_block(negotiator, 1, allreduce("b")).at(0).objection,
               HasSubstr("rank 0 waits in allreduce 'a', for rank 1\n"));
+}
+
+TEST(Deadlock, FirstClaimsWaitForThoseOfTheOtherRanks) {
+  Negotiator negotiator(3);
+  EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("a"), "", 1).empty());
+  EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("b"), "", 1).empty());
+  EXPECT_THAT(announce_and_block(negotiator, 2, allreduce("c"), "", 1).at(0).objection,
+              HasSubstr("rank 2 waits in allreduce 'c', for ranks 0-1\n"));
 }
 
 TEST(Deadlock, AChainThatEndsInABusyRankIsNone) {

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import multiprocessing.util  # noqa: F401  Its exit handler waits for children, so `shutdown` must run before it.
 import operator
 import os
 import sys
@@ -107,6 +109,18 @@ def shutdown() -> None:
         _parts.clear()
         while _process_sets:
             _process_sets.pop()._unregister()
+
+
+def _leave_after_an_uncaught_exception() -> None:
+    """Python waits for its other threads before it runs exit handlers, and the peers would wait with it."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    if hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
+        shutdown()
+
+
+# There is no public way to run before that wait. It refuses once the main thread has ended.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_leave_after_an_uncaught_exception)  # type: ignore[attr-defined]
 
 
 def _reset_lock() -> None:

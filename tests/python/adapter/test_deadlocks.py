@@ -46,6 +46,16 @@ def test_every_rank_learns_who_waits_for_what_and_at_which_line():
     restart()
 
 
+@on_ranks
+def test_the_list_has_the_ranks_that_came_a_little_later():
+    time.sleep(0.1 * hvd.rank())
+    with pytest.raises(hvd.HorovodInternalError, match="deadlock") as error:
+        hvd.allreduce(torch.ones(1), name=f"loss {hvd.rank()}")
+    for rank in range(hvd.size()):
+        assert f"rank {rank} waits in allreduce 'loss {rank}'" in str(error.value)
+    restart()
+
+
 def wait_crosswise(thread):
     """Each rank blocks on a name that the others submit only later, from `thread`."""
     thread.start()

@@ -1,6 +1,7 @@
 """The programs of test_faults.py and test_isolation.py: `python -m faults.ranks FUNCTION ARGUMENT...`."""
 
 import contextlib
+import multiprocessing
 import os
 import re
 import signal
@@ -32,6 +33,19 @@ def lose_the_last_rank(fault):
         time.sleep(0.1)
         faults.commit(fault)
     total(1, name="loss")
+
+
+def raise_beside(kind):
+    if RANK == 2:
+        {"thread": threading.Thread, "child": multiprocessing.Process}[kind](
+            target=time.sleep, args=(100,)
+        ).start()
+    lose_the_last_rank("raises")
+
+
+def train_on_after_the_main_thread():
+    hvd.init()
+    threading.Timer(0.1, lambda: print("sum", total(1))).start()
 
 
 def skip_init(absent):

@@ -6,6 +6,7 @@ import pytest
 
 from faults.jobs import everywhere, run, said
 from support import faults
+from support.setups import shared_memory
 
 
 @everywhere("openmpi")
@@ -17,6 +18,20 @@ def test_a_failed_rank_is_named_last_and_no_survivor_is(setup, fault):
     assert ("on host2" in summary) == bool(setup.prefix)
     assert fault != "raises" or evidence == "[2] RuntimeError: a bad shard"
     assert outcome.seconds_since_fault() < 2
+
+
+@pytest.mark.parametrize("kind", ["thread", "child"])
+def test_a_rank_that_raises_ends_the_job_although_python_waits_for_its_helper(kind):
+    outcome = run(shared_memory(3), "raise_beside", kind)
+    *_, evidence, summary = outcome.stderr.splitlines()
+    assert (outcome.exit_code, evidence) == (1, "[2] RuntimeError: a bad shard")
+    assert summary.startswith("hvdrun: rank 2 ")
+    assert outcome.seconds_since_fault() < 2
+
+
+def test_a_thread_may_outlive_a_main_thread_that_returns():
+    outcome = run(shared_memory(2), "train_on_after_the_main_thread")
+    assert (outcome.exit_code, said(outcome)) == (0, ["sum 2"] * 2)
 
 
 @everywhere("mpich")
