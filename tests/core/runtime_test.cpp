@@ -267,8 +267,8 @@ TEST(Runtime, AnnouncesMoreThanTheLogHoldsWhileTheOtherRankSleeps) {
   std::latch announced(2);
   on_ranks(2, [&](Runtime& runtime, int rank) {
     const int alone = runtime.add_process_set({0});
-    if (rank == 0) {
-      EXPECT_EQ(sum_over_ranks(runtime, 7, std::string(1'000'000, 'n'), alone), 7);
+    for (int i = 0; rank == 0 && i < 64; ++i) {
+      EXPECT_EQ(sum_over_ranks(runtime, 7, cat(i, std::string(16'000, 'n')), alone), 7);
     }
     announced.arrive_and_wait();
     EXPECT_EQ(sum_over_ranks(runtime, 1), 2);
