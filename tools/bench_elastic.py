@@ -62,8 +62,12 @@ def process_age() -> float:
 @elastic.run
 def fail_and_resume(state: elastic.TorchState, called_at: float, raises: bool) -> None:
     if state.failures and hvd.rank() == 0:
+        restoring = time.time() - called_at
         starting = time.time() - process_age() - float(FAILED_AT.read_text())
-        print(f"{starting:.2f} s until the new ranks ran, and {time.time() - called_at:.2f} s to restore")
+        print(
+            f"resumed in {starting + restoring:.2f} s, plus the script's own start-up: "
+            f"{starting:.2f} s until the new ranks ran, and {restoring:.2f} s to restore"
+        )
         FAILED_AT.unlink()
     if state.failures < FAILURES:
         state.failures += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from hvdcpp._elastic.layout import Bytes
@@ -60,12 +61,12 @@ class Saved:
         outline.write(block.view)
         self.block = block
 
-    def load(self) -> Any:
+    def load(self, unpacker: Callable[[Bytes], Any] = unpack) -> Any:
         if self.block is None:
             raise RuntimeError(
                 "There is nothing to restore: the last save was interrupted, or none was made."
             )
-        return unpack(self.block.view)
+        return unpacker(self.block.view)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revived, (bytearray(self.block.view) if self.block else None,)

@@ -46,11 +46,15 @@ def rebuild(
     strides: Sequence[int],
     device: str,
     requires_grad: bool,
+    *,
+    may_keep: bool,
 ) -> Tensor:
     """A GPU's tensor comes back on this rank's current GPU, or in host memory if it has none."""
     if device == "cuda" and not torch.cuda.is_available():
         device = "cpu"
     with torch.inference_mode(False):
+        if may_keep and device == "cpu" and len(data):
+            return _over(data, getattr(torch, dtype), shape, strides).detach().requires_grad_(requires_grad)
         tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
         if len(data):
             tensor.copy_(_over(data, tensor.dtype, shape, strides))

@@ -25,7 +25,7 @@ class Keeper:
         self.has_stored = self.commit is not None  # Whether the store has been given any commit.
         self._has_news = False
         self._place: tuple[int, int] | None = None  # The number of the last offer, and its counters.
-        self._place_before = self._place
+        self._place_before: tuple[int, int] | None = None
         self._store = store
         self._report = report
         self._changed = threading.Condition()

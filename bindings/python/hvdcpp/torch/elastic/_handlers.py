@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hvdcpp._elastic import counters, generators, peers, tensors
 from hvdcpp._elastic.carrier import Carrier
-from hvdcpp._elastic.packing import pack, unpack
+from hvdcpp._elastic.packing import pack, unpack, unpack_in_one_piece
 from hvdcpp._elastic.saved import Saved
 from hvdcpp.torch._adasum_optimizer import AdasumOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
@@ -91,6 +91,9 @@ class StateDictHandler(StateHandler):
 
 class ModelStateHandler(StateDictHandler):
     """After a restart each rank has its own buffers back, such as BatchNorm's statistics."""
+
+    def restore(self) -> None:
+        self._set(self._packed_copy.load(unpack_in_one_piece))
 
     def sync(self) -> None:
         dense, others = {}, {}
