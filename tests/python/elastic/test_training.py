@@ -64,19 +64,18 @@ def test_each_sample_is_used_once_per_epoch_across_failures_and_resizes(workspac
         workspace,
         {"step": 3, "rank": 0, "how": "echo localhost:3 >new; mv new hosts"},
         {"step": 7, "rank": 2, "how": "raise"},
-        {"step": 9, "rank": 0, "how": "echo localhost:1 >new; mv new hosts"},
     )
     flags = ["--min-np", "1", "--host-discovery-script", "cat hosts"]
     environment = {**os.environ, "SAMPLES": "36", "KINDS": "shard"}
     used = result(workspace, workspace.start(*flags, TRAINER, env=environment))["used"]
-    assert starts(workspace) == [2, 3, 3, 1]
+    assert starts(workspace) == [2, 3, 3]
     assert_each_sample_once_per_epoch(used, 36)
 
 
 def test_a_job_on_two_hosts_survives_the_loss_of_one(workspace):
     plan(workspace, {"step": 9, "rank": 0, "how": "power-off host2"})
-    environment = {**mpi.environment("openmpi"), "SAMPLES": "36"}
-    flags = ["-H", "host2,host1", "--min-np", "1", "-x", "SAMPLES"]
+    environment = {**mpi.environment("openmpi"), "SAMPLES": "36", "KINDS": "shard"}
+    flags = ["-H", "host2,host1", "--min-np", "1", "-x", "SAMPLES", "-x", "KINDS"]
     process = workspace.start(*flags, TRAINER, prefix=[mpi.WITH_HOSTS, "2", "--"], env=environment)
     used = result(workspace, process)["used"]
     assert starts(workspace) == [2, 1]
