@@ -29,8 +29,13 @@ class Channel {
   /// `size`: the most that any member puts into a buffer, if all of them know it.
   void next_operation(size_t size = kSlotSize) {
     ++operation_;
+    slots_ = kSlotCount;
     uses_pockets_ = size <= sizeof(SlotHeader::pocket);
   }
+
+  /// For an operation with no more than four steps under way. Fewer buffers leave more of the cache to the
+  /// data.
+  void use_few_slots() { slots_ = 4; }
 
   std::byte* acquire(size_t step) {
     const SlotHeader& own = header(self_, step);
@@ -84,7 +89,7 @@ class Channel {
   uint64_t stamp(size_t step) const {
     return (id_ << 40) | ((operation_ & 0x7ffff) << 21) | ((step & 0xfffff) << 1) | 1;
   }
-  size_t slot(size_t step) const { return (operation_ + step) % kSlotCount; }
+  size_t slot(size_t step) const { return (operation_ + step) & (slots_ - 1); }
   SlotHeader& header(size_t member, size_t step) const {
     return host_.member(members_[member]).slots[slot(step)];
   }
@@ -99,6 +104,7 @@ class Channel {
   size_t self_ = 0;
   uint64_t id_;
   uint64_t operation_ = 0;
+  size_t slots_ = kSlotCount;  // A power of two.
   bool uses_pockets_ = false;
 };
 

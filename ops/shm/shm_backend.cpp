@@ -16,6 +16,9 @@ constexpr size_t kWholeLimit = 8 * kKiB;
 /// traffic.
 constexpr size_t kSmallestSwap = 32 * kKiB;
 
+/// What is read and then overwritten goes in blocks of this size, while it is still in the first-level cache.
+constexpr size_t kBlock = 8 * kKiB;
+
 size_t chunk_size_for(const Host& host) {
   if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
   // Where ranks take turns on the cores, each step costs a round of context switches.
@@ -25,6 +28,12 @@ size_t chunk_size_for(const Host& host) {
 size_t part_size_for(size_t chunk_size, size_t members) {
   const size_t wanted = std::max(chunk_size / (members - 1), 16 * kKiB);
   return std::min(wanted, kSlotSize / members) / 64 * 64;
+}
+
+/// A line that its reader has written to goes back to its owner in one transfer. Between cores with no common
+/// cache, that takes half as long as taking a clean copy away from the reader.
+void make_dirty(Bytes lines) {
+  for (size_t at = 0; at < lines.size(); at += 64) lines[at] = {};
 }
 
 /// Runs `send` one step ahead of `receive`, so that a member has work while its last buffer is being read.
@@ -117,6 +126,7 @@ void ShmBackend::allreduce_whole(const PieceStream& stream, const Reduction& red
 void ShmBackend::allreduce_pair(const PieceStream& stream, const Reduction& reduction) {
   const size_t self = channel_.self();
   const size_t peer = 1 - self;
+  channel_.use_few_slots();
   const auto half = [&](size_t step, size_t member) {
     return stream.whole().chunk(step, 2 * chunk_size_).share(member, 2);
   };
@@ -130,8 +140,11 @@ void ShmBackend::allreduce_pair(const PieceStream& stream, const Reduction& redu
         sources[self] = reduction.prescale == 1.0 ? part.in : part.out;
         if (reduction.prescale != 1.0)
           cpu::scale(reduction.dtype, part.in, part.out, part.size, reduction.prescale);
-        cpu::reduce(reduction, sources, 0, theirs, part.size);
-        cpu::copy(theirs, part.out, part.size);
+        for (size_t done = 0; done < part.size; done += kBlock) {
+          const size_t size = std::min(kBlock, part.size - done);
+          cpu::reduce(reduction, sources, done, theirs + done, size);
+          cpu::copy(theirs + done, part.out + done, size);
+        }
       });
     });
     channel_.release(peer, step);
@@ -188,6 +201,7 @@ void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
 /// second half of the peer's chunk comes back.
 void ShmBackend::swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
   const size_t peer = 1 - channel_.self();
+  channel_.use_few_slots();
   const auto half = [&](auto bytes, size_t step, size_t which) {
     return Extent{0, bytes.size()}.chunk(step, 2 * chunk_size_).share(which, 2).of(bytes.data());
   };
@@ -205,8 +219,12 @@ void ShmBackend::swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> o
     }
     if (step >= 1 && step <= count) {
       std::byte* borrowed = channel_.await(peer, step - 1);
-      take(borrowed, half(out[peer], step - 1, 0));
-      put(half(sent, step - 1, 1), borrowed);
+      const Bytes taken = half(out[peer], step - 1, 0);
+      const ConstBytes answer = half(sent, step - 1, 1);
+      for (size_t block = 0; block * kBlock < std::max(taken.size(), answer.size()); ++block) {
+        take(borrowed + block * kBlock, chunk_of(taken, block, kBlock));
+        put(chunk_of(answer, block, kBlock), borrowed + block * kBlock);
+      }
       channel_.release(peer, step - 1);
       keep(step - 1, 1);
     }
@@ -270,7 +288,15 @@ void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
       stage(step, stream, chunk, {});
       stream.for_each(chunk, [](Piece part, size_t) { cpu::copy(part.in, part.out, part.size); });
     } else {
-      unstage(channel_.await(sender, step), stream, chunk);
+      std::byte* buffer = channel_.await(sender, step);
+      workers_.spread(chunk, [&](Extent share) {
+        for (size_t index = 0; index < share.chunk_count(kBlock); ++index) {
+          const Extent block = share.chunk(index, kBlock);
+          std::byte* staged = buffer + (block.offset - chunk.offset);
+          unstage(staged, stream, block);
+          if (channel_.size() == 2) make_dirty({staged, block.size});
+        }
+      });
       channel_.release(sender, step);
     }
   }
