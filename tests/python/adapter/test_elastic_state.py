@@ -124,6 +124,24 @@ def test_a_save_that_fails_keeps_the_one_before():
 
 
 @on_ranks
+def test_a_module_that_keeps_what_it_loads_cannot_change_the_commit():
+    class Keeper(torch.nn.Linear):
+        def get_extra_state(self):
+            return self.counts
+
+        def set_extra_state(self, counts):
+            self.counts = counts
+
+    model = Keeper(1, 1)
+    model.counts = torch.zeros(2)
+    state = hvd.elastic.TorchState(model)
+    for _ in range(2):
+        state.restore()
+        assert model.counts.tolist() == [0, 0]
+        model.counts += 1
+
+
+@on_ranks
 def test_an_assigned_module_is_saved_and_restored_in_place():
     state = elastic.TorchState(nn.Linear(1, 1))
     state.model = other = nn.Linear(2, 2)

@@ -138,6 +138,23 @@ def test_a_job_that_gets_nowhere_stops_and_shows_its_first_error(workspace):
     assert summary.endswith("exited with code 10")
 
 
+def test_an_exception_restarts_the_job_before_its_rank_has_exited(workspace):
+    body = """
+        import atexit
+        def train(state):
+            note(restarts)
+            atexit.register(time.sleep, 1000)
+            raise KeyError(f"attempt {restarts}")
+        def bystand():
+            time.sleep(1000)
+    """
+    done = workspace.run(*ELASTIC, "--reset-limit", "1", script(workspace, body))
+    assert (done.returncode, notes(workspace)) == (1, ["0", "1"])
+    evidence, summary = done.stderr.splitlines()[-2:]
+    assert evidence.startswith("[0] KeyError: 'attempt")
+    assert summary.endswith("exited with code 1")
+
+
 def test_doing_a_committed_epoch_again_is_no_progress(workspace):
     body = """
         state.ballast = 0.0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 import select
 import socket
 from collections.abc import Sequence
@@ -35,7 +37,13 @@ class AgentLink:
 
     def receive_commit(self) -> memoryview:
         """Call it once, first. It is empty if there is none to resume from."""
-        return self._wire.receive_bytes(self.resume.length)
+        if not self.resume.is_shared:
+            return self._wire.receive_bytes(self.resume.length)
+        fd, length = self._wire.receive_shared(self.resume.length)
+        try:
+            return memoryview(mmap.mmap(fd, length))
+        finally:
+            os.close(fd)
 
     def offer(self, blocks: Sequence[Block], counters: int, is_baseline: bool, is_last: bool) -> None:
         """When this returns, the commit outlives this process."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
+from types import TracebackType
 
 from hvdcpp import _runtime
 from hvdcpp._elastic import agent_link, layout, peers
 from hvdcpp._elastic.saved import Block
 from hvdcpp._launcher.elastic.wire import socket_name
+from hvdcpp._launcher.reports import report
 
 Parts = dict[str, Block]
 
@@ -107,7 +111,24 @@ def connect() -> Commits | None:
         link = _open_link() if peers.rank() == 0 and socket_name() else None
         restarts = peers.broadcast_number(link.resume.restarts if link else -1, "hvdcpp.restarts")
         _commits = Commits(link, restarts) if restarts >= 0 else None
+        if _commits is not None:
+            _report_uncaught_exceptions()
     return _commits
+
+
+def _report_uncaught_exceptions() -> None:
+    """hvdrun can then restart the job without waiting for Python's teardown, which takes most of a second."""
+    show = sys.excepthook
+
+    def show_and_report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        show(kind, error, trace)
+        if isinstance(error, Exception) and not sys.flags.inspect:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()
+            report("raised")
+
+    sys.excepthook = show_and_report
 
 
 def _open_link() -> agent_link.AgentLink:

@@ -9,7 +9,6 @@ import sys
 from typing import Any, Protocol
 
 from hvdcpp._elastic import layout
-from hvdcpp._launcher.elastic.memory import allocate
 
 _PROTOCOL = 5
 
@@ -66,11 +65,9 @@ def unpack(packed: layout.Bytes) -> Any:
     return _Unpickler(layout.split(packed)).load()
 
 
-def unpack_in_one_piece(packed: layout.Bytes) -> Any:
-    """Faster than `unpack`, for a result that is soon dropped: its host tensors all hold one allocation."""
-    copy = allocate(len(packed))
-    copy[:] = packed
-    return _Unpickler(layout.split(copy), owns_items=True).load()
+def unpack_in_place(packed: layout.Bytes) -> Any:
+    """For a result that is only read, and soon dropped: its host tensors are views of `packed`."""
+    return _Unpickler(layout.split(packed), lends_items=True).load()
 
 
 def _take_apart(value: object, pickler_class: Any) -> list[Blob]:
@@ -119,10 +116,10 @@ class _Collector:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, items: list[memoryview], owns_items: bool = False) -> None:
+    def __init__(self, items: list[memoryview], lends_items: bool = False) -> None:
         super().__init__(io.BytesIO(items[0]))
         self._items = items
-        self._owns_items = owns_items
+        self._lends_items = lends_items
         self._tensors: dict[int, object] = {}
 
     def persistent_load(self, pid: Any) -> object:
@@ -132,5 +129,5 @@ class _Unpickler(pickle.Unpickler):
         if item not in self._tensors:
             from hvdcpp._elastic import tensors
 
-            self._tensors[item] = tensors.rebuild(self._items[item], *description, may_keep=self._owns_items)
+            self._tensors[item] = tensors.rebuild(self._items[item], *description, may_keep=self._lends_items)
         return self._tensors[item]

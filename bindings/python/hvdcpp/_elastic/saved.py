@@ -10,7 +10,7 @@ from typing import Any
 
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.packing import Outline, unpack
-from hvdcpp._launcher.elastic.memory import allocate
+from hvdcpp._launcher.elastic.memory import allocate, create_file
 from hvdcpp._launcher.elastic.wire import socket_name
 
 _LARGE_BYTES = 1 << 18
@@ -21,22 +21,15 @@ class _Arena:
 
     def __init__(self, length: int) -> None:
         self.capacity = length + length // 8  # Room to grow, which costs nothing until it is touched.
-        self.fd = self._create_file() if socket_name() else None
+        self.fd = create_file(self.capacity) if socket_name() else None
+        if self.fd is not None:
+            weakref.finalize(self, os.close, self.fd)
         self.memory = (
             allocate(self.capacity) if self.fd is None else memoryview(mmap.mmap(self.fd, self.capacity))
         )
 
     def fits(self, length: int) -> bool:
         return self.capacity // 2 <= length <= self.capacity
-
-    def _create_file(self) -> int | None:
-        fd = os.memfd_create("hvdcpp-commit")
-        weakref.finalize(self, os.close, fd)
-        try:
-            os.ftruncate(fd, self.capacity)
-        except OSError:  # `ulimit -f` holds for memory files too.
-            return None
-        return fd
 
 
 class Block:

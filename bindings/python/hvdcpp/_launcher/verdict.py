@@ -88,6 +88,12 @@ class History:
         else:
             self._first_failed = rank
 
+    def note_exception(self, rank: int) -> None:
+        """The rank counts as having exited with 1, however its process ends."""
+        self._meant_exit_codes[rank] = 1
+        if rank not in self._endings:
+            self.note_ending(rank, Exited(1))
+
     def has_failed(self) -> bool:
         return self._first_failed is not None
 

@@ -9,7 +9,8 @@ import socket
 from ..job import Job, Starter
 from ..loop import Loop
 from ..plan import Plan
-from ..protocol import Link, Start
+from ..protocol import Link, Message, Reported, Start
+from ..rank import Rank
 from .keeper import Keeper, Receiver
 from .wire import notice_silence
 
@@ -74,6 +75,11 @@ class Attempt(Job):
 
     def _start_message(self, rank: int) -> Start:
         return super()._start_message(rank)._replace(carries_commits=True, is_elastic=self._is_elastic)
+
+    def _on_message(self, rank: Rank, message: Message | None) -> None:
+        if self._is_elastic and isinstance(message, Reported) and message.event == "raised":
+            self._history.note_exception(rank.number)
+        super()._on_message(rank, message)
 
     def _let_ranks_leave(self) -> None:
         if not self.is_stopping:

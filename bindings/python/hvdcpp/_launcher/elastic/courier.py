@@ -7,6 +7,7 @@ for the network: while one commit is on its way, a newer one replaces the one th
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import socket
 import threading
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from ..loop import start_thread
 from ..protocol import Channel
+from .memory import create_file
 from .wire import Offer, Piece, Released, Resume, SharedPiece, Wire, is_own_user
 
 
@@ -70,15 +72,25 @@ class Courier:
             resume = self._hvdrun.receive()
             if not isinstance(resume, Resume):
                 return None
-            commit = self._hvdrun.receive_bytes(resume.length)
+            commit = self._receive_commit(resume.length)
             while not is_own_user(connection := self._listener.accept()[0]):
                 connection.close()
         with self._changed:
             if self._is_finishing:
                 return None
             self._rank = rank = Wire(connection)
-        rank.send(resume, [commit])
+        rank.send(resume._replace(is_shared=isinstance(commit, SharedPiece)), [commit])
+        if isinstance(commit, SharedPiece):
+            os.close(commit.fd)
         return rank
+
+    def _receive_commit(self, length: int) -> Piece:
+        """Into a memory file if it can, so that the rank has nothing to copy."""
+        fd = create_file(length) if length else None
+        if fd is None:
+            return self._hvdrun.receive_bytes(length)
+        self._hvdrun.receive_into(memoryview(mmap.mmap(fd, length)))
+        return SharedPiece(fd, length)
 
     def _pass_on_notes(self, rank: Wire) -> None:
         while note := self._hvdrun.receive():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CHUNK_BYTES = 1 << 18
@@ -17,6 +18,17 @@ def allocate(length: int) -> memoryview:
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
+
+
+def create_file(length: int) -> int | None:
+    """The descriptor of a memory file, which another process can map. None if `ulimit -f` forbids it."""
+    fd = os.memfd_create("hvdcpp-commit")
+    try:
+        os.ftruncate(fd, length)
+    except OSError:
+        os.close(fd)
+        return None
+    return fd
 
 
 def are_equal(first: memoryview, second: memoryview) -> bool:

@@ -31,6 +31,7 @@ class Resume(NamedTuple):
     origin: str  # Where that commit lay, for an error message.
     restarts: int
     is_far: bool  # Whether rank 0's host is another than hvdrun's.
+    is_shared: bool = False  # Whether the commit comes as a descriptor.
 
 
 class Offer(NamedTuple):
@@ -94,13 +95,13 @@ class Wire:
         self._sending = threading.Lock()
 
     def send(self, note: Note, pieces: Sequence[Piece] = ()) -> None:
-        """A shared piece goes as a descriptor where an offer says so, and otherwise as its bytes."""
+        """A shared piece goes as a descriptor where the note says so, and otherwise as its bytes."""
         with self._sending, contextlib.suppress(OSError):
             self._channel.send_frame(_NOTE_TYPES.index(type(note)), json.dumps(note).encode())
             for index, piece in enumerate(pieces):
                 if not isinstance(piece, SharedPiece):
                     self.socket.sendall(piece)
-                elif isinstance(note, Offer) and note.pieces[index][1]:
+                elif isinstance(note, Resume) or (isinstance(note, Offer) and note.pieces[index][1]):
                     socket.send_fds(self.socket, [b"\0"], [piece.fd])
                 else:
                     self._send_content(piece)
@@ -112,7 +113,10 @@ class Wire:
 
     def receive_bytes(self, length: int, on_progress: Callable[[], object] = lambda: None) -> memoryview:
         """Raises OSError if the connection ends first."""
-        data = rest = allocate(length)
+        return self.receive_into(allocate(length), on_progress)
+
+    def receive_into(self, data: memoryview, on_progress: Callable[[], object] = lambda: None) -> memoryview:
+        rest = data
         while rest:
             if not (count := self.socket.recv_into(rest)):
                 raise ConnectionError("the connection was closed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hvdcpp._elastic import counters, generators, peers, tensors
 from hvdcpp._elastic.carrier import Carrier
-from hvdcpp._elastic.packing import pack, unpack, unpack_in_one_piece
+from hvdcpp._elastic.packing import pack, unpack, unpack_in_place
 from hvdcpp._elastic.saved import Saved
 from hvdcpp.torch._adasum_optimizer import AdasumOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
@@ -93,7 +94,11 @@ class ModelStateHandler(StateDictHandler):
     """After a restart each rank has its own buffers back, such as BatchNorm's statistics."""
 
     def restore(self) -> None:
-        self._set(self._packed_copy.load(unpack_in_one_piece))
+        state = self._packed_copy.load(unpack_in_place)
+        # Loading copies a parameter, but may keep anything else, such as extra state.
+        weights = dict(self.value.named_parameters(remove_duplicate=False))
+        state.update(copy.deepcopy({name: entry for name, entry in state.items() if name not in weights}))
+        self._set(state)
 
     def sync(self) -> None:
         dense, others = {}, {}
