@@ -87,7 +87,8 @@ def test_the_file_fills_while_the_job_is_idle_and_rank_zero_alone_can_start_it(t
     if hvd.rank() == 0:
         hvd.start_timeline(path, mark_cycles=True)
     hvd.allgather(torch.ones(1))
-    while hvd.rank() == 0 and len(read_rows(path)) < hvd.size():
+    wanted = {(rank, "allgather.noname.0") for rank in range(hvd.size())}
+    while hvd.rank() == 0 and not wanted <= read_rows(path).keys():
         time.sleep(0.02)
     hvd.barrier()
     assert "ALLGATHER" in read_rows(path)[hvd.rank(), "allgather.noname.0"]

@@ -16,7 +16,7 @@ from hvdcpp._native import ALLREDUCE
 from hvdcpp._process_sets import ProcessSet, global_process_set
 from hvdcpp.torch._autograd import differentiable
 from hvdcpp.torch._compression import Compression, Compressor, compressed
-from hvdcpp.torch._direct import export_if_plain, overwrite
+from hvdcpp.torch._direct import export_if_plain, overwrite, start_allreduce_
 from hvdcpp.torch._requests import ASYNC, IN_PLACE, SINGLE, WAIT, Average, Sum, submit_overwriting
 
 
@@ -132,6 +132,8 @@ def allreduce_async_(
 ) -> int:
     """Start `allreduce_` and return a handle for `synchronize`."""
     op = _op_from(average, op)
+    if capsule := export_if_plain(tensor, name, op, False):
+        return start_allreduce_(tensor, capsule, name, process_set, op, prescale_factor, postscale_factor)
     handle: int = submit_overwriting(
         ASYNC | IN_PLACE | SINGLE,
         ALLREDUCE,

@@ -1,7 +1,8 @@
-"""The short way for a blocking call on one ordinary tensor, where Python would be most of the cost."""
+"""The short way for a call on one ordinary tensor, where Python would be most of the cost."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from hvdcpp._native import ALLREDUCE
 from hvdcpp._process_sets import ProcessSet
 from hvdcpp._runtime import id_of, session
-from hvdcpp.torch._requests import Adasum, Sum, mark_written, result_like
+from hvdcpp.torch._requests import Adasum, Sum, handle_for, mark_written, result_like
 
 _TYPES = frozenset({Tensor, torch.nn.Parameter})
 _DTYPES = frozenset(
@@ -80,3 +82,35 @@ def overwrite(
     if in_place:
         mark_written((tensor,))
     return result
+
+
+def start_allreduce_(
+    tensor: Tensor,
+    capsule: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    op: int,
+    prescale: float,
+    postscale: float,
+) -> int:
+    """Loops start these by the thousand, so each leaves little for the garbage collector to walk."""
+    pending = session().submit(
+        False,
+        ALLREDUCE,
+        [capsule],
+        None,
+        name or "",
+        id_of(process_set),
+        op,
+        prescale,
+        postscale,
+        0,
+        None,
+        False,
+    )
+    return handle_for(pending, functools.partial(_written, tensor))
+
+
+def _written(tensor: Tensor, _results: list[Any]) -> Tensor:
+    mark_written((tensor,))
+    return tensor

@@ -135,10 +135,12 @@ def submit(
         splits,
         tolerates_join,
     )
-    if form & WAIT:
-        return finish(outcome)
+    return finish(outcome) if form & WAIT else handle_for(outcome, finish)
+
+
+def handle_for(pending: _native.Pending, finish: Finish) -> int:
     handle = next(_handle_numbers)
-    _handles[handle] = (outcome, finish)
+    _handles[handle] = (pending, finish)
     return handle
 
 
