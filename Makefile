@@ -16,24 +16,34 @@ CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
 
-.PHONY: demo test test-cpp test-python test-oldest-torch test-emulated test-gpu ptx lint format clean system-packages
-.NOTPARALLEL:
+MPIS := build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich
+# The longest first. The jobs' tests mostly wait, so a second suite fits beside them.
+SUITES := test-jobs test-cpp test-adapter test-api test-oldest-torch test-emulated
+LINTS := lint-programs lint-library lint-python lint-format
+SIDE_BY_SIDE := --no-print-directory --output-sync=target --jobs=2
+
+.PHONY: demo test $(SUITES) test-gpu ptx lint $(LINTS) format clean system-packages
 
 demo: build/stamps/demo build/stamps/installed
 	hvdrun -np $(RANKS) examples/digits.py
 
-test: test-cpp test-oldest-torch test-python test-emulated
+test: system-packages
+	$(MAKE) $(SIDE_BY_SIDE) build/stamps/dev build/stamps/wheel $(MPIS)
+	$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
 
 test-cpp: system-packages build/stamps/dev
 	$(CMAKE) $(NVIDIA) -B build/address -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=address,undefined
-	cmake --build build/address --parallel $(JOBS)
+	nice cmake --build build/address --parallel $(JOBS) --target $(patsubst %,hvdcpp_%_tests,pure threaded emulated guarded)
 	ctest --parallel $(JOBS) --test-dir build/address --output-on-failure --no-tests=error
 	$(CMAKE) -B build/thread -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=thread
-	cmake --build build/thread --parallel $(JOBS) --target hvdcpp_threaded_tests
+	nice cmake --build build/thread --parallel $(JOBS) --target hvdcpp_threaded_tests
 	ctest --parallel $(JOBS) --test-dir build/thread --output-on-failure --no-tests=error -L threaded
 
-test-python: system-packages build/stamps/dev build/stamps/installed build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich
-	pytest -q
+test-adapter: FOLDERS := tests/python/adapter
+test-api: FOLDERS := tests/python/cpp
+test-jobs: FOLDERS := --ignore=tests/python/adapter --ignore=tests/python/cpp
+test-adapter test-api test-jobs: system-packages build/stamps/dev build/stamps/installed $(MPIS)
+	pytest -q $(FOLDERS)
 
 # The very same wheel, under the oldest torch that it supports.
 test-oldest-torch: build/stamps/wheel
@@ -56,14 +66,30 @@ ptx: .venv/bin/uv
 	.venv/bin/python tools/ptx.py
 
 lint: system-packages build/stamps/dev build/mpi/mpich
+	$(MAKE) $(SIDE_BY_SIDE) $(LINTS)
+
+lint-format:
 	clang-format --dry-run --Werror $(CPP_FILES)
 	ruff format --check
+	.venv/bin/python tools/ptx.py --check
+
+lint-python:
 	ruff check
 	mypy
-	.venv/bin/python tools/ptx.py --check
+
+lint-library:
 	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint '^(?!.*hvdcpp_guarded_tests)'
-	clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) -- -std=c++20 -I. -isystem build/mpi/mpich/include -isystem .venv/lib/python3*/site-packages/torch/include
+
+# What the CMake project does not build. Headers take most of the time, so the API's tests join the examples.
+TORCH = $(wildcard .venv/lib/python3*/site-packages/torch)
+AS_A_USER = -std=c++20 -I. -Icore/api/include -Ibindings/torch/include -DDIGITS_CSV='""' -DPACKAGE_VERSION='""' \
+	$(addprefix -isystem ,build/mpi/mpich/include $(TORCH)/include $(TORCH)/include/torch/csrc/api/include $(TORCH)/../nvidia/cu13/include)
+API_TESTS := $(wildcard tests/api/*_test.cpp)
+lint-programs:
+	clang-tidy --quiet examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/api/torch_%,$(API_TESTS)))
+	clang-tidy --quiet examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/api/torch_%,$(API_TESTS)))
+	clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/api/*.cpp)) -- $(AS_A_USER)
 
 format: build/stamps/dev
 	clang-format -i $(CPP_FILES)

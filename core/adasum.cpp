@@ -197,6 +197,7 @@ class AdasumBackend final : public ops::Backend {
       }
     }
     std::vector<Products> products;
+    products.reserve(pairs.size());
     for (const auto& [a, b] : pairs) products.push_back(products_of<T>(a, b));
     const Bytes sums = std::as_writable_bytes(std::span(products));
     carrier_.allreduce(std::array{Piece{sums.data(), sums.data(), sums.size()}}, {.dtype = DType::kFloat64});

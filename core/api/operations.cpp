@@ -68,9 +68,9 @@ Failure* hvdcpp_take_result(Operation* operation, size_t index, Tensor* tensor, 
   return current_failure(operation->runtime);
 }
 
-List<int64_t> hvdcpp_received_splits(const Operation* operation) noexcept {
-  const std::vector<int64_t>& splits = operation->handle->received_splits;
-  return {splits.data(), splits.size()};
+void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) noexcept {
+  const std::vector<int64_t>& received = operation->handle->received_splits;
+  *splits = {received.data(), received.size()};
 }
 
 void hvdcpp_free_operation(Operation* operation) noexcept {

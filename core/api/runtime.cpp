@@ -21,7 +21,7 @@ core::Launch launch_for(const Start& start) {
 core::Check interrupt_for(const Start& start) {
   if (start.interrupt == nullptr) return {};
   return [start] {
-    if (const Thrown thrown = start.interrupt(start.context)) throw api::Interrupted{{thrown}};
+    if (Thrown thrown = start.interrupt(start.context)) throw api::Interrupted{{thrown}};
   };
 }
 

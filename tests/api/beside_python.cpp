@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdio>
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should.
   hvd::Runtime runtime({.process_sets = {{0, 1}}});
   const auto own = static_cast<float>(runtime.rank());
 

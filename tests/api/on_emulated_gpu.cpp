@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <thread>
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should.
   CUstream stream = nullptr;
   hvd::Runtime runtime({.current_stream = [&](int /*gpu*/) { return stream; }});
   const int gpu = runtime.local_rank();

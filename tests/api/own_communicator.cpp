@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdio>
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should.
   int level = 0;
   int world_rank = 0;
   MPI_Comm half = MPI_COMM_NULL;

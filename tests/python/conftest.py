@@ -8,7 +8,7 @@ from support.devices import KIND
 from support.job import Job
 from support.setups import DEVICE_SETUPS, SETUPS
 
-# `make test-cuda` and `make test-gpu` name these folders, and set the device that each needs.
+# `make test-emulated` and `make test-gpu` name these folders, and set the device that each needs.
 collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda", "gpu")] if kind != KIND]
 
 

@@ -19,29 +19,42 @@ def expect_pi(folder):
     assert lines_with("rank ", run(*shared_memory(2).launcher, folder / "allreduce")) == pi_on(2)
 
 
-def test_cmake_installs_a_package_that_can_be_moved(tmp_path):
-    configure(ROOT, tmp_path / "build", CMAKE_DISABLE_FIND_PACKAGE_Python="ON", **QUICK)
-    build(tmp_path / "build")
-    run("cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "installed")
-    prefix = (tmp_path / "installed").rename(tmp_path / "moved here")
-    (tmp_path / "build").rename(tmp_path / "gone")
+@pytest.fixture(scope="module")
+def parent_build(tmp_path_factory):
+    """One build of the library, without Python, serves every test that needs it from source."""
+    folder = tmp_path_factory.mktemp("parent")
+    build_in_parent(folder, "add_subdirectory")
+    return folder
 
-    configure(PARENT, tmp_path / "app", SOURCE=ROOT, CMAKE_PREFIX_PATH=prefix)
-    build(tmp_path / "app")
-    expect_pi(tmp_path / "app")
+
+def build_in_parent(folder, how):
+    # Both ways put hvdcpp into one folder, so it is compiled once.
+    for made in ("CMakeCache.txt", "allreduce"):
+        (folder / made).unlink(missing_ok=True)
+    without_python = {"CMAKE_DISABLE_FIND_PACKAGE_Python": "ON"}
+    configure(PARENT, folder, SOURCE=ROOT, HOW=how, HVDCPP_INSTALL="ON", **without_python, **QUICK)
+    build(folder)
+
+
+@pytest.mark.parametrize("how", ["add_subdirectory", "FetchContent"])
+def test_a_parent_project_builds_it_and_keeps_its_own_settings(parent_build, how):
+    build_in_parent(parent_build, how)
+    expect_pi(parent_build)
+
+
+def test_cmake_installs_a_package_that_can_be_moved(parent_build, tmp_path):
+    run("cmake", "--install", parent_build, "--prefix", tmp_path / "installed")
+    prefix = (tmp_path / "installed").rename(tmp_path / "moved here")
+    hidden = parent_build.rename(tmp_path / "gone")
+    try:
+        configure(PARENT, tmp_path / "app", SOURCE=ROOT, CMAKE_PREFIX_PATH=prefix)
+        build(tmp_path / "app")
+        expect_pi(tmp_path / "app")
+    finally:
+        hidden.rename(parent_build)
     (library,) = prefix.rglob("libhvdcpp.so.1")
     assert library.with_name("libhvdcpp_tbb.so").exists()
     assert [folder.name for folder in (prefix / "include").iterdir()] == ["hvdcpp"]
-
-
-def test_a_parent_project_builds_it_and_keeps_its_own_settings(tmp_path):
-    # Both put hvdcpp into one folder, so it is compiled once.
-    for how in ("FetchContent", "add_subdirectory"):
-        configure(PARENT, tmp_path / "app", SOURCE=ROOT, HOW=how, **QUICK)
-        build(tmp_path / "app")
-        expect_pi(tmp_path / "app")
-        (tmp_path / "app" / "CMakeCache.txt").unlink()
-        (tmp_path / "app" / "allreduce").unlink()
 
 
 @pytest.mark.parametrize("how", ["find_package", "add_subdirectory"])

@@ -198,7 +198,7 @@ Failure* hvdcpp_poll(Operation*, bool* is_done) noexcept;
 Failure* hvdcpp_wait(Operation*) noexcept;
 /// After a wait. `tensor` is valid until the memory is freed, which may be after the runtime.
 Failure* hvdcpp_take_result(Operation*, size_t index, Tensor* tensor, Memory**) noexcept;
-List<int64_t> hvdcpp_received_splits(const Operation*) noexcept;
+void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) noexcept;
 void hvdcpp_free_operation(Operation*) noexcept;
 void hvdcpp_free_memory(Memory*) noexcept;
 

@@ -225,7 +225,8 @@ class Operation {
   }
 
   std::vector<int64_t> received_splits() const {
-    const c_abi::List<int64_t> splits = c_abi::hvdcpp_received_splits(operation_);
+    c_abi::List<int64_t> splits{};
+    c_abi::hvdcpp_received_splits(operation_, &splits);
     return {splits.begin(), splits.end()};
   }
 
