@@ -137,3 +137,14 @@ def test_clipping_for_a_later_optimizer_is_an_error_if_a_rank_ran_no_backward():
         nn.utils.clip_grad_norm_(model[2].parameters(), 0.01)
     with pytest.raises(hvd.HorovodInternalError, match="clipping"):
         first.step()
+
+
+@on_ranks
+def test_gradients_that_are_views_of_the_same_elements_are_each_summed_once():
+    weights = [torch.zeros(100_000, requires_grad=True) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1), op=hvd.Sum)
+    shared = torch.ones(100_000)
+    for weight in weights:
+        weight.grad = shared[:]
+    optimizer.step()
+    assert [weight.unique().tolist() for weight in weights] == [[-hvd.size()]] * 2

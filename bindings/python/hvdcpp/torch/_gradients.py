@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -137,6 +138,7 @@ class Gradients(Weights):
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
         gradients: list[Tensor] = []
         in_use = set()
+        starts: Counter[int] = Counter()
         for index in indices:
             parameter = self.parameters[index]
             gradient = parameter.grad
@@ -147,7 +149,9 @@ class Gradients(Weights):
             elif gradient.is_conj() or gradient.is_neg():
                 gradient = parameter.grad = gradient.clone()
             elif _shares_memory(gradient):
-                if gradient.untyped_storage().nbytes() == gradient.nbytes and not gradient._is_view():
+                is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
+                starts = starts or self._count_starts()
+                if (is_whole and not gradient._is_view()) or starts[gradient.data_ptr()] > 1:
                     # Autograd may hand one block of memory to several gradients, whose results can differ.
                     gradient = parameter.grad = gradient.clone()
                 elif in_pass:
@@ -156,6 +160,11 @@ class Gradients(Weights):
             gradients.append(gradient)
         self._reduced.update(zip(indices, map(weakref.ref, gradients)))
         return _Loan(gradients, self.settings.compression, in_use)
+
+    def _count_starts(self) -> Counter[int]:
+        """How many dense gradients begin at each address."""
+        gradients = (parameter.grad for parameter in self.parameters)
+        return Counter(g.data_ptr() for g in gradients if g is not None and not g.is_sparse and g.numel())
 
     def is_final(self, index: int) -> bool:
         hooks: dict[int, object] = self.parameters[index]._post_accumulate_grad_hooks or {}

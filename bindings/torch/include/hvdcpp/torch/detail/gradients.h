@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
+#include <unordered_set>
+
 #include "hvdcpp/torch/detail/requests.h"
 #include "hvdcpp/torch/options.h"
 
@@ -94,8 +96,22 @@ class Gradients {
     }
   }
 
+  /// Where the dense gradients begin.
+  using Starts = std::unordered_multiset<const void*>;
+
+  /// Whether another gradient begins where `grad` does. `starts` is filled on first use.
+  bool has_twin(const at::Tensor& grad, Starts& starts) {
+    if (starts.empty()) {
+      for (const Parameter& parameter : parameters_) {
+        const at::Tensor& other = parameter.tensor.mutable_grad();
+        if (other.defined() && !other.is_sparse() && other.numel() > 0) starts.insert(other.const_data_ptr());
+      }
+    }
+    return starts.count(grad.const_data_ptr()) > 1;
+  }
+
   /// Gives a parameter a dense gradient. Returns whether that still shares its memory with another tensor.
-  bool make_lendable(size_t index) {
+  bool make_lendable(size_t index, Starts& starts) {
     at::Tensor& grad = gradient(index);
     if (!grad.defined()) {
       grad = at::zeros_like(parameters_[index].tensor);
@@ -105,7 +121,8 @@ class Gradients {
       grad = grad.clone();
     } else if (grad.storage().use_count() > 1) {
       // Part of the application's flat buffer, where it must stay, or of one that backward still reads.
-      if (grad.storage().nbytes() != grad.nbytes() || grad.is_view()) return true;
+      const bool is_part = grad.storage().nbytes() != grad.nbytes() || grad.is_view();
+      if (is_part && !has_twin(grad, starts)) return true;
       // Autograd may hand one block of memory to several gradients, whose results can differ.
       grad = grad.clone();
     }
@@ -115,8 +132,9 @@ class Gradients {
   void lend(c_abi::Indices indices, bool in_pass, c_abi::Tensor* views, c_abi::Loan* result) {
     const at::ScalarType narrow = options_.compression == Compression::kFloat16 ? at::kHalf : at::kBFloat16;
     auto loan = std::make_unique<Loan>();
+    Starts starts;
     for (const size_t index : indices) {
-      const bool is_in_use = make_lendable(index) && in_pass;
+      const bool is_in_use = make_lendable(index, starts) && in_pass;
       const at::Tensor& grad = gradient(index);
       parameters_[index].reduced = Identity(grad);
       // On a GPU the runtime's own kernels compress.
