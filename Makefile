@@ -17,19 +17,20 @@ CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
 
 MPIS := build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich
-# The longest first. The jobs' tests mostly wait, so a second suite fits beside them.
+# The longest first. Tests often wait, so three suites side by side keep two cores busy.
 SUITES := test-jobs test-cpp test-adapter test-api test-oldest-torch test-emulated
 LINTS := lint-programs lint-library lint-python lint-format
-SIDE_BY_SIDE := --no-print-directory --output-sync=target --jobs=2
+SIDE_BY_SIDE := --no-print-directory --output-sync=target
 
-.PHONY: demo test $(SUITES) test-gpu ptx lint $(LINTS) format clean system-packages
+.PHONY: demo test $(SUITES) test-slow test-gpu ptx lint $(LINTS) format clean system-packages
 
 demo: build/stamps/demo build/stamps/installed
 	hvdrun -np $(RANKS) examples/digits.py
 
 test: system-packages
-	$(MAKE) $(SIDE_BY_SIDE) build/stamps/dev build/stamps/wheel $(MPIS)
-	$(MAKE) $(SIDE_BY_SIDE) $(SUITES)
+	$(MAKE) $(SIDE_BY_SIDE) -j2 build/stamps/wheel build/stamps/dev $(MPIS)
+	$(MAKE) --no-print-directory build/stamps/installed
+	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SUITES)
 
 test-cpp: system-packages build/stamps/dev
 	$(CMAKE) $(NVIDIA) -B build/address -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 -DHVDCPP_SANITIZE=address,undefined
@@ -39,11 +40,13 @@ test-cpp: system-packages build/stamps/dev
 	nice cmake --build build/thread --parallel $(JOBS) --target hvdcpp_threaded_tests
 	ctest --parallel $(JOBS) --test-dir build/thread --output-on-failure --no-tests=error -L threaded
 
-test-adapter: FOLDERS := tests/python/adapter
-test-api: FOLDERS := tests/python/cpp
-test-jobs: FOLDERS := --ignore=tests/python/adapter --ignore=tests/python/cpp
-test-adapter test-api test-jobs: system-packages build/stamps/dev build/stamps/installed $(MPIS)
-	pytest -q $(FOLDERS)
+# test-oldest-torch runs the rows that this leaves out.
+test-adapter: SELECTION := tests/python/adapter -k 'not shm-2'
+test-slow: SELECTION := -m slow
+test-api: SELECTION := tests/python/cpp
+test-jobs: SELECTION := --ignore=tests/python/adapter --ignore=tests/python/cpp
+test-adapter test-api test-jobs test-slow: system-packages build/stamps/dev build/stamps/installed $(MPIS)
+	pytest -q -m 'not slow' $(SELECTION)
 
 # The very same wheel, under the oldest torch that it supports.
 test-oldest-torch: build/stamps/wheel
@@ -66,7 +69,7 @@ ptx: .venv/bin/uv
 	.venv/bin/python tools/ptx.py
 
 lint: system-packages build/stamps/dev build/mpi/mpich
-	$(MAKE) $(SIDE_BY_SIDE) $(LINTS)
+	$(MAKE) $(SIDE_BY_SIDE) -j2 $(LINTS)
 
 lint-format:
 	clang-format --dry-run --Werror $(CPP_FILES)

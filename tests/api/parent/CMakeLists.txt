@@ -2,6 +2,9 @@
 cmake_minimum_required(VERSION 3.22)
 project(parent LANGUAGES CXX)
 include(FetchContent)
+if(HVDCPP_INSTALL)
+  include(GNUInstallDirs)  # As any parent that installs does.
+endif()
 
 function(list_settings result)
   get_cmake_property(names VARIABLES)

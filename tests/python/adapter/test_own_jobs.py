@@ -138,6 +138,7 @@ def test_eight_ranks():
         assert job.run(reduce_in_interleaved_sets) == [9, 12, 7, 9, 12, 7, 9, 12]
 
 
+@pytest.mark.slow
 def test_two_runs_give_the_same_bits():
     def compute():
         weights = train(Run(distributed=True, ranks=[hvd.rank()]))
@@ -152,6 +153,7 @@ def test_two_runs_give_the_same_bits():
     assert len(set(digests)) == 1
 
 
+@pytest.mark.slow
 def test_a_tensor_larger_than_two_gibibytes(two_ranks):
     def reduce_and_broadcast():
         # A prime period, so that a part in the wrong place cannot look right.

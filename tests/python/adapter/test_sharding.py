@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hvdcpp.torch as hvd
 from support.devices import DEVICE
@@ -387,7 +388,9 @@ def test_a_step_that_pools_its_share_gets_one_warning():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             here().train(model, sharded(model, Preparing), range(2))
-        assert sum("Preparing.step() computes one number" in str(w.message) for w in caught) == expected
+        can_watch = hasattr(TorchDispatchMode, "ignore_compile_internals")  # Not in old versions of torch.
+        warned = sum("Preparing.step() computes one number" in str(w.message) for w in caught)
+        assert warned == (expected if can_watch else 0)
 
 
 @on_ranks

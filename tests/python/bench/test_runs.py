@@ -158,6 +158,7 @@ def race_and_cheat(folder):
     assert "trained other weights than DDP" in errors
 
 
+@pytest.mark.slow
 def test_training_races_ddp_and_must_reach_its_weights(tmp_path):
     assert script.run_script(script.hvdrun(2), race_and_cheat, tmp_path, time_limit=150).exit_code == 0
     rows = json.loads((tmp_path / "train.json").read_text())["results"]

@@ -37,11 +37,13 @@ def build_in_parent(folder, how):
 
 
 @pytest.mark.parametrize("how", ["add_subdirectory", "FetchContent"])
+@pytest.mark.slow
 def test_a_parent_project_builds_it_and_keeps_its_own_settings(parent_build, how):
     build_in_parent(parent_build, how)
     expect_pi(parent_build)
 
 
+@pytest.mark.slow
 def test_cmake_installs_a_package_that_can_be_moved(parent_build, tmp_path):
     run("cmake", "--install", parent_build, "--prefix", tmp_path / "installed")
     prefix = (tmp_path / "installed").rename(tmp_path / "moved here")

@@ -6,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.script import hvdrun, run_script
@@ -33,6 +34,7 @@ def train_whole_and_in_two_parts(folder):
         main()
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path):
     (tmp_path / "text").write_text("round and round " * 100)
     finished = run_script(hvdrun(2), train_whole_and_in_two_parts, tmp_path, time_limit=170)

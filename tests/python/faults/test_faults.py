@@ -6,7 +6,7 @@ import pytest
 
 from faults.jobs import everywhere, run, said
 from support import faults
-from support.setups import shared_memory
+from support.setups import mpi_alone, shared_memory, two_hosts
 
 
 @everywhere("openmpi")
@@ -63,7 +63,17 @@ def test_after_sigterm_the_ranks_can_still_save_together(setup):
     assert (outcome.exit_code, said(outcome)) == (143, ["saved by 3"] * 3)
 
 
-@everywhere("mpich")
+@pytest.mark.parametrize(
+    "setup",
+    [
+        shared_memory(3),
+        *(
+            pytest.param(s, marks=pytest.mark.slow)
+            for s in (mpi_alone("mpich", 3), two_hosts("openmpi", 1, 2))
+        ),
+    ],
+    ids=str,
+)
 def test_memory_stays_flat_over_100_000_fresh_names(setup):
     outcome = run(setup, "use_fresh_names", time_limit=120)
     kilobytes = [int(line.split()[-1]) for line in said(outcome)]

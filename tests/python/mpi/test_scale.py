@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from hvdcpp import _runtime as hvd
 from mpi.commands import either_abi, hvdrun, mpirun, on_hosts, succeeds, two_hosts
@@ -49,6 +50,7 @@ def run_a_deep_tree():
     say(hvd.join())
 
 
+@pytest.mark.slow
 def test_eleven_ranks_on_mpi_alone():
     lines = succeeds(hvdrun("openmpi", "-np", "11", "--backend", "mpi"), run_a_deep_tree)
     assert [line.split()[1] for line in lines] == ["10"] * 11
@@ -98,6 +100,7 @@ def move_more_than_an_int_counts():
     say(array.size > 2**31)
 
 
+@pytest.mark.slow
 def test_a_count_past_two_to_the_31():
     assert succeeds(mpirun("openmpi", 2, HVDCPP_BACKEND="mpi"), move_more_than_an_int_counts) == ["True"] * 2
 
