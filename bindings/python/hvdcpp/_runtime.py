@@ -114,8 +114,8 @@ def shutdown() -> None:
 def _leave_after_an_uncaught_exception() -> None:
     """Python waits for its other threads before it runs exit handlers, and the peers would wait with it."""
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    if hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
-        shutdown()
+    if _session is not None and hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
+        _session.shutdown()  # It stays in place, so that those threads are told that it has been shut down.
 
 
 # There is no public way to run before that wait. It refuses once the main thread has ended.
