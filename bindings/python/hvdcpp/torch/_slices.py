@@ -1,7 +1,7 @@
 """Lets an element-wise optimizer update a large CPU tensor slice by slice.
 
 On the CPU, Adam and its kin make about ten passes over each tensor, some into fresh memory. Over a slice
-that fits the cache they take half the time, and compute the same.
+that fits the cache they compute the same, and spare the faults and misses.
 """
 
 from __future__ import annotations
