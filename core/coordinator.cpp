@@ -46,12 +46,15 @@ class Coordinator::Driver {
     ops::Doorbell& doorbell = self_.waiter_.doorbell();
     lock_.lock();
     doorbell.leave();
-    // With nothing open, no news can be for this rank, and the background thread may sleep on.
+    // With nothing open, only a trace's notes can be news for this rank. Else the background thread sleeps
+    // on.
     if (self_.ledger_.open_count() > 0 && !self_.closed_) {
       const bool is_caller = self_.interrupt_ != nullptr;
       const bool needs_timer =
           !self_.background_checks_ || self_.transport_->sleep_limit(true) < kCheckInterval;
       if (self_.has_work() || (is_caller && needs_timer)) doorbell.summon();
+    } else if (self_.monitor_.timeline().expects_notes() && !self_.closed_ && self_.has_work()) {
+      doorbell.summon();
     }
     const bool owes_flush = self_.monitor_.timeline().has_unflushed() && !self_.background_checks_;
     if (self_.queued_ || owes_flush) doorbell.summon();

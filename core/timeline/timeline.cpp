@@ -59,10 +59,12 @@ void Timeline::start(const std::string& path, bool marks_cycles) {
 void Timeline::stop(const RankSet& present) {
   std::unique_lock lock(mutex_);
   if (!file_) return;
+  is_stopping_ = true;
   is_on_ = false;
   unfinished_ = present.without({0});
   if (!unfinished_.empty()) tell(Note::kToAll, Say::kStop);
   finished_.wait_for(lock, kStopPatience, [&] { return unfinished_.empty(); });
+  is_stopping_ = false;
   flush_locked();
   file_.reset();
 }

@@ -24,6 +24,8 @@ class Timeline {
   Timeline(int rank, int size, Options options, PostNote post);
 
   bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
+  /// Whether a note for it may come although this rank has no request open.
+  bool expects_notes() const { return is_on_ || is_stopping_; }
   bool has_unflushed() const { return has_unflushed_.load(std::memory_order_relaxed); }
 
   void start(const std::string& path, bool marks_cycles);
@@ -53,6 +55,7 @@ class Timeline {
   const PostNote post_;
   const Duration epoch_;
   std::atomic<bool> is_on_ = false;
+  std::atomic<bool> is_stopping_ = false;
   std::atomic<bool> has_unflushed_ = false;
 
   std::mutex mutex_;
