@@ -41,10 +41,10 @@ test-cpp: system-packages build/stamps/dev
 	ctest --parallel $(JOBS) --test-dir build/thread --output-on-failure --no-tests=error -L threaded
 
 # test-oldest-torch runs the rows that this leaves out.
-test-adapter: SELECTION := tests/python/adapter -k 'not shm-2'
+test-adapter: SELECTION := tests/python/torch_adapter -k 'not shm-2'
 test-slow: SELECTION := -m slow
 test-api: SELECTION := tests/python/cpp
-test-jobs: SELECTION := --ignore=tests/python/adapter --ignore=tests/python/cpp
+test-jobs: SELECTION := --ignore=tests/python/torch_adapter --ignore=tests/python/cpp
 test-adapter test-api test-jobs test-slow: system-packages build/stamps/dev build/stamps/installed $(MPIS)
 	pytest -q -m 'not slow' $(SELECTION)
 
@@ -52,14 +52,14 @@ test-adapter test-api test-jobs test-slow: system-packages build/stamps/dev buil
 test-oldest-torch: build/stamps/wheel
 	$(UV) venv --allow-existing --python '>=3.9,<3.13' build/oldest-torch
 	$(UV) pip install --python build/oldest-torch --group test 'torch==2.4.0' 'numpy<2' --reinstall-package hvdcpp $(WHEEL)
-	build/oldest-torch/bin/pytest -q tests/python/adapter -k shm-2
+	build/oldest-torch/bin/pytest -q tests/python/torch_adapter -k shm-2
 
 # The adapter's tests, with every tensor sent down the CUDA path, on a host emulation. It is no GPU test.
 EMULATED := adasum sharding allreduce allgather alltoall broadcast reducescatter join compression sparse state_broadcasts training_loops
 test-emulated: system-packages build/stamps/dev build/stamps/installed
 	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
 	cmake --build build/emulator --parallel $(JOBS)
-	HVDCPP_TEST_DEVICE=emulated pytest -q tests/python/emulated $(EMULATED:%=tests/python/adapter/test_%.py)
+	HVDCPP_TEST_DEVICE=emulated pytest -q tests/python/emulated $(EMULATED:%=tests/python/torch_adapter/test_%.py)
 
 # Unlike the other targets, it installs nothing: it uses the torch that is there.
 test-gpu:
@@ -88,11 +88,11 @@ lint-library:
 TORCH = $(wildcard .venv/lib/python3*/site-packages/torch)
 AS_A_USER = -std=c++20 -I. -Icore/api/include -Ibindings/torch/include -DDIGITS_CSV='""' -DPACKAGE_VERSION='""' \
 	$(addprefix -isystem ,build/mpi/mpich/include $(TORCH)/include $(TORCH)/include/torch/csrc/api/include $(TORCH)/../nvidia/cu13/include)
-API_TESTS := $(wildcard tests/api/*_test.cpp)
+API_TESTS := $(wildcard tests/core/api/*_test.cpp)
 lint-programs:
-	clang-tidy --quiet examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/api/torch_%,$(API_TESTS)))
-	clang-tidy --quiet examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/api/torch_%,$(API_TESTS)))
-	clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/api/*.cpp)) -- $(AS_A_USER)
+	clang-tidy --quiet examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)))
+	clang-tidy --quiet examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/core/api/torch_%,$(API_TESTS)))
+	clang-tidy --quiet $(filter %.cc,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
 
 format: build/stamps/dev
 	clang-format -i $(CPP_FILES)

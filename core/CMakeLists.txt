@@ -1,14 +1,18 @@
 add_library(hvdcpp_core STATIC
-  adasum.cpp
-  collective.cpp
-  coordinator.cpp
-  device/device_executor.cpp
-  device/streams.cpp
-  executor.cpp
+  check_build.cpp
+  engine/collective.cpp
+  engine/coordinator.cpp
+  engine/device_executor.cpp
+  engine/executor.cpp
+  engine/pending_operations.cpp
+  engine/streams.cpp
   launch.cpp
-  ledger.cpp
-  log.cpp
-  monitor.cpp
+  monitor/log.cpp
+  monitor/monitor.cpp
+  monitor/timeline.cpp
+  monitor/trace_file.cpp
+  monitor/usage.cpp
+  monitor/watchdog.cpp
   negotiation/codec.cpp
   negotiation/fusion.cpp
   negotiation/negotiator.cpp
@@ -18,18 +22,11 @@ add_library(hvdcpp_core STATIC
   negotiation/validation.cpp
   negotiation/waits.cpp
   options.cpp
-  reducer/gradient_reducer.cpp
-  reducer/reducer_group.cpp
-  reducer/replica_check.cpp
   runtime.cpp
-  timeline/timeline.cpp
-  timeline/trace_file.cpp
   transport/cluster.cpp
   transport/cluster_transport.cpp
   transport/host_transport.cpp
-  transport/probe.cpp
   transport/transport.cpp
-  transport/tree_link.cpp
-  usage.cpp
-  watchdog.cpp)
+  transport/tree_link.cpp)
 target_link_libraries(hvdcpp_core PUBLIC hvdcpp_ops)
+add_subdirectory(training)

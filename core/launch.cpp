@@ -4,8 +4,8 @@
 #include <array>
 
 #include "core/options.h"
-#include "ops/file.h"
-#include "ops/unix_socket.h"
+#include "ops/base/file.h"
+#include "ops/base/unix_socket.h"
 
 namespace hvd::core {
 namespace {

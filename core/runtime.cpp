@@ -59,20 +59,22 @@ Coordinator& Runtime::coordinator() {
        "Call them in the rank's main process.");
 }
 
-Handle Runtime::submit(Collective collective, Start start) {
-  return reporting_loss([&] { return coordinator().submit(std::move(collective), start); });
+Handle Runtime::submit(Collective collective, Schedule schedule) {
+  return reporting_loss([&] { return coordinator().submit(std::move(collective), schedule); });
 }
 
 bool Runtime::poll(Operation& operation) {
   Coordinator& owner = coordinator();
   if (!operation.is_done()) return false;
-  owner.with_ledger([&](Ledger& ledger) { ledger.release(operation); });
+  owner.with_pending([&](PendingOperations& pending) { pending.release(operation); });
   return true;
 }
 
 void Runtime::wait(Operation& operation, const Check& interrupt) {
   Coordinator& owner = coordinator();
-  const auto release = [&] { owner.with_ledger([&](Ledger& ledger) { ledger.release(operation); }); };
+  const auto release = [&] {
+    owner.with_pending([&](PendingOperations& pending) { pending.release(operation); });
+  };
   const Clock::time_point since = options_.report ? Clock::now() : Clock::time_point();
   try {
     owner.wait(operation, interrupt);
@@ -83,7 +85,7 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
   release();
   if (options_.report) owner.monitor().usage().add_wait(operation, since);
   if (operation.error) reporting_loss([&] { throw Error(*operation.error); });
-  if (operation.ticket) owner.streams().hand_over(operation);
+  if (operation.events) owner.streams().hand_over(operation);
 }
 
 void Runtime::detach(Operation& operation) {
@@ -94,7 +96,7 @@ void Runtime::detach(Operation& operation) {
                         state == Operation::State::kRunning)) {
     coordinator_->wait(operation, {});
   }
-  coordinator_->with_ledger([&](Ledger& ledger) { ledger.release(operation); });
+  coordinator_->with_pending([&](PendingOperations& pending) { pending.release(operation); });
   Streams::release_to_producer(operation);
 }
 
@@ -122,7 +124,7 @@ int Runtime::join(const Check& interrupt) {
 }
 
 uint64_t Runtime::join_count() {
-  return coordinator().with_ledger([](const Ledger& ledger) { return ledger.join_count(); });
+  return coordinator().with_pending([](const PendingOperations& pending) { return pending.join_count(); });
 }
 
 int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
@@ -134,8 +136,8 @@ int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
 }
 
 void Runtime::remove_process_set(int set, const Check& interrupt) {
-  const bool exists =
-      coordinator().with_ledger([&](const Ledger& ledger) { return ledger.sets().find(set) != nullptr; });
+  const bool exists = coordinator().with_pending(
+      [&](const PendingOperations& pending) { return pending.sets().find(set) != nullptr; });
   if (!exists || set == kGlobalSet)
     fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
   perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
@@ -143,8 +145,8 @@ void Runtime::remove_process_set(int set, const Check& interrupt) {
 
 RankSet Runtime::members(int set) {
   return reporting_loss([&] {
-    return coordinator().with_ledger(
-        [&](const Ledger& ledger) { return ledger.members_for_submission(set); });
+    return coordinator().with_pending(
+        [&](const PendingOperations& pending) { return pending.members_for_submission(set); });
   });
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/coordinator.h"
+#include "core/engine/coordinator.h"
 
 namespace hvd::core {
 
@@ -25,7 +25,7 @@ class Runtime {
   const Options& options() const { return options_; }
   Streams& streams() { return coordinator().streams(); }
 
-  Handle submit(Collective collective, Start start = Start::kNow);
+  Handle submit(Collective collective, Schedule schedule = Schedule::kNow);
   /// Never blocks. Once it has said true, the name is free again.
   bool poll(Operation& operation);
   /// Frees the name, and throws the operation's error if it has one. With CUDA tensors it returns once the

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "ops/error.h"
+#include "ops/base/error.h"
+#include "ops/base/waiter.h"
 #include "ops/rank_set.h"
 #include "ops/reduction.h"
 #include "ops/tensor.h"
-#include "ops/waiter.h"
 
 /// The vocabulary that core/ shares with ops/.
 namespace hvd::core {

@@ -1,8 +1,14 @@
 add_library(hvdcpp_ops STATIC
-  buffer.cpp
+  base/buffer.cpp
+  base/doorbell.cpp
+  base/file.cpp
+  base/text.cpp
+  cpu/adasum.cpp
   cpu/checksum.cpp
   cpu/cores.cpp
   cpu/kernels.cpp
+  cpu/memory.cpp
+  cpu/solo_backend.cpp
   cpu/workers.cpp
   cuda/carriers.cpp
   cuda/convert.cpp
@@ -11,29 +17,24 @@ add_library(hvdcpp_ops STATIC
   cuda/gpu_memory.cpp
   cuda/nvtx.cpp
   cuda/packing_backend.cpp
-  doorbell.cpp
-  file.cpp
-  memory.cpp
   mpi/communicator.cpp
   mpi/library.cpp
   mpi/loader.cpp
   mpi/mailbox.cpp
   mpi/mpi_backend.cpp
   mpi/process.cpp
+  mpi/two_level_backend.cpp
   nccl/communicator.cpp
   nccl/nccl_carrier.cpp
   nccl/vote.cpp
   rank_set.cpp
-  shm/host.cpp
   shm/lifeline.cpp
-  shm/log.cpp
+  shm/local_peers.cpp
+  shm/message_ring.cpp
   shm/rendezvous.cpp
   shm/segment.cpp
   shm/shm_backend.cpp
-  solo_backend.cpp
-  tensor.cpp
-  text.cpp
-  two_level_backend.cpp)
+  tensor.cpp)
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/text.h"
+#include "ops/base/text.h"
 
 namespace hvd::ops {
 

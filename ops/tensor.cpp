@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace hvd::ops {
 namespace {

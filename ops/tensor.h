@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/buffer.h"
+#include "ops/base/buffer.h"
 #include "ops/dtype.h"
 
 namespace hvd::ops {

@@ -22,30 +22,30 @@ function(hvdcpp_add_tests label)
 endfunction()
 
 hvdcpp_add_tests(pure
-  core/codec_test.cpp
-  core/ledger_test.cpp
-  core/negotiator_test.cpp
-  core/planning_test.cpp
+  core/negotiation/codec_test.cpp
+  core/engine/pending_operations_test.cpp
+  core/negotiation/negotiator_test.cpp
+  core/negotiation/planning_test.cpp
   core/settings_test.cpp
-  core/tree_test.cpp
-  core/trace_test.cpp
-  core/validation_test.cpp
-  core/watchdog_test.cpp
+  core/negotiation/tree_test.cpp
+  core/monitor/trace_test.cpp
+  core/negotiation/validation_test.cpp
+  core/monitor/watchdog_test.cpp
   fuzz/negotiation_fuzz_test.cpp
-  ops/cores_test.cpp
-  ops/kernels_test.cpp
+  ops/cpu/cores_test.cpp
+  ops/cpu/kernels_test.cpp
   ops/rank_set_test.cpp
   ops/tensor_test.cpp)
 
 hvdcpp_add_tests(threaded
-  core/adasum_test.cpp
-  core/coordinator_test.cpp
-  core/reducer_test.cpp
+  ops/cpu/adasum_test.cpp
+  core/engine/coordinator_test.cpp
+  core/training/reducer_test.cpp
   core/runtime_test.cpp
-  ops/buffer_test.cpp
-  ops/log_test.cpp
-  ops/rendezvous_test.cpp
-  ops/shm_backend_test.cpp
+  ops/base/buffer_test.cpp
+  ops/shm/message_ring_test.cpp
+  ops/shm/rendezvous_test.cpp
+  ops/shm/shm_backend_test.cpp
   support/shared_mapping.cpp)
 target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
 if(HVDCPP_SANITIZE MATCHES thread)

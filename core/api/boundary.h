@@ -5,8 +5,8 @@
 #include <map>
 #include <memory>
 
-#include "core/reducer/reducer_group.h"
 #include "core/runtime.h"
+#include "core/training/reducer_group.h"
 #include "hvdcpp/detail/abi.h"
 
 struct hvd::c_abi::Runtime {

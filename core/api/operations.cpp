@@ -34,7 +34,7 @@ Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** su
   // Allocated first: once it is submitted, the caller must get the means to wait for it.
   auto operation = std::make_unique<Operation>(Operation{runtime});
   operation->handle = runtime->inner->submit(
-      std::move(collective), asked.is_awaited_at_once ? core::Start::kOnWait : core::Start::kNow);
+      std::move(collective), asked.is_awaited_at_once ? core::Schedule::kOnWait : core::Schedule::kNow);
   *submitted = operation.release();
   return nullptr;
 } catch (...) {

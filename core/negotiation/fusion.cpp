@@ -29,12 +29,12 @@ size_t size_bytes(const Request& request) {
 
 }  // namespace
 
-std::vector<FusedGroup> plan_fusion(std::span<const Decision> batch, size_t threshold) {
+std::vector<FusedDecisions> plan_fusion(std::span<const Decision> batch, size_t threshold) {
   struct OpenGroup {
     size_t index;
     size_t size;
   };
-  std::vector<FusedGroup> groups;
+  std::vector<FusedDecisions> groups;
   std::vector<OpenGroup> open;
   for (const Decision& decision : batch) {
     if (batch.size() == 1 || threshold == 0 || !is_fusable(decision)) {

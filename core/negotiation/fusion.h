@@ -8,10 +8,10 @@
 namespace hvd::core {
 
 /// Decisions that run as one operation.
-using FusedGroup = std::vector<const Decision*>;
+using FusedDecisions = std::vector<const Decision*>;
 
 /// Splits a batch into groups, in the order in which they run. All-reduces with the same op and factors, and
 /// broadcasts from the same root, share a group of up to `threshold` bytes.
-std::vector<FusedGroup> plan_fusion(std::span<const Decision> batch, size_t threshold);
+std::vector<FusedDecisions> plan_fusion(std::span<const Decision> batch, size_t threshold);
 
 }  // namespace hvd::core

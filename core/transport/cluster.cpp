@@ -10,9 +10,9 @@
 #include <random>
 
 #include "core/negotiation/validation.h"
-#include "ops/file.h"
+#include "ops/base/file.h"
+#include "ops/base/thread.h"
 #include "ops/mpi/process.h"
-#include "ops/thread.h"
 
 namespace hvd::core {
 namespace {

@@ -1,10 +1,10 @@
 #include "core/transport/cluster_transport.h"
 
 #include "core/transport/tree_link.h"
+#include "ops/cpu/solo_backend.h"
 #include "ops/mpi/process.h"
+#include "ops/mpi/two_level_backend.h"
 #include "ops/shm/shm_backend.h"
-#include "ops/solo_backend.h"
-#include "ops/two_level_backend.h"
 
 namespace hvd::core {
 namespace {
@@ -18,9 +18,10 @@ class ClusterTransport final : public Transport {
     const int rank = cluster_.comm.rank;
     const RankSet& neighbours = cluster_.neighbours();
     if (!uses_mpi_alone_ && neighbours.size() > 1) {
-      host_.emplace(ops::shm::Meeting{cluster_.job, neighbours.to_vector(), neighbours.position_of(rank),
+      host_.emplace(
+          ops::shm::RendezvousOptions{cluster_.job, neighbours.to_vector(), neighbours.position_of(rank),
                                       options.start_timeout, interrupt},
-                    options.reduce_threads);
+          options.reduce_threads);
     }
     waiter().never_spin();
     context_ = {.comm = cluster_.comm,
@@ -119,7 +120,7 @@ class ClusterTransport final : public Transport {
   bool uses_mpi_alone_;
   ops::Doorbell own_doorbell_;
   ops::Waiter own_waiter_{own_doorbell_, /*crowded=*/true};
-  std::optional<ops::shm::Host> host_;
+  std::optional<ops::shm::LocalPeers> host_;
   ops::mpi::Context context_;
   std::shared_ptr<TreeLink> link_;  // Outlives the transport of a rank that leaves before the others.
   Clock::time_point last_news_ = Clock::now();

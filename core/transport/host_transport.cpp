@@ -4,7 +4,7 @@
 
 #include "core/negotiation/codec.h"
 #include "core/negotiation/negotiator.h"
-#include "ops/shm/log.h"
+#include "ops/shm/message_ring.h"
 #include "ops/shm/shm_backend.h"
 
 namespace hvd::core {
@@ -12,7 +12,7 @@ namespace {
 
 class HostTransport final : public Transport {
  public:
-  HostTransport(const ops::shm::Meeting& meeting, const Options& options)
+  HostTransport(const ops::shm::RendezvousOptions& meeting, const Options& options)
       : size_(static_cast<int>(meeting.ranks.size())),
         host_(meeting, options.reduce_threads),
         log_(host_),
@@ -86,7 +86,7 @@ class HostTransport final : public Transport {
     if (listener_ && note.is_for(placement().rank)) listener_(note);
   }
 
-  void negotiate(const ops::shm::Log::Message& message) {
+  void negotiate(const ops::shm::MessageRing::Message& message) {
     Batch batch;
     for (Announcement& announcement : decoders_[message.sender].decode_announcements(message.text)) {
       negotiator_.receive(std::move(announcement), batch);
@@ -102,8 +102,8 @@ class HostTransport final : public Transport {
   }
 
   int size_;
-  ops::shm::Host host_;
-  ops::shm::Log log_;
+  ops::shm::LocalPeers host_;
+  ops::shm::MessageRing log_;
   Encoder encoder_;
   std::vector<Decoder> decoders_;
   Negotiator negotiator_;
@@ -115,11 +115,11 @@ class HostTransport final : public Transport {
 
 std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Options& options,
                                                const Check& interrupt) {
-  const ops::shm::Meeting meeting{.job = launch.job,
-                                  .ranks = RankSet::range(0, launch.size).to_vector(),
-                                  .self = launch.rank,
-                                  .timeout = options.start_timeout,
-                                  .check = interrupt};
+  const ops::shm::RendezvousOptions meeting{.job = launch.job,
+                                            .ranks = RankSet::range(0, launch.size).to_vector(),
+                                            .self = launch.rank,
+                                            .timeout = options.start_timeout,
+                                            .check = interrupt};
   return std::make_unique<HostTransport>(meeting, options);
 }
 

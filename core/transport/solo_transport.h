@@ -4,7 +4,7 @@
 
 #include "core/negotiation/negotiator.h"
 #include "core/transport/transport.h"
-#include "ops/solo_backend.h"
+#include "ops/cpu/solo_backend.h"
 
 namespace hvd::core {
 

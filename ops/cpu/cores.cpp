@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "ops/file.h"
+#include "ops/base/file.h"
 
 namespace hvd::ops::cpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ops/piece_stream.h"
+#include "ops/cpu/piece_stream.h"
 #include "ops/tbb/plugin.h"
 
 namespace hvd::ops::cpu {

@@ -2,10 +2,10 @@
 
 #include <memory>
 
+#include "ops/base/waiter.h"
 #include "ops/cuda/driver.h"
 #include "ops/cuda/kernel_arguments.h"
 #include "ops/tensor.h"
-#include "ops/waiter.h"
 
 namespace hvd::ops::cuda {
 

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace hvd::ops::cuda {
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "ops/text.h"
+#include "ops/base/text.h"
 
 // NVTX 3 has no library to load. A profiler names one of its own in the environment, and each module that
 // wants to be heard lets it fill in a table of functions.

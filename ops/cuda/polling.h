@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "ops/error.h"
-#include "ops/waiter.h"
+#include "ops/base/error.h"
+#include "ops/base/waiter.h"
 
 namespace hvd::ops::cuda {
 

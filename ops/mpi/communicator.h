@@ -2,8 +2,8 @@
 
 #include <deque>
 
+#include "ops/base/waiter.h"
 #include "ops/mpi/library.h"
-#include "ops/waiter.h"
 
 namespace hvd::ops::mpi {
 

@@ -7,7 +7,7 @@
 #include <bit>
 #include <cstring>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 #include "ops/mpi/abi.h"
 
 namespace hvd::ops::mpi {

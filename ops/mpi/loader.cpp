@@ -9,8 +9,8 @@
 #include <mutex>
 #include <set>
 
-#include "ops/error.h"
-#include "ops/file.h"
+#include "ops/base/error.h"
+#include "ops/base/file.h"
 
 namespace hvd::ops::mpi {
 namespace {

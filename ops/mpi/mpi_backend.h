@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/cpu/piece_stream.h"
 #include "ops/mpi/communicator.h"
-#include "ops/piece_stream.h"
 
 namespace hvd::ops::mpi {
 

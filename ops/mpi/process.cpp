@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "ops/error.h"
-#include "ops/file.h"
+#include "ops/base/error.h"
+#include "ops/base/file.h"
+#include "ops/base/thread.h"
 #include "ops/mpi/abi.h"
-#include "ops/thread.h"
 
 namespace hvd::ops::mpi {
 namespace {

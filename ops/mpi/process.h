@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "ops/base/waiter.h"
 #include "ops/mpi/loader.h"
-#include "ops/waiter.h"
 
 /// MPI's life in this process. It can be initialised only once, so it outlives every runtime.
 namespace hvd::ops::mpi {

@@ -5,7 +5,7 @@
 #include <future>
 #include <mutex>
 
-#include "ops/thread.h"
+#include "ops/base/thread.h"
 
 namespace hvd::ops::nccl {
 

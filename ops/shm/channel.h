@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "ops/rank_set.h"
-#include "ops/shm/host.h"
+#include "ops/shm/local_peers.h"
 
 namespace hvd::ops::shm {
 
@@ -16,7 +16,7 @@ namespace hvd::ops::shm {
 class Channel {
  public:
   /// Joins those of `ranks` that are on this host. `id` tells this channel from the others in use.
-  Channel(Host& host, const RankSet& ranks, int id) : host_(host), id_(static_cast<uint64_t>(id)) {
+  Channel(LocalPeers& host, const RankSet& ranks, int id) : host_(host), id_(static_cast<uint64_t>(id)) {
     for (size_t position = 0; position < host.ranks().size(); ++position) {
       if (position == host.self()) self_ = members_.size();
       if (ranks.contains(host.ranks()[position])) members_.push_back(position);
@@ -99,7 +99,7 @@ class Channel {
   }
   Doorbell& doorbell(size_t member) const { return host_.member(members_[member]).doorbell; }
 
-  Host& host_;
+  LocalPeers& host_;
   std::vector<size_t> members_;  // Their positions on the host.
   size_t self_ = 0;
   uint64_t id_;

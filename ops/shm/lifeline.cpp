@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "ops/thread.h"
+#include "ops/base/thread.h"
 
 namespace hvd::ops::shm {
 

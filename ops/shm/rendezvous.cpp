@@ -7,10 +7,10 @@
 #include <optional>
 #include <thread>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
+#include "ops/base/unix_socket.h"
 #include "ops/rank_set.h"
 #include "ops/shm/segment.h"
-#include "ops/unix_socket.h"
 
 // A guest sends "<position> <size> <version>", gets the memory, says that it has entered, and is told when
 // all have. In place of any answer the leader may send a refusal, which is the text of an error.
@@ -60,7 +60,7 @@ void send(const File& socket, std::string_view text, const File& file = File()) 
 
 class Attendee {
  public:
-  explicit Attendee(const Meeting& meeting)
+  explicit Attendee(const RendezvousOptions& meeting)
       : meeting_(meeting),
         address_(cat("hvdcpp.", geteuid(), ".", meeting.job)),
         patience_(meeting.timeout) {}
@@ -191,14 +191,14 @@ class Attendee {
     }
   }
 
-  const Meeting& meeting_;
+  const RendezvousOptions& meeting_;
   AbstractAddress address_;
   Duration patience_;
 };
 
 }  // namespace
 
-void meet(const Meeting& meeting, const std::function<void(const File&)>& enter) {
+void meet(const RendezvousOptions& meeting, const std::function<void(const File&)>& enter) {
   Attendee attendee(meeting);
   if (meeting.self == 0) {
     attendee.lead(enter);

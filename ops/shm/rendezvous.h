@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "ops/file.h"
-#include "ops/waiter.h"
+#include "ops/base/file.h"
+#include "ops/base/waiter.h"
 
 namespace hvd::ops::shm {
 
-struct Meeting {
+struct RendezvousOptions {
   /// The same on all ranks of a job, and on no other job of this host.
   std::string job;
   /// The global ranks on this host, in order. The first is the host's leader.
@@ -22,6 +22,6 @@ struct Meeting {
 
 /// Meets the host's other ranks on a Unix socket named after the job, and calls `enter` with the file of
 /// their shared memory. Returns once every rank's `enter` has. Processes of other users are turned away.
-void meet(const Meeting& meeting, const std::function<void(const File&)>& enter);
+void meet(const RendezvousOptions& meeting, const std::function<void(const File&)>& enter);
 
 }  // namespace hvd::ops::shm

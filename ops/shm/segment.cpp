@@ -2,12 +2,12 @@
 
 #include <sys/mman.h>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace hvd::ops::shm {
 
 size_t Segment::size_for(size_t members) {
-  return members * (kSlotCount * kSlotSize + sizeof(Member)) + sizeof(Commons);
+  return members * (kSlotCount * kSlotSize + sizeof(Member)) + sizeof(SharedState);
 }
 
 File Segment::create(int members) {

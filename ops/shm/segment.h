@@ -7,8 +7,8 @@
 #include <atomic>
 #include <span>
 
-#include "ops/doorbell.h"
-#include "ops/file.h"
+#include "ops/base/doorbell.h"
+#include "ops/base/file.h"
 
 /// The layout of a host's shared memory. Zeroed memory is its valid initial state.
 namespace hvd::ops::shm {
@@ -53,7 +53,7 @@ struct LogRing {
   std::array<LogCell, kLogCells> cells;
 };
 
-struct Commons {
+struct SharedState {
   LogRing log;
   /// The position, plus one, of the first rank found dead. All blame that one, whoever dies later.
   std::atomic<size_t> first_death;
@@ -70,14 +70,16 @@ class Segment {
   ~Segment();
 
   std::span<Member> members() const { return {reinterpret_cast<Member*>(base_ + members_offset()), count_}; }
-  Commons& commons() const { return *reinterpret_cast<Commons*>(base_ + count_ * kSlotCount * kSlotSize); }
+  SharedState& shared_state() const {
+    return *reinterpret_cast<SharedState*>(base_ + count_ * kSlotCount * kSlotSize);
+  }
   std::byte* slot(size_t member, size_t index) const {
     return base_ + (member * kSlotCount + index) * kSlotSize;
   }
 
  private:
   static size_t size_for(size_t members);
-  size_t members_offset() const { return count_ * kSlotCount * kSlotSize + sizeof(Commons); }
+  size_t members_offset() const { return count_ * kSlotCount * kSlotSize + sizeof(SharedState); }
 
   size_t count_;
   std::byte* base_;

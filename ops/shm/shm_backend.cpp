@@ -19,7 +19,7 @@ constexpr size_t kSmallestSwap = 32 * kKiB;
 /// What is read and then overwritten goes in blocks of this size, while it is still in the first-level cache.
 constexpr size_t kBlock = 8 * kKiB;
 
-size_t chunk_size_for(const Host& host) {
+size_t chunk_size_for(const LocalPeers& host) {
   if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
   // Where ranks take turns on the cores, each step costs a round of context switches.
   return host.crowded() ? 256 * kKiB : 64 * kKiB;
@@ -47,7 +47,7 @@ void pipeline(size_t steps, const Send& send, const Receive& receive) {
 
 }  // namespace
 
-ShmBackend::ShmBackend(Host& host, const RankSet& members, int id)
+ShmBackend::ShmBackend(LocalPeers& host, const RankSet& members, int id)
     : channel_(host, members, id),
       workers_(host.workers()),
       chunk_size_(chunk_size_for(host)),

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/backend.h"
-#include "ops/piece_stream.h"
+#include "ops/cpu/piece_stream.h"
 #include "ops/shm/channel.h"
 
 namespace hvd::ops::shm {
@@ -12,7 +12,7 @@ namespace hvd::ops::shm {
 class ShmBackend final : public Backend {
  public:
   /// `members` are two or more ranks of the host, this one among them.
-  ShmBackend(Host& host, const RankSet& members, int id);
+  ShmBackend(LocalPeers& host, const RankSet& members, int id);
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override;

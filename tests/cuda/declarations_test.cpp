@@ -3,7 +3,7 @@
 
 #include <nccl.h>
 
-#include "core/transport/probe.h"
+#include "core/check_build.h"
 #include "ops/cuda/driver.h"
 #include "ops/nccl/api.h"
 #include "tests/cuda/gpu_rank.h"

@@ -105,7 +105,7 @@ TEST(GpuFusion, RanksThatCompressDifferentlyAreTold) {
 TEST(GpuFusion, CpuAndCudaRequestsMayBePendingTogether) {
   on_gpus([](GpuRank& self) {
     Floats on_host{1};
-    const Handle first = self.runtime->submit(sum_of(on_host), Start::kOnWait);
+    const Handle first = self.runtime->submit(sum_of(on_host), Schedule::kOnWait);
     EXPECT_EQ(self.sum(2), 4);
     self.runtime->wait(*first);
     EXPECT_THAT(on_host, ElementsAre(2));

@@ -1,4 +1,4 @@
-#include "core/reducer/reducer_group.h"
+#include "core/training/reducer_group.h"
 #include "tests/cuda/gpu_rank.h"
 
 namespace hvd::test {

@@ -36,7 +36,7 @@ TEST(GpuStreams, ARequestWaitsForItsProducerAndTheHostForNothing) {
 
 TEST(GpuStreams, FusedRequestsEachWaitForTheirOwnProducer) {
   on_gpus([](GpuRank& self) {
-    const Handle first = self.runtime->submit({.inputs = {self.upload({1.0F})}}, Start::kOnWait);
+    const Handle first = self.runtime->submit({.inputs = {self.upload({1.0F})}}, Schedule::kOnWait);
     self.current = self.side;
     Gate gate = self.stall(self.side);
     const Handle second = self.perform({.inputs = {self.upload({2.0F})}});
@@ -125,7 +125,7 @@ TEST(GpuStreams, TheWayThroughTheHostHearsAnInterruptWhileItWaitsForTheProducer)
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     std::optional<Gate> gate = self.stall(self.current);
     const Tensor tensor = self.upload({1.0F + self.rank});
-    self.runtime->wait(*self.runtime->submit({.inputs = {tensor}}, Start::kOnWait), [&] {
+    self.runtime->wait(*self.runtime->submit({.inputs = {tensor}}, Schedule::kOnWait), [&] {
       if (gate) std::exchange(gate, {})->open();
     });
     EXPECT_THAT(self.read(tensor), ElementsAre(3));

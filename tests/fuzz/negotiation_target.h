@@ -78,7 +78,7 @@ class Receivers {
       expect(decision.last_rank() >= -1 && decision.last_rank() < kRanks, "the last rank is one of the job");
     }
     size_t planned = 0;
-    for (const core::FusedGroup& group : core::plan_fusion(batch, 64)) planned += group.size();
+    for (const core::FusedDecisions& group : core::plan_fusion(batch, 64)) planned += group.size();
     expect(planned == batch.size(), "fusion runs each decision once");
     decisions_ += planned;
   }

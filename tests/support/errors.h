@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace hvd::test {
 

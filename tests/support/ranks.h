@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/runtime.h"
-#include "ops/shm/host.h"
+#include "ops/shm/local_peers.h"
 
 /// Ranks as threads of one process, so that the sanitizers see all of them.
 namespace hvd::test {
@@ -34,7 +34,7 @@ inline void on_threads(int count, const std::function<void(int)>& body) {
   }
 }
 
-inline ops::shm::Meeting meeting_of(const std::string& job, int rank, int size) {
+inline ops::shm::RendezvousOptions meeting_of(const std::string& job, int rank, int size) {
   return {.job = job, .ranks = ops::RankSet::range(0, size).to_vector(), .self = rank};
 }
 
@@ -42,10 +42,10 @@ inline core::Launch launch_of(const std::string& job, int rank, int size) {
   return {.rank = rank, .size = size, .local_size = size, .job = job};
 }
 
-inline void on_hosts(int size, const std::function<void(ops::shm::Host&, int)>& body, int threads = 1) {
+inline void on_hosts(int size, const std::function<void(ops::shm::LocalPeers&, int)>& body, int threads = 1) {
   const std::string job = unique_job();
   on_threads(size, [&](int rank) {
-    ops::shm::Host host(meeting_of(job, rank, size), threads);
+    ops::shm::LocalPeers host(meeting_of(job, rank, size), threads);
     body(host, rank);
   });
 }
@@ -81,7 +81,7 @@ inline core::Collective sum_of(Floats& values, std::string name = "", int set = 
 }
 
 inline core::Handle perform(core::Runtime& runtime, core::Collective collective) {
-  core::Handle operation = runtime.submit(std::move(collective), core::Start::kOnWait);
+  core::Handle operation = runtime.submit(std::move(collective), core::Schedule::kOnWait);
   runtime.wait(*operation);
   return operation;
 }

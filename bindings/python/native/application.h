@@ -7,9 +7,9 @@
 #include <future>
 
 #include "core/options.h"
-#include "ops/thread.h"
+#include "ops/base/thread.h"
 
-/// What the runtime may ask about the Python program. hvdcpp/_whereabouts.py has the answers.
+/// What the runtime may ask about the Python program. hvdcpp/_core/call_sites.py has the answers.
 namespace hvd::python {
 
 inline bool is_autograd_thread() {
@@ -18,9 +18,9 @@ inline bool is_autograd_thread() {
   return std::string_view(name.data()).starts_with("pt_autograd");
 }
 
-inline core::Whereabouts locate_caller() {
+inline core::CallSite locate_caller() {
   const pybind11::gil_scoped_acquire gil;
-  const pybind11::tuple found = pybind11::module_::import("hvdcpp._whereabouts").attr("locate")();
+  const pybind11::tuple found = pybind11::module_::import("hvdcpp._core.call_sites").attr("locate")();
   return {found[0].cast<std::string>(), found[1].cast<bool>()};
 }
 
@@ -33,7 +33,7 @@ inline std::string python_stacks() {
     const pybind11::gil_scoped_acquire gil;
     try {
       promise->set_value(
-          pybind11::module_::import("hvdcpp._whereabouts").attr("stacks")().cast<std::string>());
+          pybind11::module_::import("hvdcpp._core.call_sites").attr("stacks")().cast<std::string>());
     } catch (const std::exception&) {
       promise->set_value("");
     }

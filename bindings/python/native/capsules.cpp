@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "bindings/python/native/dlpack_abi.h"
-#include "ops/error.h"
+#include "ops/base/error.h"
 
 namespace hvd::python {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/session.h"
-#include "core/transport/probe.h"
+#include "core/check_build.h"
 #include "ops/cpu/checksum.h"
 
 namespace hvd::python {

@@ -2,7 +2,7 @@
 
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/session.h"
-#include "core/reducer/reducer_group.h"
+#include "core/training/reducer_group.h"
 
 // The reducer runs with the GIL held, which serialises its callers, and lets go of it only while it waits.
 namespace hvd::python {

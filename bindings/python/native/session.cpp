@@ -79,11 +79,11 @@ namespace {
 class Pending {
  public:
   Pending(std::shared_ptr<Session> session, core::Collective&& collective, py::object inputs,
-          py::object outputs, core::Start start)
+          py::object outputs, core::Schedule schedule)
       : session_(std::move(session)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {
     collective.inputs = view_capsules(inputs_);
     if (!outputs_.is_none()) collective.outputs = view_capsules(outputs_);
-    operation_ = session_->runtime().submit(std::move(collective), start);
+    operation_ = session_->runtime().submit(std::move(collective), schedule);
   }
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
@@ -174,11 +174,11 @@ class SubmitCall {
     auto outputs = py::reinterpret_borrow<py::object>(arguments[kOutputs]);
     if (arguments[kWait] == Py_True) {
       return Pending(std::move(session), collective_from(arguments), std::move(inputs), std::move(outputs),
-                     core::Start::kOnWait)
+                     core::Schedule::kOnWait)
           .wait();
     }
     return py::cast(std::make_unique<Pending>(std::move(session), collective_from(arguments),
-                                              std::move(inputs), std::move(outputs), core::Start::kNow));
+                                              std::move(inputs), std::move(outputs), core::Schedule::kNow));
   }
 
   static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) try {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/file.h"
+#include "ops/base/file.h"
 
 namespace hvd::emulator {
 

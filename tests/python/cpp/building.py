@@ -11,7 +11,7 @@ import pytest
 from support import processes
 
 ROOT = Path(__file__).resolve().parents[3]
-PROGRAMS = ROOT / "tests" / "api"
+PROGRAMS = ROOT / "tests" / "core" / "api"
 TIME_LIMIT = 900
 
 # A test's time includes that of the builds which it is the first to need.

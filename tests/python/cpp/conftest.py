@@ -9,7 +9,7 @@ from cpp.building import PROGRAMS, ROOT, build, configure, package_folder
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    """examples/cpp and tests/api, copied out of the tree and built against the installed package.
+    """examples/cpp and tests/core/api, copied out of the tree and built against the installed package.
 
     Each has one file that takes most of its time, so the two are built side by side.
     """

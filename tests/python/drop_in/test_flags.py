@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from drop_in.surface import HONOURED_SETTINGS, IGNORED_SETTINGS, LAUNCHER_FLAGS, VARIABLES_WITHOUT_FLAG
+from hvdcpp._launcher.command_line.flags import ALL_FLAGS
+from hvdcpp._launcher.command_line.options import parse_options
 from hvdcpp._launcher.errors import UsageError
-from hvdcpp._launcher.flags import ALL_FLAGS
-from hvdcpp._launcher.options import parse_options
 from launcher.harness import only_line, sorted_lines
 from support import mpi
 
@@ -83,14 +83,14 @@ def test_a_variable_without_a_flag_is_mentioned(name, monkeypatch):
 def test_one_line_names_all_that_has_no_effect_but_not_the_build_variables(workspace):
     names = ["CYCLE_TIME", "WITH_PYTORCH", "WITHOUT_MXNET", "GPU_OPERATIONS", "NCCL_HOME"]
     environment = {**os.environ, **{f"HOROVOD_{name}": "1" for name in names}}
-    script = workspace.script("from hvdcpp import _runtime; _runtime.init()")
+    script = workspace.script("from hvdcpp import _core; _core.init()")
     done = workspace.run("-np", "2", "--gloo", "--autotune", script, env=environment)
     assert done.returncode == 0
     assert done.stderr == "hvdrun: --gloo, --autotune and HOROVOD_CYCLE_TIME have no effect here\n"
 
 
 def test_without_hvdrun_init_says_it_once(workspace):
-    body = "from hvdcpp import _runtime as hvd; hvd.init(); hvd.shutdown(); hvd.init()"
+    body = "from hvdcpp import _core as hvd; hvd.init(); hvd.shutdown(); hvd.init()"
     environment = {**os.environ, "HOROVOD_AUTOTUNE": "1"}
     done = workspace.python("-c", body, env=environment)
     assert done.stderr == "hvdcpp: HOROVOD_AUTOTUNE has no effect here\n"
@@ -175,9 +175,9 @@ def test_a_bad_file_gets_one_line(config, fragment):
 
 def test_the_stall_flags_reach_the_runtime(workspace):
     script = workspace.script("""
-        from hvdcpp import _runtime
-        _runtime.init()
-        time.sleep(100) if rank == 1 else _runtime.barrier()
+        from hvdcpp import _core
+        _core.init()
+        time.sleep(100) if rank == 1 else _core.barrier()
     """)
     flags = ["--stall-check-warning-time-seconds", "0.2", "--stall-check-shutdown-time-seconds", "1"]
     done = workspace.run("-np", "2", *flags, script)
@@ -188,9 +188,9 @@ def test_the_stall_flags_reach_the_runtime(workspace):
 @pytest.mark.parametrize("kind", ["openmpi", "mpich"])
 def test_tcp_and_binding_reach_mpi(workspace, kind):
     script = workspace.script("""
-        from hvdcpp import _runtime
-        _runtime.init()
-        _runtime.barrier()
+        from hvdcpp import _core
+        _core.init()
+        _core.barrier()
         print(os.environ["NCCL_IB_DISABLE"], len(os.sched_getaffinity(0)))
     """)
     binding = "--bind-to hwthread" if kind == "mpich" else "--bind-to hwthread:overload-allowed"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hvdcpp._launcher.logs import LogDirectory
+from hvdcpp._launcher.supervision.logs import LogDirectory
 from launcher.harness import only_line, sorted_lines
 from support import mpi
 

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hvdcpp
-from hvdcpp import _runtime
+from hvdcpp import _core
 from hvdcpp._launcher.call.exchange import Exchange
-from hvdcpp._launcher.cluster import handshake
+from hvdcpp._launcher.starters import handshake
 from launcher.harness import PATIENCE, sorted_lines, wait_until
 from support import mpi
 
@@ -29,9 +29,9 @@ def test_results_come_in_rank_order(use_mpi, monkeypatch):
             self.values = values
 
     def work(payload, *, factor):
-        _runtime.init()
-        _runtime.barrier()
-        return Result(_runtime.rank() * factor, payload, os.environ.get("HVDCPP_BACKEND"))
+        _core.init()
+        _core.barrier()
+        return Result(_core.rank() * factor, payload, os.environ.get("HVDCPP_BACKEND"))
 
     payload = os.urandom(3 << 20)
     results = hvdcpp.run(work, (payload,), {"factor": 10}, np=3, use_mpi=use_mpi)
@@ -43,9 +43,9 @@ def test_results_come_in_rank_order(use_mpi, monkeypatch):
 
 def test_threads_run_jobs_at_once_and_output_goes_to_streams_that_are_no_files():
     def work(word):
-        _runtime.init()
+        _core.init()
         print(word)
-        return _runtime.size()
+        return _core.size()
 
     with contextlib.redirect_stdout(io.StringIO()) as output, ThreadPoolExecutor() as threads:
         jobs = [threads.submit(hvdcpp.run, work, [word], num_proc=n) for word, n in (("één", 1), ("two", 2))]
@@ -55,10 +55,10 @@ def test_threads_run_jobs_at_once_and_output_goes_to_streams_that_are_no_files()
 
 def test_a_failed_rank_is_an_error_with_its_traceback_and_spares_the_callers_children():
     def work():
-        _runtime.init()
-        if _runtime.rank() == 1:
+        _core.init()
+        if _core.rank() == 1:
             raise KeyError("shard 7")
-        _runtime.barrier()
+        _core.barrier()
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         with pytest.raises(RuntimeError, match=r"(?s)rank 1 on \S+ exited with code 1.*KeyError: 'shard 7'"):
@@ -68,9 +68,9 @@ def test_a_failed_rank_is_an_error_with_its_traceback_and_spares_the_callers_chi
 
 def test_an_elastic_job_gives_the_results_of_its_last_ranks():
     def work():
-        _runtime.init()
+        _core.init()
         restarts = int(os.environ["HVDCPP_RESTARTS"])
-        if (restarts, _runtime.rank()) == (0, 1):
+        if (restarts, _core.rank()) == (0, 1):
             sys.exit(3)
         return restarts
 

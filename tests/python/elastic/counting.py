@@ -5,7 +5,7 @@ import textwrap
 from launcher.harness import wait_until
 
 _PRELUDE = """\
-import hvdcpp._elastic as elastic
+import hvdcpp._elastic.state as elastic
 size, restarts = int(os.environ["HOROVOD_SIZE"]), int(os.environ.get("HVDCPP_RESTARTS", 0))
 host = os.environ["HOROVOD_HOSTNAME"]
 os.environ["HOROVOD_SIZE"] = "1"

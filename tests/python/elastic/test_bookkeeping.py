@@ -4,14 +4,14 @@ import math
 
 import pytest
 
+from hvdcpp._launcher.command_line.hosts import parse_host_list as hosts
+from hvdcpp._launcher.command_line.options import parse_options
 from hvdcpp._launcher.elastic.discovery import parse_hosts
 from hvdcpp._launcher.elastic.pool import HostPool
 from hvdcpp._launcher.elastic.restarts import Restarts
 from hvdcpp._launcher.elastic.settings import settle
 from hvdcpp._launcher.errors import UsageError
-from hvdcpp._launcher.hosts import parse_host_list as hosts
-from hvdcpp._launcher.options import parse_options
-from hvdcpp._launcher.verdict import Verdict
+from hvdcpp._launcher.supervision.verdict import Verdict
 
 
 def pool_of(listing, max_size=None, cooldown_range=None, jitter=0.0):

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from hvdcpp._launcher.elastic.store import Store
+from hvdcpp._launcher.elastic.state_directory import Store
 from hvdcpp._launcher.errors import LaunchError
 
 VERSION_BYTES = range(8, 12)

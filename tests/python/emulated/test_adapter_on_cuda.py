@@ -12,7 +12,7 @@ import torch
 
 import hvdcpp.torch as hvd
 from hvdcpp import _native
-from hvdcpp.torch import _requests
+from hvdcpp.torch._collectives import requests as _requests
 from support import emulation
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_equal, assert_runtime_works, mine, reduced, samples

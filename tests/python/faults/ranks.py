@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import hvdcpp
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from support import faults
 from support.plain_tensors import Matrix, submit, total
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hvdcpp._launcher.protocol import Exited
-from hvdcpp._launcher.verdict import History, quote
+from hvdcpp._launcher.agent.protocol import Exited
+from hvdcpp._launcher.supervision.verdict import History, quote
 
 OWN = b"ValueError: a bad shard"
 DEADLOCK = b"hvdcpp._native.HorovodInternalError: barrier: deadlock: these ranks wait for each other."

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hvdcpp._launcher.protocol import Exited, Reported
-from hvdcpp._launcher.verdict import History
+from hvdcpp._launcher.agent.protocol import Exited, Reported
+from hvdcpp._launcher.supervision.verdict import History
 
 ABORTED = Exited(14)
 LOST_1 = Reported("lost", [1])

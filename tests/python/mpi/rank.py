@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdcpp import _core as hvd
 from hvdcpp import _native
-from hvdcpp import _runtime as hvd
 
 AVERAGE, SUM = 0, 1
 
@@ -23,7 +23,7 @@ class _Result:
 
 def _run(kind, array, *, in_place=False, process_set=hvd.global_process_set, op=SUM, root=0, splits=None):
     inputs, outputs = [array.__dlpack__()], [array.__dlpack__()] if in_place else None
-    results = hvd.session().submit(
+    results = hvd.session.session().submit(
         True, kind, inputs, outputs, "", hvd.id_of(process_set), op, 1.0, 1.0, root, splits, False
     )
     return array if in_place else np.from_dlpack(_Result(results[0]))

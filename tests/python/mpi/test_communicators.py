@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import either_abi, fails, library, mpirun, on_hosts, succeeds
 from mpi.rank import allgather, allreduce, launched_rank, mapped_mpi_libraries, say, total, uses_shared_memory
 

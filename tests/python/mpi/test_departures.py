@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import either_abi, env, fails, hvdrun, library, mpirun, succeeds, two_hosts
 from mpi.rank import allreduce, launched_rank, say, total
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import TIME_LIMIT, either_abi, env, every_mpi, fails, library, mpirun, succeeds
 from mpi.rank import mapped_mpi_libraries, say, total
 from support import mpi

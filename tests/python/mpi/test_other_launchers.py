@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import env, fails, succeeds
 from mpi.rank import mapped_mpi_libraries, say
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import every_mpi, library, mpirun, on_hosts, succeeds
 from mpi.rank import mapped_mpi_libraries, say, total, uses_shared_memory
 from support import mpi

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import either_abi, hvdrun, mpirun, on_hosts, succeeds, two_hosts
 from mpi.rank import AVERAGE, allgather, allreduce, alltoall, broadcast, reducescatter, say, total
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from mpi.commands import hvdrun, succeeds, two_hosts
 from mpi.rank import say, total
 

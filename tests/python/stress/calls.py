@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from stress.scenario import Call
 from support.plain_tensors import Matrix, content_of, pack, submit
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hvdcpp import _runtime as hvd
+from hvdcpp import _core as hvd
 from stress.calls import Request, WrongResultError
 from stress.scenario import LONG_PAUSE, Call, Phase, Scenario, scenario_for
 from support import faults
@@ -136,7 +136,7 @@ class Rank:
         fault = self.scenario.fault
         if fault.kind == "deadlock":
             faults.note_fault()
-            hvd.session().agree("a call that no other rank makes", [], 0)
+            hvd.session.session().agree("a call that no other rank makes", [], 0)
         elif fault.delay is None:
             faults.commit(fault.kind)
         else:

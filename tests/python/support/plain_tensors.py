@@ -6,8 +6,8 @@ import ctypes
 import math
 import struct
 
+from hvdcpp import _core as hvd
 from hvdcpp import _native
-from hvdcpp import _runtime as hvd
 
 # The letter of `struct`, and DLPack's type code.
 DTYPES = {
@@ -90,7 +90,7 @@ def content_of(capsule: object) -> bytes:
 
 def submit(kind, inputs, outputs=None, *, wait=True, name="", set_id=0, op="sum", root=0, splits=None):
     """The capsules that the runtime made, or without `wait` an object whose `wait` returns them."""
-    return hvd.session().submit(
+    return hvd.session.session().submit(
         wait,
         getattr(_native, kind.upper()),
         [matrix.capsule() for matrix in inputs],

@@ -9,8 +9,8 @@ import socket
 from collections.abc import Sequence
 from typing import Callable
 
+from hvdcpp._elastic import protocol as wire
 from hvdcpp._elastic.saved import Block
-from hvdcpp._launcher.elastic import wire
 
 _GONE = "hvdrun no longer takes commits from this rank: the job is ending."
 

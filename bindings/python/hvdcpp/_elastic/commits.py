@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Mapping
 from types import TracebackType
 
-from hvdcpp import _runtime
+from hvdcpp import _core
 from hvdcpp._elastic import agent_link, layout, peers
+from hvdcpp._elastic.protocol import socket_name
 from hvdcpp._elastic.saved import Block
-from hvdcpp._launcher.elastic.wire import socket_name
-from hvdcpp._launcher.reports import report
+from hvdcpp._launcher.agent.reports import report
 
 Parts = dict[str, Block]
 
@@ -133,7 +133,7 @@ def _report_uncaught_exceptions() -> None:
 
 def _open_link() -> agent_link.AgentLink:
     if os.environ.get("HOROVOD_SIZE") != "1":
-        _runtime.size()  # Raises before `init`, without which only this rank would resume.
+        _core.size()  # Raises before `init`, without which only this rank would resume.
     return agent_link.AgentLink()
 
 

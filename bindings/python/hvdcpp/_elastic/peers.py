@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from hvdcpp import _runtime
+from hvdcpp import _core
 from hvdcpp._elastic.layout import Bytes
-from hvdcpp._launcher.elastic.memory import allocate
+from hvdcpp._elastic.memory import allocate
 
 
 def rank() -> int:
-    return _runtime.rank() if _runtime.is_initialized() else 0
+    return _core.rank() if _core.is_initialized() else 0
 
 
 def size() -> int:
-    return _runtime.size() if _runtime.is_initialized() else 1
+    return _core.size() if _core.is_initialized() else 1
 
 
 def broadcast_number(number: int, name: str) -> int:
@@ -21,7 +21,7 @@ def broadcast_number(number: int, name: str) -> int:
         return number
     import torch
 
-    from hvdcpp.torch._broadcast import broadcast_
+    from hvdcpp.torch._collectives import broadcast_
 
     return int(broadcast_(torch.tensor([number], device="cpu"), 0, name))
 
@@ -34,7 +34,7 @@ def broadcast_bytes(data: Bytes, name: str) -> Bytes:
     if size() > 1 and length:
         import torch
 
-        from hvdcpp.torch._broadcast import broadcast_
+        from hvdcpp.torch._collectives import broadcast_
 
         broadcast_(torch.frombuffer(data, dtype=torch.uint8), 0, name)
     return data
@@ -46,7 +46,7 @@ def gather_bytes(data: bytearray, name: str) -> list[Bytes]:
         return [data]
     import torch
 
-    from hvdcpp.torch._alltoall import alltoall
+    from hvdcpp.torch._collectives import alltoall
 
     rows, counts = alltoall(torch.frombuffer(data, dtype=torch.uint8), [len(data)] + [0] * (size() - 1), name)
     if rank() != 0:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdcpp._elastic.layout import Bytes
+from hvdcpp._elastic.memory import allocate, create_file
 from hvdcpp._elastic.packing import Outline, unpack
-from hvdcpp._launcher.elastic.memory import allocate, create_file
-from hvdcpp._launcher.elastic.wire import socket_name
+from hvdcpp._elastic.protocol import socket_name
 
 _LARGE_BYTES = 1 << 18
 

@@ -11,8 +11,8 @@ from hvdcpp._elastic import commits, counters, generators, layout, peers
 from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
 from hvdcpp._elastic.packing import pack, unpack
+from hvdcpp._elastic.protocol import socket_name
 from hvdcpp._elastic.saved import Saved
-from hvdcpp._launcher.elastic.wire import socket_name
 from hvdcpp._native import HorovodInternalError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -7,9 +7,9 @@ import importlib.metadata
 import json
 from collections.abc import Sequence
 
-from .. import __version__
-from .cluster.mpirun import find_mpirun
-from .errors import LaunchError
+from hvdcpp import __version__
+from hvdcpp._launcher.errors import LaunchError
+from hvdcpp._launcher.starters.mpirun import find_mpirun
 
 Row = tuple[str, bool, str]  # name, available, what was found or else why not
 

@@ -8,14 +8,14 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from .errors import LaunchError, say
-from .factory import JobFactory
-from .hosts import fill
-from .job import Job
-from .options import Options, parse_options
-from .plan import Host
-from .usage import help_text
+from hvdcpp import __version__
+from hvdcpp._launcher.command_line.hosts import fill
+from hvdcpp._launcher.command_line.options import Options, parse_options
+from hvdcpp._launcher.command_line.usage import help_text
+from hvdcpp._launcher.errors import LaunchError, say
+from hvdcpp._launcher.supervision.factory import JobFactory
+from hvdcpp._launcher.supervision.job import Job
+from hvdcpp._launcher.supervision.plan import Host
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif options.show_version:
             print(__version__)
         elif options.check_build:
-            from .check_build import build_report
+            from hvdcpp._launcher.check_build import build_report
 
             print(build_report())
         else:
@@ -46,7 +46,7 @@ def _run(options: Options) -> int:
         say(notice)
     jobs = JobFactory(options)
     if options.elastic:
-        from .elastic.supervisor import Supervisor  # Other jobs do not pay for this import.
+        from hvdcpp._launcher.elastic.supervisor import Supervisor  # Other jobs do not pay for this import.
 
         return Supervisor(options, jobs).run()
     listed = options.hosts or options.hostfile_hosts

@@ -9,9 +9,9 @@ import struct
 import time
 from collections.abc import Sequence
 
-from .hosts import merge_repeats
-from .loop import start_thread
-from .plan import Host
+from hvdcpp._launcher.command_line.hosts import merge_repeats
+from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.supervision.plan import Host
 
 _SIOCGIFADDR = 0x8915
 # A name that takes longer to resolve is left to ssh, which has a time limit and a message for it.

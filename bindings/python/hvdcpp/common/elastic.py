@@ -1,5 +1,5 @@
 """The elastic states that need no framework."""
 
-from hvdcpp._elastic import ObjectState, State
+from hvdcpp._elastic.state import ObjectState, State
 
 __all__ = ["ObjectState", "State"]

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from hvdcpp._capabilities import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
+from hvdcpp._core import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
 
 __all__ = ["ccl_built", "ddl_built", "env", "gloo_built", "mpi_built", "nccl_built"]
 

@@ -14,38 +14,38 @@ if _torch.__version__ < "2.4.0.dev0":
         f"hvdcpp.torch needs PyTorch 2.4 or later, not {_torch.__version__}. Run: pip install --upgrade torch"
     )
 
-from hvdcpp._capabilities import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
-from hvdcpp._native import HorovodInternalError
-from hvdcpp._process_sets import ProcessSet, global_process_set
-from hvdcpp._runtime import (
+from hvdcpp._core import (
+    ProcessSet,
     add_process_set,
     barrier,
+    ccl_built,
     cross_rank,
     cross_size,
+    cuda_built,
+    ddl_built,
+    global_process_set,
+    gloo_built,
+    gloo_enabled,
     init,
     is_homogeneous,
     is_initialized,
     join,
     local_rank,
     local_size,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
     rank,
     remove_process_set,
+    rocm_built,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
-from hvdcpp._timeline import start_timeline, stop_timeline
-from hvdcpp.torch._allreduce import (
+from hvdcpp._native import HorovodInternalError
+from hvdcpp.torch._collectives.allreduce import (
     allreduce,
     allreduce_,
     allreduce_async,
@@ -55,11 +55,10 @@ from hvdcpp.torch._allreduce import (
     grouped_allreduce_async,
     grouped_allreduce_async_,
 )
-from hvdcpp.torch._alltoall import alltoall, alltoall_async
-from hvdcpp.torch._broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
-from hvdcpp.torch._compression import Compression
-from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
-from hvdcpp.torch._gather_scatter import (
+from hvdcpp.torch._collectives.alltoall import alltoall, alltoall_async
+from hvdcpp.torch._collectives.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
+from hvdcpp.torch._collectives.compression import Compression
+from hvdcpp.torch._collectives.gather_scatter import (
     allgather,
     allgather_async,
     grouped_allgather,
@@ -69,10 +68,11 @@ from hvdcpp.torch._gather_scatter import (
     reducescatter,
     reducescatter_async,
 )
-from hvdcpp.torch._objects import allgather_object, broadcast_object
-from hvdcpp.torch._optimizer import DistributedOptimizer
-from hvdcpp.torch._requests import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
-from hvdcpp.torch._sparse import sparse_allreduce_async
+from hvdcpp.torch._collectives.objects import allgather_object, broadcast_object
+from hvdcpp.torch._collectives.requests import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
+from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
+from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
+from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
 

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from hvdcpp._process_sets import ProcessSet, global_process_set
-from hvdcpp._runtime import id_of, rank
-from hvdcpp.torch._allreduce import allreduce_
-from hvdcpp.torch._requests import Sum
+from hvdcpp._core import ProcessSet, global_process_set, id_of, rank
+from hvdcpp.torch._collectives import Sum, allreduce_
 
 
 class EvaluationSampler(Sampler[int]):

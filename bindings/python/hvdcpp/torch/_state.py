@@ -8,14 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hvdcpp._core import global_process_set
+from hvdcpp._core.session import session
 from hvdcpp._native import BROADCAST
-from hvdcpp._process_sets import global_process_set
-from hvdcpp._runtime import session
-from hvdcpp.torch._objects import broadcast_object
-from hvdcpp.torch._outline import broadcast_outlined
-from hvdcpp.torch._reduction import describe
-from hvdcpp.torch._requests import IN_PLACE, WAIT, submit_overwriting
-from hvdcpp.torch._sharded_optimizer import ShardedOptimizer
+from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_object, broadcast_outlined, submit_overwriting
+from hvdcpp.torch._optimizer.reduction import describe
+from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
 
 def _named_tensors(params: object) -> list[tuple[str, Tensor]]:

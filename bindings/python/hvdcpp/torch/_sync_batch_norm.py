@@ -10,9 +10,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hvdcpp._runtime import size
-from hvdcpp.torch._allreduce import allreduce_
-from hvdcpp.torch._requests import Sum
+from hvdcpp._core import size
+from hvdcpp.torch._collectives import Sum, allreduce_
 
 
 def _all_but_channels(batch: Tensor) -> list[int]:

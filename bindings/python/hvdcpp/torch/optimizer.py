@@ -1,5 +1,5 @@
 """`DistributedOptimizer`, where Horovod's scripts look for it."""
 
-from hvdcpp.torch._optimizer import DistributedOptimizer
+from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
 
 __all__ = ["DistributedOptimizer"]

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from ..cluster.handshake import CONTROL, admit, greet
-from ..loop import start_thread
-from ..network import interface_addresses
+from hvdcpp._launcher.network import interface_addresses
+from hvdcpp._launcher.starters.handshake import CONTROL, admit, greet
+from hvdcpp._launcher.supervision.loop import start_thread
 
 _INVITATION_VARIABLE = "HVDCPP_CALLER"
 _LOOPBACK = "127.0.0.1"

@@ -7,8 +7,8 @@ import signal
 import sys
 import time
 
-from .. import cli
-from ..loop import start_thread
+from hvdcpp._launcher import cli
+from hvdcpp._launcher.supervision.loop import start_thread
 
 _WATCH_SECONDS = 0.5
 

@@ -5,7 +5,7 @@ import sys
 
 import cloudpickle
 
-from .exchange import connect_to_caller
+from hvdcpp._launcher.call.exchange import connect_to_caller
 
 
 def main() -> None:

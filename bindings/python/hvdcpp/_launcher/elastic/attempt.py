@@ -6,13 +6,13 @@ import functools
 import signal
 import socket
 
-from ..job import Job, Starter
-from ..loop import Loop
-from ..plan import Plan
-from ..protocol import Link, Message, Reported, Start
-from ..rank import Rank
-from .keeper import Keeper, Receiver
-from .wire import notice_silence
+from hvdcpp._elastic.protocol import notice_silence
+from hvdcpp._launcher.agent.protocol import Link, Message, Reported, Start
+from hvdcpp._launcher.elastic.commit_store import Keeper, Receiver
+from hvdcpp._launcher.supervision.job import Job, Starter
+from hvdcpp._launcher.supervision.loop import Loop
+from hvdcpp._launcher.supervision.plan import Plan
+from hvdcpp._launcher.supervision.rank import Rank
 
 # The survivors have nothing to save, and training is to go on within a second.
 _ELASTIC_FAILURE_SECONDS = (0.0, 0.4)

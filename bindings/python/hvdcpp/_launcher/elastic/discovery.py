@@ -17,14 +17,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
-from .. import processes
-from ..cluster.ssh import CONNECT_SECONDS, Ssh
-from ..entry import helper_command
-from ..hosts import parse_host_list
-from ..loop import start_thread
-from ..network import merge_local_names
-from ..plan import Host
-from ..verdict import signal_name
+from hvdcpp._launcher.agent import processes
+from hvdcpp._launcher.command_line.hosts import parse_host_list
+from hvdcpp._launcher.entry import helper_command
+from hvdcpp._launcher.network import merge_local_names
+from hvdcpp._launcher.starters.ssh import CONNECT_SECONDS, Ssh
+from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.supervision.plan import Host
+from hvdcpp._launcher.supervision.verdict import signal_name
 
 _INTERVAL_SECONDS = 1.0
 _SCRIPT_SECONDS = 60

@@ -8,7 +8,7 @@ import random
 from collections.abc import Sequence
 from typing import Callable
 
-from ..plan import Host
+from hvdcpp._launcher.supervision.plan import Host
 
 # A host that failed its check is not tried again sooner, even if the job needs it.
 _RECHECK_SECONDS = 3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..verdict import Verdict
+from hvdcpp._launcher.supervision.verdict import Verdict
 
 MOST_FRUITLESS_RESTARTS = 5
 

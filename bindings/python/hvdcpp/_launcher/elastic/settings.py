@@ -6,13 +6,13 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..errors import UsageError
-from ..hosts import fill
-from ..network import merge_local_names
-from ..options import Options
-from ..plan import Host
-from ..values import parse_timeout
-from .flags import FURTHER_ELASTIC_FLAGS, TIMEOUT_VARIABLE
+from hvdcpp._launcher.command_line.elastic_flags import FURTHER_ELASTIC_FLAGS, TIMEOUT_VARIABLE
+from hvdcpp._launcher.command_line.hosts import fill
+from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._launcher.command_line.values import parse_timeout
+from hvdcpp._launcher.errors import UsageError
+from hvdcpp._launcher.network import merge_local_names
+from hvdcpp._launcher.supervision.plan import Host
 
 _DEFAULT_TIMEOUT = "600"
 

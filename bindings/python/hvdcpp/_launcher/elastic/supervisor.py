@@ -11,22 +11,22 @@ import time
 from collections.abc import Sequence
 from typing import Callable
 
-from ..cluster.preflight import BadHostsError
-from ..cluster.ssh import Ssh
-from ..errors import LaunchError, say
-from ..factory import JobFactory
-from ..job import Usage, signals_to_handle
-from ..loop import Loop
-from ..options import Options
-from ..plan import Host
-from ..verdict import Verdict, signal_name
-from .attempt import Attempt
-from .discovery import Discovery, Finding
-from .keeper import Keeper
-from .pool import HostPool
-from .restarts import Restarts
-from .settings import settle
-from .store import Store
+from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._launcher.elastic.attempt import Attempt
+from hvdcpp._launcher.elastic.commit_store import Keeper
+from hvdcpp._launcher.elastic.discovery import Discovery, Finding
+from hvdcpp._launcher.elastic.pool import HostPool
+from hvdcpp._launcher.elastic.restarts import Restarts
+from hvdcpp._launcher.elastic.settings import settle
+from hvdcpp._launcher.elastic.state_directory import Store
+from hvdcpp._launcher.errors import LaunchError, say
+from hvdcpp._launcher.starters.preflight import BadHostsError
+from hvdcpp._launcher.starters.ssh import Ssh
+from hvdcpp._launcher.supervision.factory import JobFactory
+from hvdcpp._launcher.supervision.job import Usage, signals_to_handle
+from hvdcpp._launcher.supervision.loop import Loop
+from hvdcpp._launcher.supervision.plan import Host
+from hvdcpp._launcher.supervision.verdict import Verdict, signal_name
 
 _REVIEW_SECONDS = 0.5
 _REPEAT_SECONDS = 300

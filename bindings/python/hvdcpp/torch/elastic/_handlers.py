@@ -18,9 +18,9 @@ from hvdcpp._elastic import counters, generators, peers, tensors
 from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.packing import pack, unpack, unpack_in_place
 from hvdcpp._elastic.saved import Saved
-from hvdcpp.torch._adasum_optimizer import AdasumOptimizer
+from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
-from hvdcpp.torch._wrapped import WrappedOptimizer
 from hvdcpp.torch.elastic.sampler import ElasticSampler
 
 # Their counters rise also when a script repeats work that it has committed.

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from hvdcpp import _runtime
+from hvdcpp import _core
 from hvdcpp._elastic import generators
 
 __all__ = ["ElasticSampler"]
@@ -70,7 +70,7 @@ class ElasticSampler(Sampler[int]):
 
     def reset(self) -> None:
         """Deal the samples that are left to the ranks that are there."""
-        self.rank, self.num_replicas = _runtime.rank(), _runtime.size()
+        self.rank, self.num_replicas = _core.rank(), _core.size()
         self._deal(after=self.processed_num)
 
     def _deal(self, after: int) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from hvdcpp._core import rank
 from hvdcpp._elastic.commits import Parts
 from hvdcpp._elastic.packing import unpack
 from hvdcpp._elastic.saved import Saved
 from hvdcpp._elastic.state import ObjectState, compare_names, named_blocks
-from hvdcpp._runtime import rank
 from hvdcpp.torch.elastic._handlers import (
     ModelStateHandler,
     OptimizerStateHandler,

@@ -1,0 +1,1 @@
+"""Reads hvdrun's flags, its config file and its host lists."""

@@ -1,0 +1,61 @@
+"""How an agent and hvdrun prove to each other that they know the job's secret, without sending it."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import socket
+import struct
+
+from hvdcpp._launcher.agent.protocol import receive_exactly
+
+SECRET_VARIABLE = "HVDCPP_CONTROL_SECRET"
+CONTROL, STREAMS, COMMITS = range(3)  # The fields of a Link.
+TIMEOUT_SECONDS = 10
+
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
+_CLAIM = struct.Struct("!IB")  # rank, purpose
+
+
+def greet(connection: socket.socket, secret: str, rank: int, purpose: int) -> None:
+    """The agent's side. Raises OSError."""
+    connection.settimeout(TIMEOUT_SECONDS)
+    greeting = _CLAIM.pack(rank, purpose) + os.urandom(_NONCE_BYTES)
+    connection.sendall(greeting)
+    transcript = greeting + receive_exactly(connection, _NONCE_BYTES)
+    connection.sendall(_proof(secret, b"agent", transcript))
+    _expect(connection, _proof(secret, b"hvdrun", transcript))
+    _settle(connection)
+
+
+def admit(connection: socket.socket, secret: str) -> tuple[int, int]:
+    """hvdrun's side: the rank and the purpose of the connection. Raises OSError."""
+    connection.settimeout(TIMEOUT_SECONDS)
+    greeting = receive_exactly(connection, _CLAIM.size + _NONCE_BYTES)
+    challenge = os.urandom(_NONCE_BYTES)
+    connection.sendall(challenge)
+    _expect(connection, _proof(secret, b"agent", greeting + challenge))
+    connection.sendall(_proof(secret, b"hvdrun", greeting + challenge))
+    _settle(connection)
+    rank, purpose = _CLAIM.unpack_from(greeting)
+    return rank, purpose
+
+
+def _proof(secret: str, speaker: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(secret.encode(), speaker + transcript, "sha256")
+
+
+def _expect(connection: socket.socket, proof: bytes) -> None:
+    if not hmac.compare_digest(receive_exactly(connection, _PROOF_BYTES), proof):
+        raise ConnectionError("the other side does not know the job's secret")
+
+
+def _settle(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A host that loses power closes nothing. After half an hour of silence, both sides give up.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 29)

@@ -1,0 +1,183 @@
+"""Merges the output of many ranks into whole, tagged lines."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import re
+import select
+import threading
+from typing import Callable
+
+from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
+from hvdcpp._launcher.supervision.logs import FILE_NAMES, Log, Output, timestamp
+
+# Longer lines are broken, so that binary output cannot use up the memory.
+MAX_LINE_BYTES = 64 << 20
+_TAIL_LINES = 60
+_TAIL_LINE_BYTES = 2000
+_ERASE_LINE = b"\r\x1b[K"
+
+
+class _Screen:
+    """A file, pipe or terminal. At most one stream has an unfinished line on it."""
+
+    def __init__(self, fd: int) -> None:
+        self.is_terminal = os.isatty(fd)
+        self.lock = threading.Lock()
+        self.unfinished: Stream | None = None
+
+
+class Console:
+    """hvdrun's stdout and stderr. `on_error` is called, on any thread, when one cannot be written."""
+
+    def __init__(
+        self,
+        on_error: Callable[[OSError], None],
+        output: Output | None = None,
+        stdout_fd: int = STDOUT,
+        stderr_fd: int = STDERR,
+    ) -> None:
+        self._output = output or Output()
+        self._on_error = on_error
+        self._fds = {STDOUT: stdout_fd, STDERR: stderr_fd}
+        stdout = _Screen(stdout_fd)
+        stderr = stdout if os.path.sameopenfile(stdout_fd, stderr_fd) else _Screen(stderr_fd)
+        self._screens = {STDOUT: stdout, STDERR: stderr}
+        self._is_closed = False
+
+    def open_stream(self, kind: int, tag: str, rank: int | None = None) -> Stream:
+        shows_time, folders = self._output
+        log = None
+        if folders and rank is not None:
+            log = Log(os.path.join(folders[rank], FILE_NAMES[kind]), shows_time, self._warn)
+        return Stream(
+            self._screens[kind], lambda data: self._write(kind, data), tag.encode(), shows_time, log
+        )
+
+    def is_writing(self) -> bool:
+        return any(screen.lock.locked() for screen in self._screens.values())
+
+    def close(self, last_words: bytes) -> None:
+        """Print `last_words` on stderr, and nothing after them."""
+        self._is_closed = True
+        if last_words:
+            screen = self._screens[STDERR]
+            with screen.lock, contextlib.suppress(OSError):
+                _write_all(self._fds[STDERR], b"\n" + last_words if screen.unfinished else last_words)
+
+    def _warn(self, text: str) -> None:
+        self.open_stream(STDERR, "hvdrun: ").feed(f"{text}\n".encode(errors="backslashreplace"))
+
+    def _write(self, kind: int, data: bytes) -> None:
+        try:
+            if not self._is_closed:
+                _write_all(self._fds[kind], data)
+        except OSError as error:
+            self._on_error(error)
+
+
+class Stream:
+    """The stdout or the stderr of one rank, fed by one thread.
+
+    A line is held back until it is whole. One that contains a carriage return is a progress bar,
+    and each state of it shows at once.
+    """
+
+    def __init__(
+        self, screen: _Screen, write: Callable[[bytes], None], tag: bytes, shows_time: bool, log: Log | None
+    ) -> None:
+        self._screen = screen
+        self._write = write
+        self._tag = tag
+        self._shows_time = shows_time
+        self._log = log
+        self._tail: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
+        self._line = bytearray()
+        self._shown_bytes = 0
+        self._is_bar = False
+        self._is_at_margin = False  # After a carriage return: more text replaces the line.
+
+    def feed(self, chunk: bytes) -> None:
+        if self._log:
+            self._log.write(chunk)
+        self._print(chunk)
+
+    def _print(self, chunk: bytes) -> None:
+        with self._screen.lock:
+            output = bytearray()
+            for piece in re.split(rb"([\r\n])", chunk):
+                if piece == b"\n":
+                    output += self._end_line()
+                elif piece == b"\r":
+                    self._is_bar = self._is_at_margin = True
+                    output += self._show_line()
+                elif piece:
+                    self._append(piece)
+            if len(self._line) > MAX_LINE_BYTES:
+                output += self._end_line()
+            elif self._is_bar:
+                output += self._show_line()
+            self._write(bytes(output))
+
+    def holds_prompt(self) -> bool:
+        """Whether a person at a terminal is waiting to see an unfinished line, such as `(Pdb) `."""
+        return self._screen.is_terminal and len(self._line) > self._shown_bytes
+
+    def show_prompt(self) -> None:
+        if self.holds_prompt():
+            with self._screen.lock:
+                self._write(self._show_line())
+
+    def close(self) -> None:
+        if self._line:
+            self._print(b"\n")
+        if self._log:
+            self._log.close()
+
+    def tail(self) -> list[bytes]:
+        """The last lines, tagged."""
+        return [self._tag + line for line in self._tail.copy()]
+
+    def _append(self, text: bytes) -> None:
+        if self._is_at_margin:
+            self._line.clear()
+            self._shown_bytes = 0
+            self._is_at_margin = False
+        self._line += text
+
+    def _show_line(self) -> bytes:
+        return self._draw() if len(self._line) > self._shown_bytes else b""
+
+    def _end_line(self) -> bytes:
+        output = self._draw() + b"\n"
+        self._tail.append(bytes(self._line[:_TAIL_LINE_BYTES]))
+        self._line.clear()
+        self._shown_bytes = 0
+        self._is_bar = self._is_at_margin = False
+        self._screen.unfinished = None
+        return output
+
+    def _draw(self) -> bytes:
+        """What to write so that the screen ends with the current line."""
+        previous, self._screen.unfinished = self._screen.unfinished, self
+        shown, self._shown_bytes = self._shown_bytes, len(self._line)
+        if previous is self and shown:
+            return bytes(self._line[shown:])
+        if previous is None:
+            clear = b""
+        elif previous._is_bar and self._screen.is_terminal:
+            clear = _ERASE_LINE
+        else:
+            clear = b"\r" if previous is self else b"\n"
+        return clear + (timestamp() if self._shows_time else b"") + self._tag + self._line
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])

@@ -1,0 +1,240 @@
+"""Watches the ranks of a job, and ends them all when one fails or a signal comes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+from collections.abc import Iterable
+from typing import Protocol
+
+from hvdcpp._launcher.agent import processes
+from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, Start, StartFailed
+from hvdcpp._launcher.agent.relay import send_input
+from hvdcpp._launcher.supervision.console import Console
+from hvdcpp._launcher.supervision.loop import Loop
+from hvdcpp._launcher.supervision.plan import Plan, Slot
+from hvdcpp._launcher.supervision.rank import Rank
+from hvdcpp._launcher.supervision.verdict import History, Vanished, Verdict, signal_name
+
+# A job that must end is gone within two seconds. Survivors get a moment to raise their own errors,
+# then SIGTERM, then SIGKILL; after that hvdrun waits only briefly for their last output.
+_TERMINATE_SECONDS = 0.3
+_KILL_SECONDS = 1.0
+_LAST_OUTPUT_SECONDS = 0.3
+
+# mpirun aborts a job if a rank leaves without MPI_Finalize. It hears of a clean exit this late, so
+# that the runtime's better explanation comes first.
+_DISMISS_SECONDS = 1.0
+
+Usage = tuple[int, list[int]]  # A rank, and the figures that it reported.
+
+
+class Starter(Protocol):
+    """A way to bring up one agent for each rank."""
+
+    relays_stdin: bool
+
+    def start(self, job: Job) -> None:
+        """See to it that `job.attach` is called for each rank, or else `job.abort`."""
+
+    def finish(self) -> None:
+        """Wait briefly for the dismissed agents to go. Called even if `start` raised."""
+
+    def explain(self, history: History) -> Verdict | None:
+        """The cause of a failure, where it lies with the starter rather than with a rank."""
+
+
+class Job:
+    """Methods run on the main thread; other threads reach them through `loop.post`."""
+
+    # How long after a failure the survivors get SIGTERM, and all ranks SIGKILL.
+    _failure_seconds = (_TERMINATE_SECONDS, _KILL_SECONDS)
+
+    def __init__(self, plan: Plan, starter: Starter, loop: Loop | None = None) -> None:
+        self.loop = loop or Loop()
+        self.console = Console(functools.partial(self.loop.post, self._on_output_error), plan.output)
+        self._plan = plan
+        self._starter = starter
+        self._ranks = [Rank(slot.rank, plan.tag(slot.rank), self.console) for slot in plan.slots]
+        self._history = History([slot.host for slot in plan.slots])
+        self._running: set[Rank] = set()
+        self._printing: set[Rank] = set()
+        self._unattached = len(self._ranks)
+        self._verdict: Verdict | None = None
+        self._is_interrupted = False
+        self._has_given_up = False
+        self.is_stopping = False
+        self.usages: list[Usage] = []
+
+    def run(self) -> int:
+        """Run the job to its end, and return hvdrun's exit code."""
+        with self.loop.handling(signals_to_handle(), self.on_signal):
+            verdict = self.watch()
+        self.console.close(self.time_table(self.usages) + verdict.render())
+        return verdict.exit_code
+
+    def watch(self) -> Verdict:
+        """Start the ranks, and wait until nothing is left of them."""
+        with processes.leaving_nothing_behind():
+            try:
+                self._starter.start(self)
+                self.loop.run_until(self._is_over)
+            finally:
+                self.is_stopping = True
+                for rank in self._ranks:
+                    rank.dismiss()
+                self._starter.finish()
+                self._close_links()
+        return self._verdict or self._judge()
+
+    def time_table(self, usages: Iterable[Usage]) -> bytes:
+        """What `--report` prints, if it was asked for."""
+        if {**os.environ, **self._start_message(0).variables}.get("HVDCPP_REPORT", "") in ("", "0"):
+            return b""
+        from hvdcpp._launcher.supervision.time_report import TimeReport
+
+        report = TimeReport()
+        for rank, numbers in usages:
+            report.add(rank, numbers)
+        return report.render().encode()
+
+    def attach(self, number: int, link: Link) -> None:
+        """Start a rank through the agent at the other end of `link`."""
+        rank = self._ranks[number]
+        if self.is_stopping or rank.is_attached:
+            link.control.finish_sending()
+            return
+        self._unattached -= 1
+        self._running.add(rank)
+        self._printing.add(rank)
+        start = self._start_message(number)
+        link.control.send(start)
+        if start.stdin == "relay":
+            send_input(link.streams)
+        rank.attach(
+            link,
+            on_message=functools.partial(self.loop.post, self._on_message, rank),
+            on_output_end=functools.partial(self.loop.post, self._on_output_end, rank),
+        )
+
+    def unstarted_slots(self) -> list[Slot]:
+        return [slot for slot in self._plan.slots if not self._ranks[slot.rank].is_attached]
+
+    def abort(self, verdict: Verdict) -> None:
+        if not self.is_stopping:
+            self._verdict = verdict
+            self._stop(signal.SIGTERM, kill_after=_KILL_SECONDS)
+
+    def _start_message(self, rank: int) -> Start:
+        return self._plan.start_message(rank, self._starter.relays_stdin)
+
+    def _close_links(self) -> None:
+        for rank in self._ranks:
+            rank.close()
+
+    def _is_over(self) -> bool:
+        awaits_agents = self._unattached > 0 and not self.is_stopping
+        return self._has_given_up or not (awaits_agents or self._running or self._printing)
+
+    def _judge(self) -> Verdict:
+        if not self._history.has_failed():
+            return Verdict(0)
+        tails = [rank.stderr_tail() for rank in self._ranks]
+        return self._starter.explain(self._history) or self._history.judge(tails)
+
+    def _on_message(self, rank: Rank, message: Message | None) -> None:
+        if isinstance(message, Reported) and message.event == "usage":
+            self.usages.append((rank.number, message.numbers))
+        elif isinstance(message, Reported):
+            self._history.note_report(rank.number, message)
+        elif rank in self._running:
+            self._running.remove(rank)
+            ending = message if isinstance(message, (Exited, StartFailed)) else Vanished()
+            self._history.note_ending(rank.number, ending)
+        if self._history.has_failed() and not self.is_stopping:
+            self._stop_after_failure()
+
+    def _on_output_end(self, rank: Rank) -> None:
+        self._printing.remove(rank)
+        self.loop.call_later(_DISMISS_SECONDS, self._dismiss_unless_stopping, rank)
+
+    def _dismiss_unless_stopping(self, rank: Rank) -> None:
+        if not self.is_stopping:
+            rank.dismiss()
+
+    def _on_output_error(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            self.abort(Verdict(128 + signal.SIGPIPE))
+        else:
+            self.abort(Verdict(1, f"cannot write the job's output: {error.strerror}"))
+
+    def on_signal(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            self._suspend()
+        elif number in (signal.SIGUSR1, signal.SIGUSR2):
+            _send_signal(self._ranks, number)
+        elif number in (signal.SIGINT, signal.SIGQUIT):
+            self._interrupt(number)
+        else:
+            self._terminate(number)
+
+    def _interrupt(self, number: int) -> None:
+        self._is_interrupted = True
+        if self.is_stopping:
+            self._kill()
+        else:
+            self._verdict = Verdict(128 + number, f"interrupted by {signal_name(number)}")
+            self._stop(signal.SIGINT, kill_after=_KILL_SECONDS)
+
+    def _terminate(self, number: int) -> None:
+        self._is_interrupted = True
+        if not self.is_stopping:
+            self._verdict = Verdict(128 + number, f"terminated by {signal_name(number)}")
+            self._stop(signal.SIGTERM, kill_after=self._plan.grace_seconds)
+
+    def _suspend(self) -> None:
+        _send_signal(self._ranks, signal.SIGSTOP)
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)  # Returns after `fg`.
+        signal.signal(signal.SIGTSTP, handler)
+        _send_signal(self._ranks, signal.SIGCONT)
+
+    def _stop_after_failure(self) -> None:
+        self.is_stopping = True
+        # The culprit may still be printing its traceback, and its own exit code is wanted.
+        culprit = self._history.culprit()
+        survivors = [rank for rank in self._ranks if rank.number != culprit]
+        terminate_after, kill_after = self._failure_seconds
+        self.loop.call_later(terminate_after, _send_signal, survivors, signal.SIGTERM)
+        self.loop.call_later(kill_after, self._kill)
+
+    def _stop(self, number: int, kill_after: float) -> None:
+        self.is_stopping = True
+        _send_signal(self._ranks, number)
+        self.loop.call_later(kill_after, self._kill)
+
+    def _kill(self) -> None:
+        _send_signal(self._ranks, signal.SIGKILL)
+        self.loop.call_later(_LAST_OUTPUT_SECONDS, self._give_up)
+
+    def _give_up(self) -> None:
+        """Stop waiting for hosts that no longer answer, but not for a slow reader of the output."""
+        if self._is_worth_waiting():
+            self.loop.call_later(_LAST_OUTPUT_SECONDS, self._give_up)
+        else:
+            self._has_given_up = True
+
+    def _is_worth_waiting(self) -> bool:
+        return self.console.is_writing() and not self._is_interrupted
+
+
+def _send_signal(ranks: Iterable[Rank], number: int) -> None:
+    for rank in ranks:
+        rank.send_signal(number)
+
+
+def signals_to_handle() -> list[int]:
+    numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2]
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [*numbers] if is_under_nohup else [*numbers, signal.SIGHUP]

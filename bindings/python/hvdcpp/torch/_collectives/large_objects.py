@@ -1,0 +1,69 @@
+"""Broadcasts an object that holds large tensors. Only its outline is pickled; they travel without a copy."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from hvdcpp._core import ProcessSet
+from hvdcpp._core.session import session
+from hvdcpp._native import BROADCAST
+from hvdcpp.torch._collectives.objects import broadcast_bytes
+from hvdcpp.torch._collectives.requests import IN_PLACE, WAIT, submit_overwriting
+
+T = TypeVar("T")
+
+
+class _Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles everything but dense tensors, which it collects."""
+
+    def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
+        super().__init__(file)
+        self._tensors = tensors
+
+    def persistent_id(self, obj: object) -> object:
+        if type(obj) is not Tensor or obj.layout != torch.strided:
+            return None
+        self._tensors.append(obj)
+        strides = torch.empty_like(obj, device="meta").stride()
+        return tuple(obj.shape), strides, obj.dtype, obj.device.type
+
+
+class _Filler(pickle.Unpickler):
+    """Unpickles an outline, with a new, empty tensor in the place of each."""
+
+    def __init__(self, data: bytearray, tensors: list[Tensor], devices: dict[str, torch.device]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+        self._devices = devices
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        shape, strides, dtype, device_type = pid
+        device = self._devices.get(device_type, device_type)
+        self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        return self._tensors[-1]
+
+
+def broadcast_outlined(
+    make: Callable[[], T], root_rank: int, name: str, process_set: ProcessSet, near: Iterable[Tensor]
+) -> T | None:
+    """A copy of what `make` returns on the root; None there. Tensors land on the devices of `near`."""
+    tensors: list[Tensor] = []
+
+    def outline() -> bytes:
+        file = io.BytesIO()
+        _Outliner(file, tensors).dump(make())
+        return file.getvalue()
+
+    data = broadcast_bytes(outline, root_rank, name, process_set)
+    copy = None
+    if session().rank != root_rank:
+        copy = cast(T, _Filler(data, tensors, {t.device.type: t.device for t in near}).load())
+    submit_overwriting(WAIT | IN_PLACE, BROADCAST, tensors, name, process_set, root=root_rank)
+    return copy

@@ -1,0 +1,42 @@
+"""All-reduce of sparse tensors, which travel as indices and values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdcpp._core import ProcessSet, global_process_set
+from hvdcpp._native import ALLGATHER
+from hvdcpp.torch._collectives.requests import ASYNC, Average, Sum, adopt, resolved, submit, synchronize
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Start the Average or Sum of a sparse COO tensor.
+
+    Returns a function, not a handle. It waits and gives all members' entries, uncoalesced.
+    """
+    if not (isinstance(tensor, Tensor) and tensor.is_sparse):
+        raise ValueError(
+            "sparse_allreduce_async takes a sparse COO tensor. Use allreduce_async for a dense one."
+        )
+    if op not in (Average, Sum):
+        raise ValueError(f"sparse_allreduce_async: op is {op!r}. Use Average or Sum.")
+    shape, dtype, members = tensor.shape, tensor.dtype, len(process_set.ranks)
+
+    def finish(capsules: list[Any]) -> Tensor:
+        indices, values = adopt(capsules[0], torch.int64), adopt(capsules[1], dtype)
+        if op == Average:
+            is_whole = not (dtype.is_floating_point or dtype.is_complex)
+            values.div_(members, rounding_mode="trunc" if is_whole else None)
+        return torch.sparse_coo_tensor(indices.t().contiguous(), values, shape, check_invariants=False)
+
+    # The third tensor is empty. It has the ranks' shapes compared, so that no index is out of range.
+    parts = [tensor._indices().t(), resolved(tensor._values()), tensor._values().new_empty((0, *shape))]
+    handle = submit(ASYNC, finish, ALLGATHER, parts, None, name, process_set, tolerates_join=True)
+    return functools.cache(lambda: synchronize(handle))

@@ -1,0 +1,88 @@
+"""`DistributedOptimizer(op=Adasum)`: each rank steps on its own gradients, and the updates are combined."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdcpp.torch._collectives import Adasum, Max, allreduce_, compressed, grouped_allreduce_
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
+
+
+class AdasumOptimizer(WrappedOptimizer):
+    # Gradients are local, so a GradScaler would skip step() on only the ranks that overflow. This makes it
+    # call step() on all, with `found_inf` and `grad_scale` as attributes.
+    _step_supports_amp_scaling = True
+
+    def synchronize(self) -> None:
+        """Does nothing: the gradients stay local."""
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        if not self._reduction.is_alone:
+            raise AssertionError(
+                "Skipping synchronization is not supported when using Adasum optimizer: step() is what "
+                "combines the updates. Call it outside skip_synchronize()."
+            )
+        yield
+
+    def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        return closure
+
+    def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+        if self._reduction.is_alone:
+            return plain_step() if self._unscale() else None
+        self._reduction.close_step()
+        starts: dict[Tensor, Tensor] = {}
+        if not self._unscale():
+            self._combine(starts)
+            return None
+
+        def keep_weights() -> None:
+            for parameter in self._reduction.parameters:
+                if parameter.grad is not None or (has_closure and parameter.requires_grad):
+                    starts[parameter] = parameter.detach().clone()
+
+        with innermost_step_hooks(self, keep_weights, lambda: self._combine(starts)):
+            return plain_step()
+
+    def _unscale(self) -> bool:
+        """Does what a GradScaler has left to step(). False if this rank must not step."""
+        flag = "_step_supports_amp_scaling"
+        if not hasattr(self, "found_inf") or vars(self).get(flag, getattr(self._plain_class, flag, False)):
+            return True
+        found_inf, scale = vars(self)["found_inf"], vars(self)["grad_scale"]
+        if found_inf:
+            return False
+        if scale is not None:
+            for gradient in (p.grad for p in self._reduction.parameters if p.grad is not None):
+                values = gradient._values() if gradient.is_sparse else gradient
+                values.detach().div_(scale.to(values.device))
+        # torch's optimizers that are not fused insist on this. The scaler deletes both afterwards.
+        vars(self).update(found_inf=None, grad_scale=None)
+        return True
+
+    def _combine(self, starts: dict[Tensor, Tensor]) -> None:
+        """`starts` has the weights from before this rank's step, where it may have moved them."""
+        parameters = self._reduction.parameters
+        votes = [p in starts and p.grad is not None for p in parameters]
+        moved = allreduce_(torch.tensor(votes, dtype=torch.bool, device="cpu"), name="hvdcpp.moved", op=Max)
+        by_device: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for parameter, has_moved in zip(parameters, moved.tolist()):
+            if has_moved:
+                weight = parameter.detach()
+                start = starts.pop(parameter, weight)
+                by_device.setdefault(weight.device.type, []).append((weight, weight - start))
+                weight.copy_(start)
+        adasum = functools.partial(grouped_allreduce_, name="hvdcpp.updates", op=Adasum)
+        for pairs in by_device.values():
+            weights, updates = zip(*pairs)
+            for weight, update in zip(
+                weights, compressed(self._reduction.settings.compression, updates, adasum)
+            ):
+                weight.add_(update)

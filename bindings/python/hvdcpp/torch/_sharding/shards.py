@@ -1,0 +1,254 @@
+"""Who keeps the state of which parameter of a sharded optimizer, and how it gets to the others."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hvdcpp._core import ProcessSet, rank
+from hvdcpp._native import BROADCAST, HorovodInternalError
+from hvdcpp.torch._collectives import (
+    ASYNC,
+    IN_PLACE,
+    Max,
+    allreduce_,
+    broadcast_object,
+    broadcast_outlined,
+    submit_overwriting,
+    synchronize,
+)
+from hvdcpp.torch._sharding.aliases import alias_groups
+from hvdcpp.torch._sharding.partition import divide
+
+State = dict[Any, Any]
+
+# A member's vote is a digest of what all must have alike, and in its last bit whether it has loaded a state.
+_ABSENT = -1
+_DIGESTS = 1 << 61
+
+
+class _Parked(NamedTuple):
+    """A copy of the state of another rank's parameter. It waits in host memory, which a GPU's is not."""
+
+    state: State
+    from_gpu: list[Any]
+
+    @classmethod
+    def of(cls, state: State) -> _Parked:
+        keys = [key for key, value in state.items() if isinstance(value, Tensor) and value.is_cuda]
+        return cls({**state, **{key: state[key].cpu() for key in keys}}, keys)
+
+    def beside(self, parameter: Tensor) -> State:
+        return {**self.state, **{key: self.state[key].to(parameter.device) for key in self.from_gpu}}
+
+
+class Shards:
+    """A parameter gets its owner with its first gradient or state, so frozen ones do not tilt the balance."""
+
+    def __init__(self, optimizer: Optimizer, process_set: ProcessSet) -> None:
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self._process_set = process_set
+        self._members, self._position = self._find_members()
+        self._owners: dict[Tensor, int] = {}
+        self._owners_digest = 0
+        self._parked: dict[Tensor, _Parked] = {}
+        self._is_loaded = False
+        # Whether this rank has all of the state, its own share and the parked rest.
+        self.is_whole = True
+        self.deal(is_loaded=any(optimizer.state.values()))
+
+    def _find_members(self) -> tuple[list[int], int]:
+        members = list(self._process_set.ranks) if self._process_set.included() else [rank()]
+        return members, members.index(rank())
+
+    def _parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys(p for group in self._optimizer.param_groups for p in group["params"]))
+
+    def is_mine(self, parameter: Tensor) -> bool:
+        return self._owners.get(parameter, self._position) == self._position
+
+    def follow(self) -> None:
+        """Deals anew if the runtime has started again with other ranks."""
+        found = self._find_members()
+        if found != (self._members, self._position):
+            self.require_whole("a job with other ranks")
+            self._members, self._position = found
+            self.deal(is_loaded=True)
+
+    def require_whole(self, purpose: str) -> None:
+        if not self.is_whole:
+            raise RuntimeError(
+                f"{purpose} needs all of the optimizer's state, but with shard=True this rank has only its "
+                "share. Call optimizer.consolidate_state_dict() on every rank first, and after the last step."
+            )
+
+    def on_load(self) -> None:
+        self._parked, self.is_whole = {}, True
+        self.deal(is_loaded=True)
+
+    def deal(self, is_loaded: bool) -> None:
+        """Divides a whole state afresh, and parks the others' shares. Ranks need not do so together."""
+        state = self._optimizer.state
+        stateful = [p for p in self._parameters() if p in self._parked or state.get(p)]
+        self._owners, self._is_loaded = {}, is_loaded
+        self._assign(stateful)
+        for parameter in stateful:
+            if self.is_mine(parameter):
+                if parameter in self._parked:
+                    state[parameter] = self._parked.pop(parameter).beside(parameter)
+            elif parameter not in self._parked:
+                self._parked[parameter] = _Parked.of(state.pop(parameter))
+
+    def _assign(self, newcomers: Sequence[Tensor]) -> None:
+        parameters = self._parameters()
+        loads = [0] * len(self._members)
+        for parameter in self.owned():
+            loads[self._owners[parameter]] += _size(parameter)
+        # Aliases get one owner, or the gathering of one would overwrite the update of the other.
+        unowned: list[list[Tensor]] = []
+        for aliases in alias_groups([*self.owned(), *newcomers]):
+            owners = {self._owners[parameter] for parameter in aliases if parameter in self._owners}
+            if len(owners) > 1:
+                raise ValueError(
+                    "With shard=True, parameters that different ranks update have come to share memory. "
+                    "Tie them before the first step, or consolidate the optimizer and wrap it again."
+                )
+            if owners:
+                (owner,) = owners
+                loads[owner] += sum(
+                    _size(parameter) for parameter in aliases if parameter not in self._owners
+                )
+                self._owners.update(dict.fromkeys(aliases, owner))
+            else:
+                unowned.append(aliases)
+        for aliases, owner in zip(unowned, divide([sum(map(_size, aliases)) for aliases in unowned], loads)):
+            self._owners.update(dict.fromkeys(aliases, owner))
+        self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
+
+    def whole_state(self, purpose: str, on_devices: bool) -> defaultdict[Tensor, Any]:
+        """`optimizer.state` as it would be without sharding. The parked part stays on the host, or not."""
+        self.require_whole(purpose)
+        state = self._optimizer.state.copy()
+        for parameter in self._parameters():
+            if (parked := self._parked.get(parameter)) is not None:
+                state[parameter] = parked.beside(parameter) if on_devices else parked.state
+            elif parameter in state:
+                state[parameter] = state.pop(parameter)
+        return state
+
+    def begin_update(self) -> list[Tensor]:
+        """All members call this once the gradients are final. Returns the parameters that have one."""
+        parameters = self._parameters()
+        votes = self._vote("step()", [parameter.grad is not None for parameter in parameters])
+        moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
+        if newcomers := [parameter for parameter in moving if parameter not in self._owners]:
+            self._assign(newcomers)
+        self._parked, self._is_loaded, self.is_whole = {}, False, not self._owners
+        return moving
+
+    def owned(self) -> list[Tensor]:
+        """The parameters that only one member updates."""
+        return list(filter(self._owners.__contains__, self._parameters()))
+
+    def gather_weights(self, moved: Iterable[Tensor]) -> None:
+        shares: dict[int, list[Tensor]] = {}
+        for parameter in moved:
+            shares.setdefault(self._members[self._owners[parameter]], []).append(parameter)
+        handles = [
+            submit_overwriting(
+                ASYNC | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root
+            )
+            for root, share in shares.items()
+        ]
+        for handle in handles:
+            synchronize(handle)
+
+    def consolidate(self) -> None:
+        if len(self._members) == 1:
+            return
+        parameters = self._parameters()
+        # After a load, or a broadcast to the others, some may have nothing to wait for.
+        if not self._vote("consolidate_state_dict()", [not self.is_whole], compares_options=False)[0]:
+            return
+        own_share = functools.partial(self._own_share, parameters)
+        for root in self._members:
+            share = broadcast_outlined(own_share, root, "hvdcpp.consolidate", self._process_set, parameters)
+            self._parked.update((parameters[index], parked) for index, parked in (share or {}).items())
+        self.is_whole = True
+
+    def _own_share(self, parameters: Sequence[Tensor]) -> dict[int, _Parked]:
+        state = self._optimizer.state
+        return {i: _Parked.of(state[p]) for i, p in enumerate(parameters) if self.is_mine(p) and p in state}
+
+    def _options(self) -> dict[str, Any]:
+        """The groups' numbers, by a name for errors."""
+        return {
+            f"'{key}' of parameter group {index}": numbers
+            for index, group in enumerate(self._optimizer.param_groups)
+            for key, value in group.items()
+            if key not in ("params", "param_names") and (numbers := _numbers(value)) is not None
+        }
+
+    def _vote(self, action: str, flags: list[bool], compares_options: bool = True) -> list[int]:
+        """Whether any member has raised each flag. Raises on all unless they can act as one optimizer."""
+        options = self._options() if compares_options else {}
+        votes = [_ABSENT] * len(self._members)
+        digest = hash((self._owners_digest, *map(options.get, sorted(options)))) % _DIGESTS
+        votes[self._position] = 2 * digest + self._is_loaded
+        ballot = torch.tensor(votes + flags, dtype=torch.int64, device="cpu")
+        result = allreduce_(ballot, name="hvdcpp.shards", op=Max, process_set=self._process_set).tolist()
+        votes = result[: len(votes)]
+        if min(votes) != max(votes):
+            raise HorovodInternalError(f"{action} with shard=True: {self._explain(votes, options)}")
+        return result[len(votes) :]
+
+    def _explain(self, votes: list[int], options: dict[str, Any]) -> str:
+        def ranks(has_voted: Callable[[int], bool]) -> list[int]:
+            return [member for member, vote in zip(self._members, votes) if has_voted(vote)]
+
+        if joined := ranks(lambda vote: vote == _ABSENT):
+            return (
+                f"{_listed(joined)} called join(), where a rank cannot look after its share of the "
+                "parameters. Let a rank without data go on calling zero_grad() and step(), or do not shard."
+            )
+        loaders = ranks(lambda vote: vote % 2 == 1)
+        if len(loaders) in (0, len(votes)):
+            pair = self._members[0], ranks(lambda vote: vote != votes[0])[0]
+            first, second = (broadcast_object(options, r, "hvdcpp.options", self._process_set) for r in pair)
+            for key in {**first, **second}:
+                if first.get(key) != second.get(key):
+                    return (
+                        f"{key} is {first.get(key)} on rank {pair[0]} but {second.get(key)} on rank "
+                        f"{pair[1]}, so their shares would be updated differently. Step schedulers alike on "
+                        "every rank. An optimizer that derives it from all gradients cannot be sharded."
+                    )
+        return (
+            f"the state that {_listed(loaders or self._members)} loaded is not on every rank. Load the same "
+            "one everywhere, or call broadcast_optimizer_state() after loading."
+        )
+
+
+def _size(parameter: Tensor) -> int:
+    return parameter.numel() * parameter.element_size()
+
+
+def _numbers(option: object) -> object:
+    """An option in a form that hashes alike on all ranks, or None. Reading a GPU's tensor would wait."""
+    if isinstance(option, (int, float)):
+        return option if option == option else None
+    if isinstance(option, Tensor):
+        return _numbers(option.item()) if option.is_cpu and option.numel() == 1 else None
+    if isinstance(option, (tuple, list)):
+        return tuple(number for number in map(_numbers, option) if number is not None) or None
+    return None
+
+
+def _listed(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+
+#include "core/engine/operation.h"
+#include "ops/backend.h"
+#include "ops/cpu/adasum.h"
+#include "ops/memory.h"
+
+namespace hvd::core {
+
+/// A decided request, and this rank's data for it.
+struct Task {
+  const Decision* decision = nullptr;
+  /// Null if this rank takes part with nothing: it adds the op's identity and drops the result.
+  Operation* operation = nullptr;
+};
+
+/// A process set as one of its members sees it.
+struct SetContext {
+  RankSet members;
+  int rank = 0;  ///< This process's global rank.
+  /// For CPU tensors, and for the row counts of all.
+  std::unique_ptr<ops::Backend> backend;
+
+  /// The same backend, with Adasum as its all-reduce. Members with the same `team` are averaged first.
+  std::unique_ptr<ops::Backend> adasum(int team) const {
+    return ops::cpu::make_adasum_backend(*backend, members.size(), members.position_of(rank), team);
+  }
+};
+
+/// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.
+/// It takes the tensors that are on `memory`'s device, which is `backend`'s too, and leaves the others.
+void execute(std::span<const Task> tasks, const SetContext& group, const ops::Memory& memory,
+             ops::Backend& backend);
+
+}  // namespace hvd::core

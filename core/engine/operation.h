@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/negotiation/request.h"
+
+namespace hvd::core {
+
+struct StreamEvents;
+
+/// A request of this rank, with its data and its outcome.
+///
+/// The submitter keeps the tensors' memory alive until `is_done` or, on a GPU, while `uses_tensors`. Once it
+/// is done, the results are the submitter's.
+struct Operation {
+  enum class State : uint8_t {
+    kPending,
+    kDetached,  ///< Will take part like a rank in join(), and touch no tensor.
+    kRunning,
+    kDone,
+  };
+
+  Key key;
+  std::vector<Tensor> inputs;
+  /// Of an all-reduce or a broadcast. Empty if it works in place.
+  std::vector<Tensor> outputs;
+  /// Of an alltoall: the rows for each member.
+  std::vector<int64_t> splits;
+  /// As in Collective.
+  std::vector<std::string> labels;
+  /// Null unless it has CUDA tensors.
+  std::shared_ptr<StreamEvents> events;
+
+  /// Of an allgather, an alltoall or a reducescatter.
+  std::vector<ops::OwnedTensor> results;
+  std::vector<int64_t> received_splits;
+  /// As in Decision.
+  int64_t value = 0;
+  /// How many members were in join().
+  int absent = 0;
+  std::optional<Error> error;
+
+  /// These three are set only while the timeline or the report is on.
+  std::optional<Clock::time_point> submitted;
+  Clock::time_point began;
+  int last_rank = -1;
+
+  std::atomic<State> state{State::kPending};
+  /// Nobody will ask for the outcome, so the name is free as soon as it is done. Guarded by the coordinator.
+  bool forgotten = false;
+  /// For the watchdog, and guarded likewise: how long it has been open, and whether a caller is blocked on
+  /// it.
+  Duration waited{};
+  int waiters = 0;
+
+  bool is_done() const { return state.load(std::memory_order_acquire) == State::kDone; }
+  const Tensor& output(size_t index) const { return outputs.empty() ? inputs[index] : outputs[index]; }
+  size_t size_bytes() const {
+    size_t size = 0;
+    for (const Tensor& input : inputs) size += input.size_bytes();
+    return size;
+  }
+};
+
+using Handle = std::shared_ptr<Operation>;
+
+}  // namespace hvd::core

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <span>
+
+#include "core/engine/operation.h"
+#include "core/options.h"
+#include "ops/cuda/gpu.h"
+
+namespace hvd::core {
+
+using ops::cuda::Stream;
+
+/// Ties an operation on CUDA tensors to the caller's streams.
+struct StreamEvents {
+  StreamEvents(const ops::cuda::SharedGpu& gpu, Stream stream) : producer(stream), ready(gpu, stream) {}
+
+  /// The stream that was current at submission, and the point that it had reached.
+  const Stream producer;
+  const ops::cuda::Event ready;
+  /// The end of its work. Set, unless nothing ran, before the operation is done: that only means queued.
+  std::shared_ptr<const ops::cuda::Event> finished;
+  std::atomic<bool> producer_follows = false;
+};
+
+/// Whether the tensors' memory must still be kept from reuse. It may be reused by the stream that produced it
+/// as soon as that stream waits for the operation.
+bool uses_tensors(const Operation& operation);
+
+/// A rank's one GPU, and the events between the caller's streams and the runtime's. No call waits for the
+/// device. Thread-safe.
+class Streams {
+ public:
+  Streams(StreamSource source, int local_rank) : source_(std::move(source)), local_rank_(local_rank) {}
+
+  /// Whether this rank has used a GPU yet.
+  bool has_gpu() const { return has_gpu_.load(std::memory_order_acquire); }
+  /// That GPU. A rank that must serve from join() without one takes the one that it prefers.
+  const ops::cuda::SharedGpu& gpu();
+  void prefer_gpu(int index) { preferred_ = index; }
+
+  /// The calling thread's stream.
+  Stream current() { return source_ ? source_(gpu()->index()) : nullptr; }
+
+  /// Null if all are CPU tensors. Throws if they are on a GPU that this rank cannot use.
+  std::shared_ptr<StreamEvents> make_events(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+
+  /// Makes the current stream wait for an operation that is done. It will also free the operation's results.
+  void hand_over(const Operation& operation);
+  /// Makes `stream` wait for the operation if that is done, so that it may reuse the tensors' memory.
+  static void release_to(const Operation& operation, Stream stream) noexcept;
+  static void release_to_producer(const Operation& operation) noexcept;
+  /// Makes `stream` wait for the work that `other` has now.
+  void follow(Stream other, Stream stream);
+
+ private:
+  const ops::cuda::SharedGpu& open(int index);
+
+  const StreamSource source_;
+  const int local_rank_;
+  std::atomic<int> preferred_ = -1;
+  std::mutex opening_;
+  std::atomic<bool> has_gpu_ = false;
+  ops::cuda::SharedGpu gpu_;
+};
+
+}  // namespace hvd::core

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <mutex>
+
+#include "core/monitor/timeline.h"
+#include "core/monitor/usage.h"
+#include "core/monitor/watchdog.h"
+#include "core/transport/transport.h"
+
+namespace hvd::core {
+
+class PendingOperations;
+
+/// All that watches the coordinator's work: the watchdog, the timeline and the usage, and the notes that they
+/// exchange with other ranks. Only the driver calls it, except where a method says otherwise.
+class Monitor {
+ public:
+  /// Calls its argument under the coordinator's lock.
+  using WithPending = std::function<void(const std::function<void(PendingOperations&)>&)>;
+
+  /// `on_posted` is told, on any thread, when `send_notes` has something to do.
+  Monitor(Transport& transport, const Options& options, WithPending with_pending,
+          std::function<void()> on_posted);
+
+  /// These three are for any thread.
+  bool is_timing() const { return reports_ || timeline_.is_on(); }
+  Timeline& timeline() { return timeline_; }
+  Usage& usage() { return usage_; }
+  const Timeline& timeline() const { return timeline_; }
+
+  void on_progress() { has_progressed_ = true; }
+  /// For operations that have just run, or have been objected to.
+  void record(std::span<const Handle> operations, Clock::time_point began, bool has_failed);
+  void send_notes();
+  /// Call it every few hundredths of a second while anything is open. Throws if the job has stalled for good.
+  void check();
+  /// The runtime is ending: what is still open goes into the trace as failed.
+  void close();
+
+ private:
+  void post(Note::Topic topic, int to, std::string text);
+  Watchdog::Surroundings surroundings();
+
+  Transport& transport_;
+  const int rank_;
+  const bool reports_;
+  const WithPending with_pending_;
+  const std::function<void()> on_posted_;
+  std::mutex outbox_mutex_;
+  std::vector<Note> outbox_;
+  std::atomic<bool> has_notes_ = false;
+  bool has_progressed_ = false;
+  Watchdog watchdog_;
+  Timeline timeline_;
+  Usage usage_;
+};
+
+}  // namespace hvd::core

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <functional>
+#include <thread>
+#include <utility>
+
+#include "ops/base/doorbell.h"
+
+namespace hvd::ops {
+
+/// Called now and then during a long wait. It ends the wait by throwing.
+using Check = std::function<void()>;
+
+/// How the attending thread waits for other ranks: it spins briefly, then gives way, then sleeps.
+class Waiter {
+ public:
+  static constexpr Duration kCheckInterval = std::chrono::milliseconds(50);
+
+  /// `crowded`: ranks outnumber cores, so spinning would only delay the one that is awaited.
+  Waiter(Doorbell& doorbell, bool crowded) : doorbell_(doorbell), crowded_(crowded) {}
+
+  Doorbell& doorbell() const { return doorbell_; }
+  void set_check(Check check) { check_ = std::move(check); }
+
+  /// Looking for news calls into MPI. That is too slow to spin on, and MPI's peers may share these cores.
+  void never_spin() { crowded_ = true; }
+
+  /// How long to sleep between looks when nothing has happened for `quiet`. It adds a few percent to a wait.
+  static Duration poll_interval(Duration quiet) {
+    return std::clamp<Duration>(quiet / 16, std::chrono::microseconds(20), std::chrono::milliseconds(2));
+  }
+
+  /// Whether `ready` came true within the moment for which staying awake is cheaper than sleeping.
+  template <class Ready>
+  bool linger(const Ready& ready) const {
+    for (int spins = crowded_ ? 0 : kSpins; spins > 0; --spins) {
+      if (ready()) return true;
+      relax();
+    }
+    for (const auto end = Clock::now() + kYieldTime; !ready(); sched_yield()) {
+      if (Clock::now() > end) return false;
+    }
+    return true;
+  }
+
+  /// Whoever makes `ready` true must nudge this rank's doorbell.
+  template <class Ready>
+  void until(const Ready& ready) const {
+    if (ready() || linger(ready)) return;
+    for (auto due = Clock::now() + kCheckInterval;;) {
+      doorbell_.nap(ready, kCheckInterval);
+      if (ready()) return;
+      check_if_due(due);
+    }
+  }
+
+  /// For what nobody rings for.
+  template <class Ready>
+  void poll_until(const Ready& ready) const {
+    if (linger(ready)) return;
+    const auto start = Clock::now();
+    for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
+      std::this_thread::sleep_for(poll_interval(Clock::now() - start));
+    }
+  }
+
+ private:
+  static constexpr int kSpins = 400;
+  static constexpr Duration kYieldTime = std::chrono::microseconds(200);
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  void check_if_due(Clock::time_point& due) const {
+    if (Clock::now() < due) return;
+    if (check_) check_();
+    due = Clock::now() + kCheckInterval;
+  }
+
+  Doorbell& doorbell_;
+  bool crowded_;
+  Check check_;
+};
+
+}  // namespace hvd::ops

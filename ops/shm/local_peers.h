@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ops/cpu/workers.h"
+#include "ops/shm/lifeline.h"
+#include "ops/shm/rendezvous.h"
+#include "ops/shm/segment.h"
+
+namespace hvd::ops::shm {
+
+/// This rank's place among the ranks of its host. They are named by their position, the local rank.
+class LocalPeers {
+ public:
+  /// Blocks until all have arrived. `threads` is how many cores one reduction may use; 0 for a fair share.
+  explicit LocalPeers(const RendezvousOptions& meeting, int threads = 0);
+
+  size_t self() const { return self_; }
+  /// The global rank of each position.
+  const std::vector<int>& ranks() const { return ranks_; }
+  const Segment& segment() const { return *segment_; }
+  Member& member(size_t position) const { return segment_->members()[position]; }
+
+  /// Whether the ranks outnumber the cores that they can use. The same on all of them, like `threads`.
+  bool crowded() const { return cores_ < static_cast<int>(ranks_.size()); }
+  bool has_spare_cores() const { return cores_ > static_cast<int>(ranks_.size()); }
+  int threads() const { return threads_; }
+
+  cpu::Workers& workers() { return *workers_; }
+  Waiter& waiter() { return *waiter_; }
+
+  /// Throws if a rank of this host has died.
+  void check_peers() const;
+  /// After this, the rank is not waited for; its memory stays mapped. `as_dead`: it will not finish what it
+  /// has begun, so the others must fail.
+  void leave(bool as_dead = false) {
+    if (as_dead) member(self_).presence = Presence::kDead;
+    lifeline_.reset();
+  }
+
+ private:
+  void share_cores();
+
+  size_t self_;
+  std::vector<int> ranks_;
+  int cores_ = 1;
+  int threads_ = 1;
+  std::optional<Segment> segment_;
+  std::optional<Lifeline> lifeline_;
+  std::optional<cpu::Workers> workers_;
+  std::optional<Waiter> waiter_;
+};
+
+}  // namespace hvd::ops::shm

@@ -1,0 +1,103 @@
+#include "core/engine/pending_operations.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/requests.h"
+
+namespace hvd::test {
+namespace {
+
+using namespace core;
+
+Handle admit(PendingOperations& pending, const Request& request) {
+  auto operation = std::make_shared<Operation>();
+  operation->key = key_of(request);
+  pending.admit(operation);
+  return operation;
+}
+
+void decide(PendingOperations& pending, const Request& request, int value = 0) {
+  pending.apply({.key = key_of(request), .value = value});
+}
+
+TEST(PendingOperations, ANameIsInUseUntilItsOperationIsBothDoneAndReleased) {
+  PendingOperations pending(0, 2);
+  const auto is_in_use = [&] {
+    return fails(ErrorCode::kInvalidArgument, "'a' has the same name",
+                 [&] { admit(pending, allreduce("a")); });
+  };
+  const Handle first = admit(pending, allreduce("a"));
+  pending.complete(*first);
+  EXPECT_TRUE(is_in_use());
+  pending.release(*first);
+
+  const Handle second = admit(pending, allreduce("a"));
+  pending.release(*first);
+  pending.release(*second);
+  EXPECT_TRUE(is_in_use());
+  EXPECT_EQ(pending.open_count(), 1U);
+  pending.complete(*second);
+  EXPECT_FALSE(is_in_use());
+}
+
+TEST(PendingOperations, NumbersUnnamedOperationsBySetAndScopeAndAgainAfterAJoin) {
+  PendingOperations pending(1, 2);
+  std::vector<uint64_t> serials;
+  const auto run = [&](const Request& request) {
+    const Handle operation = admit(pending, request);
+    serials.push_back(operation->key.serial);
+    pending.complete(*operation);
+  };
+  run(allreduce(""));
+  run(allreduce("named"));
+  run({.kind = Kind::kBarrier});
+  run(allreduce("", 1));
+  run({.kind = Kind::kBroadcast});
+  decide(pending, {.kind = Kind::kJoin});
+  run(allreduce(""));
+  EXPECT_EQ(serials, std::vector<uint64_t>({0, 0, 0, 0, 1, 0}));
+  EXPECT_EQ(pending.join_count(), 1U);
+}
+
+TEST(PendingOperations, HandsOutEachAnnouncementOnce) {
+  PendingOperations pending(1, 2);
+  admit(pending, allreduce("a"));
+  std::vector<Announcement> announcements;
+  pending.take_queued(announcements);
+  EXPECT_EQ(announcements.at(0).ranks.to_string(), "rank 1");
+  pending.take_queued(announcements);
+  EXPECT_TRUE(announcements.empty());
+}
+
+TEST(PendingOperations, FailsOnlyWhatADepartureOrARemovalMakesImpossible) {
+  PendingOperations pending(0, 3);
+  decide(pending, {.kind = Kind::kAddSet, .members = {0, 1}}, 1);
+  const Handle on_all = admit(pending, allreduce("a"));
+  const Handle on_pair = admit(pending, allreduce("a", 1));
+  decide(pending, {.kind = Kind::kLeave}, 2);
+  ASSERT_TRUE(is_error(on_all->error, ErrorCode::kPeerLost, "rank 2 has left"));
+  EXPECT_EQ(on_all->error->peer(), 2);
+  EXPECT_FALSE(on_pair->is_done());
+  decide(pending, {.kind = Kind::kRemoveSet, .target = 1});
+  EXPECT_TRUE(is_error(on_pair->error, ErrorCode::kInvalidArgument, "process set 1 has been removed"));
+}
+
+TEST(PendingOperations, RefusesASetThatThisRankIsNotIn) {
+  PendingOperations pending(0, 3);
+  decide(pending, {.kind = Kind::kAddSet, .members = {1, 2}}, 1);
+  EXPECT_TRUE(fails(ErrorCode::kInvalidArgument, "rank 0 is not a member",
+                    [&] { pending.members_for_submission(1); }));
+}
+
+TEST(PendingOperations, ClosingFailsEverythingWithTheFirstReason) {
+  PendingOperations pending(0, 2);
+  const Handle operation = admit(pending, allreduce("a"));
+  pending.close(Error(ErrorCode::kSystem, "first"));
+  pending.close(Error(ErrorCode::kNotRunning, "second"));
+  EXPECT_TRUE(is_error(operation->error, ErrorCode::kSystem, "allreduce 'a': first"));
+  EXPECT_TRUE(fails(ErrorCode::kSystem, "first", [&] { pending.members_for_submission(kGlobalSet); }));
+}
+
+}  // namespace
+}  // namespace hvd::test
