@@ -59,7 +59,7 @@ EMULATED := adasum sharding allreduce allgather alltoall broadcast reducescatter
 test-emulated: system-packages build/stamps/dev build/stamps/installed
 	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
 	cmake --build build/emulator --parallel $(JOBS)
-	HVDCPP_TEST_DEVICE=emulated pytest -q tests/python/emulated $(EMULATED:%=tests/python/torch_adapter/test_%.py)
+	HVDCPP_TEST_DEVICE=emulated pytest -q tests/python/emulated $(wildcard $(foreach name,$(EMULATED),$(addsuffix /test_$(name).py,tests/python/torch_adapter tests/python/torch_adapter/*)))
 
 # Unlike the other targets, it installs nothing: it uses the torch that is there.
 test-gpu:

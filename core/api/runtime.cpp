@@ -28,7 +28,7 @@ core::Check interrupt_for(const Start& start) {
 }  // namespace
 
 Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placement) noexcept try {
-  const Schedule schedule = api::read_struct(given);
+  const Start start = api::read_struct(given);
   auto runtime = std::make_unique<Runtime>();
   runtime->interrupt = interrupt_for(start);
   runtime->inner =

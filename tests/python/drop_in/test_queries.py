@@ -31,7 +31,7 @@ def test_a_job_is_homogeneous_if_its_hosts_have_equally_many_ranks():
 
 @pytest.mark.parametrize("has_mpi", [True, False])
 def test_mpi_is_built_if_it_loads_and_asking_loads_nothing(workspace, has_mpi):
-    body = "from hvdcpp._core.capabilities import *; print(mpi_built(), 'libmpi' in open('/proc/self/maps').read())"
+    body = "from hvdcpp._core import *; print(mpi_built(), 'libmpi' in open('/proc/self/maps').read())"
     environment = {**mpi.environment("mpich"), "HVDCPP_MPI_LIBRARY": "" if has_mpi else "/absent/libmpi.so"}
     assert workspace.python("-c", body, env=environment).stdout == f"{has_mpi} False\n"
 
