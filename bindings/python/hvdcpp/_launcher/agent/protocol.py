@@ -6,11 +6,10 @@ output delays neither the news of a failure nor a signal. Rank 0 has a third, fo
 
 from __future__ import annotations
 
-import contextlib
 import json
-import socket
-import struct
 from typing import Literal, NamedTuple, Union
+
+from hvdcpp import _ipc
 
 STDOUT, STDERR = 1, 2
 CHUNK_BYTES = 1 << 16
@@ -55,29 +54,10 @@ class Exited(NamedTuple):
 Message = Union[Start, Signal, StartFailed, Reported, Exited]
 
 _MESSAGE_TYPES: tuple[type[Message], ...] = (Start, Signal, StartFailed, Reported, Exited)
-_HEADER = struct.Struct("!BI")  # kind, length
 
 
-class Channel:
-    """Frames on a stream socket, for one sending and one receiving thread.
-
-    Sending to a peer that is gone does nothing; the receiver is the one to notice.
-    """
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-
-    def send_frame(self, kind: int, payload: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.sendall(_HEADER.pack(kind, len(payload)) + payload)
-
-    def receive_frame(self) -> tuple[int, bytes] | None:
-        """None once the connection has ended."""
-        try:
-            kind, length = _HEADER.unpack(receive_exactly(self.socket, _HEADER.size))
-            return kind, receive_exactly(self.socket, length)
-        except OSError:
-            return None
+class Channel(_ipc.Channel):
+    """A channel whose frames may be messages."""
 
     def send(self, message: Message) -> None:
         self.send_frame(_MESSAGE_TYPES.index(type(message)), json.dumps(message).encode())
@@ -85,10 +65,6 @@ class Channel:
     def receive(self) -> Message | None:
         frame = self.receive_frame()
         return None if frame is None else _MESSAGE_TYPES[frame[0]](*json.loads(frame[1]))
-
-    def finish_sending(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
 
 
 class Link(NamedTuple):
@@ -109,13 +85,3 @@ class Link(NamedTuple):
 def channel_count(rank: int) -> int:
     """How many of a link's fields this rank's agent fills."""
     return 3 if rank == 0 else 2
-
-
-def receive_exactly(connection: socket.socket, size: int) -> bytes:
-    received = bytearray()
-    while len(received) < size:
-        part = connection.recv(size - len(received))
-        if not part:
-            raise ConnectionError("the connection was closed")
-        received += part
-    return bytes(received)

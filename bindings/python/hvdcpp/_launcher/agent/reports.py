@@ -14,26 +14,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import socket
 import struct
 from collections.abc import Iterator
 
+from hvdcpp._ipc import report
 from hvdcpp._launcher.agent.protocol import Reported
+
+__all__ = ["ReportSocket", "report"]
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _REPORT = re.compile(rb"([a-z]+) \d+((?: -?\d+)*)\s*")
 _MOST_BYTES = 4096
-
-
-def report(event: str) -> None:
-    """The rank's side, for what the runtime does not see."""
-    if name := os.environ.get("HVDCPP_REPORT_SOCKET"):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            text = f"{event} {os.environ.get('HOROVOD_RANK', 0)}"
-            sender.sendto(text.encode(), socket.MSG_DONTWAIT, f"\0{name}")
 
 
 class ReportSocket:

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import CHUNK_BYTES
 from hvdcpp._launcher.call.exchange import Exchange
-from hvdcpp._launcher.entry import helper_command
 
 _USAGE_EXIT_CODE = 2
 _STOP_SECONDS = 5

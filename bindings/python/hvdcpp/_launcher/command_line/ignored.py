@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Callable
 
 from hvdcpp._launcher.command_line import values
 from hvdcpp._launcher.command_line.flag import Flag
+from hvdcpp._settings import ignored_variables, no_effect_notice
 
 _NO_CYCLE = "negotiation runs on news, not on a timer"
 _TWO_LEVELS = "hosts always reduce in shared memory first"
@@ -51,31 +51,4 @@ IGNORED_FLAGS = (
 )
 # fmt: on
 
-_PREFIXES = ("HOROVOD_GLOO_", "HOROVOD_AUTOTUNE_")
-_VARIABLES = {
-    *(flag.variable for flag in IGNORED_FLAGS if flag.variable),
-    "HOROVOD_ADASUM_MPI_CHUNK_SIZE",
-    "HOROVOD_BATCH_D2D_MEMCOPIES",
-    "HOROVOD_CCL_CACHE",
-    "HOROVOD_CONTROLLER",
-    "HOROVOD_CPU_OPERATIONS",
-    "HOROVOD_DISABLE_GROUP_FUSION",
-    "HOROVOD_DISABLE_NVTX_RANGES",
-    "HOROVOD_ENABLE_ASYNC_COMPLETION",
-    "HOROVOD_ENABLE_XLA_OPS",
-}
-
-
-def ignored_variables(environment: Mapping[str, str]) -> list[str]:
-    """Those that are set. The variables of Horovod's build linger in images, and are passed over."""
-    return sorted(
-        name
-        for name, value in environment.items()
-        if value and (name in _VARIABLES or name.startswith(_PREFIXES))
-    )
-
-
-def no_effect_notice(names: Sequence[str]) -> str:
-    *others, last = dict.fromkeys(names)
-    subject = f"{', '.join(others)} and {last} have" if others else f"{last} has"
-    return f"{subject} no effect here"
+__all__ = ["GLOO", "IGNORED_FLAGS", "ignored_variables", "no_effect_notice"]

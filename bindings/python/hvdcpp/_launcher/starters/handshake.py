@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 
-from hvdcpp._launcher.agent.protocol import receive_exactly
+from hvdcpp._ipc import receive_exactly
 
 SECRET_VARIABLE = "HVDCPP_CONTROL_SECRET"
 CONTROL, STREAMS, COMMITS = range(3)  # The fields of a Link.

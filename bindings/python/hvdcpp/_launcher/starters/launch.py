@@ -7,8 +7,8 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
+from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.command_line.options import Options
-from hvdcpp._launcher.entry import helper_command
 from hvdcpp._launcher.errors import LaunchError, UsageError
 from hvdcpp._launcher.network import interface_addresses
 from hvdcpp._launcher.starters.handshake import SECRET_VARIABLE

@@ -7,8 +7,8 @@ import socket
 import subprocess
 import time
 
+from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
-from hvdcpp._launcher.entry import helper_command
 from hvdcpp._launcher.errors import LaunchError
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.verdict import History, Verdict

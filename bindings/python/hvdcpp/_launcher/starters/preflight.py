@@ -14,8 +14,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from hvdcpp import __version__
+from hvdcpp._helpers import PACKAGE_DIRECTORY, SCRIPT, helper_command
 from hvdcpp._launcher.agent.processes import die_with_parent
-from hvdcpp._launcher.entry import PACKAGE_DIRECTORY, SCRIPT, helper_command
 from hvdcpp._launcher.errors import LaunchError
 from hvdcpp._launcher.starters.probe import FACTS_MARK, VERSION_MARK, Facts, Question
 from hvdcpp._launcher.starters.ssh import Ssh
