@@ -1,4 +1,4 @@
-"""Scripts for the launcher's side. They need no torch, since only rank 0 has a state."""
+"""Scripts that test the launcher's side. They start quickly, since no rank calls `init`."""
 
 import textwrap
 
@@ -21,11 +21,11 @@ def note(text):
     with open("notes", "a") as notes:
         print(text, file=notes)
 
-def bystand():
+def stand_by():
     while not Path(f"done.{restarts}").exists():
         time.sleep(0.02)
 
-state = elastic.ObjectState(lambda values: values, lambda: 0, step=0, ballast=None)
+state = elastic.ObjectState(step=0, ballast=None)
 """
 
 _MAIN = """
@@ -35,7 +35,7 @@ if rank == 0:
     finally:
         Path(f"done.{restarts}").touch()
 else:
-    bystand()
+    stand_by()
 """
 
 # It notes where it starts, and commits until it is told to stop.
@@ -50,7 +50,7 @@ def train(state):
 
 
 def script(workspace, *bodies):
-    """`bodies` define `train(state)` for rank 0, and may define `bystand()` for the others."""
+    """`bodies` define `train(state)` for rank 0, and may define `stand_by()` for the others."""
     return workspace.script(_PRELUDE + "".join(map(textwrap.dedent, bodies)) + _MAIN)
 
 

@@ -2,12 +2,13 @@
 
 import random
 import resource
+import shutil
 import time
 
 import pytest
 
 from elastic.counting import ENDLESS, Watched, await_notes, notes, script
-from launcher.harness import last_line, only_line, wait_until
+from launcher.harness import Workspace, last_line, only_line, wait_until
 
 DURABLE = ("-np", "1", "--state-dir", "state")
 
@@ -34,10 +35,22 @@ def train(state):
 """
 
 
+@pytest.fixture(scope="module")
+def after_two_steps(tmp_path_factory):
+    """The directory in which TWO_STEPS has run once, with its script, its notes and its commits."""
+    workspace = Workspace(tmp_path_factory.mktemp("two-steps").resolve())
+    try:
+        assert workspace.run(*DURABLE, script(workspace, TWO_STEPS)).returncode == 0
+    finally:
+        workspace.close()
+    return workspace.directory
+
+
 def commit_files(workspace):
     return sorted((workspace.directory / "state").glob("*.hvd"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_instant_leaves_a_whole_commit_no_older_than_the_last_awaited(workspace):
     body = """
         import pickle
@@ -64,6 +77,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_commit_no_older_than_the_last_awai
     assert steps == sorted(steps)
 
 
+@pytest.mark.slow
 def test_the_last_commit_reaches_the_disk_before_hvdrun_exits(workspace):
     body = """
         import pickle
@@ -98,8 +112,8 @@ def test_a_commit_made_on_sigterm_is_kept(workspace):
     assert notes(workspace) == ["0", "1"]
 
 
-def test_a_damaged_file_is_named_and_the_commit_before_it_used(workspace):
-    workspace.run(*DURABLE, script(workspace, TWO_STEPS))
+def test_a_damaged_file_is_named_and_the_commit_before_it_used(workspace, after_two_steps):
+    shutil.copytree(after_two_steps, workspace.directory, dirs_exist_ok=True)
     older, newest = commit_files(workspace)
     newest.write_bytes(newest.read_bytes()[:-100])
     done = workspace.run(*DURABLE, "rank.py")
@@ -116,8 +130,8 @@ def test_a_directory_in_use_is_refused_and_its_job_goes_on(workspace):
     job.finish()
 
 
-def test_another_scripts_commit_is_refused_and_kept(workspace):
-    workspace.run(*DURABLE, script(workspace, TWO_STEPS))
+def test_another_scripts_commit_is_refused_and_kept(workspace, after_two_steps):
+    shutil.copytree(after_two_steps, workspace.directory, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in commit_files(workspace)}
     other = "state = elastic.ObjectState(lambda values: values, lambda: 0, step=0)"
     done = workspace.run(*DURABLE, script(workspace, other, TWO_STEPS))
@@ -128,8 +142,8 @@ def test_another_scripts_commit_is_refused_and_kept(workspace):
     assert {path: path.read_bytes() for path in commit_files(workspace)} == before
 
 
-def test_a_script_may_gain_a_value_between_runs(workspace):
-    workspace.run(*DURABLE, script(workspace, TWO_STEPS))
+def test_a_script_may_gain_a_value_between_runs(workspace, after_two_steps):
+    shutil.copytree(after_two_steps, workspace.directory, dirs_exist_ok=True)
     more = "state = elastic.ObjectState(lambda values: values, lambda: 0, step=0, ballast=None, best=5)"
     done = workspace.run(
         *DURABLE, script(workspace, more, "\ndef train(state): note([state.step, state.best])")
@@ -155,10 +169,11 @@ SMALL_DISK = 'mkdir small state; mount -t tmpfs -o size=1m tmpfs small && "$@" &
     ("directory", "options", "reason"),
     [
         ("state", {"preexec_fn": limit_file_size}, "File too large"),
-        (
+        pytest.param(
             "small",
             {"prefix": ["unshare", "--mount", "sh", "-c", SMALL_DISK, "sh"]},
             "No space left on device",
+            marks=pytest.mark.slow,  # It needs root.
         ),
     ],
     ids=["limit", "tmpfs"],

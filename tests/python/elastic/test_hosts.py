@@ -6,6 +6,8 @@ from elastic.counting import ENDLESS, Watched, await_notes, notes, put, script
 from launcher.harness import only_line
 from support import mpi
 
+pytestmark = pytest.mark.slow
+
 
 def on_hosts(count, kind="openmpi"):
     return {"prefix": [mpi.WITH_HOSTS, str(count), "--"], "env": mpi.environment(kind)}
@@ -30,7 +32,7 @@ def test_the_loss_of_rank_zeros_host_loses_no_commit(workspace, kind):
 
 def test_a_host_that_falls_silent_is_given_up(workspace):
     body = """
-        def bystand():
+        def stand_by():
             while not Path("notes").exists():
                 time.sleep(0.02)
             subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)

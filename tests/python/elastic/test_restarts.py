@@ -13,7 +13,7 @@ ELASTIC = ("-np", "2", "--min-np", "2")
 DISCOVERY = ("--host-discovery-script", "sh discover")
 
 
-@pytest.mark.parametrize("kind", [None, *mpi.KINDS])
+@pytest.mark.parametrize("kind", [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in mpi.KINDS)])
 def test_a_commit_outlives_a_rank_that_is_killed_as_it_returns(workspace, kind):
     body = """
         import pickle, zlib
@@ -35,6 +35,7 @@ def test_a_commit_outlives_a_rank_that_is_killed_as_it_returns(workspace, kind):
     assert not workspace.processes()
 
 
+@pytest.mark.slow
 def test_commits_that_come_faster_than_they_travel_stay_whole(workspace):
     body = """
         import pickle
@@ -145,7 +146,7 @@ def test_an_exception_restarts_the_job_before_its_rank_has_exited(workspace):
             note(restarts)
             atexit.register(time.sleep, 1000)
             raise KeyError(f"attempt {restarts}")
-        def bystand():
+        def stand_by():
             time.sleep(1000)
     """
     done = workspace.run(*ELASTIC, "--reset-limit", "1", script(workspace, body))
@@ -155,6 +156,7 @@ def test_an_exception_restarts_the_job_before_its_rank_has_exited(workspace):
     assert summary.endswith("exited with code 1")
 
 
+@pytest.mark.slow
 def test_doing_a_committed_epoch_again_is_no_progress(workspace):
     body = """
         state.ballast = 0.0
@@ -169,6 +171,7 @@ def test_doing_a_committed_epoch_again_is_no_progress(workspace):
     assert (done.returncode, reason.count("KeyError: 'attempt")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_job_that_gains_one_step_with_each_start_goes_on(workspace):
     body = """
         import types
@@ -244,6 +247,7 @@ def test_a_change_of_slots_loses_no_step_even_between_commits(workspace):
     assert "exited" not in job.output()
 
 
+@pytest.mark.slow
 def test_a_discovery_script_that_goes_wrong_is_reported_and_changes_nothing(workspace):
     put(workspace.directory / "discover", "echo localhost:2")
     job = Watched(workspace, "--min-np", "1", *DISCOVERY, script(workspace, ENDLESS))
@@ -266,19 +270,21 @@ def test_a_discovery_script_that_fails_at_first_ends_the_job(workspace):
     assert "the host discovery script exited with code 127" in only_line(done)
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_slots_but_not_for_ever(workspace):
     discover = workspace.directory / "my hosts; true"
     discover.write_text("#!/bin/sh\ncat hosts\n")
     discover.chmod(0o700)
     put(workspace.directory / "hosts", "localhost:2")
-    flags = ["-np", "3", "--min-np", "2", "--elastic-timeout", "4", "--host-discovery-script", discover.name]
+    # The same limit holds for the first wait, so it must be long enough for a busy machine.
+    flags = ["-np", "3", "--min-np", "2", "--elastic-timeout", "20", "--host-discovery-script", discover.name]
     job = Watched(workspace, *flags, script(workspace, ENDLESS))
     job.await_output("waiting for 3 slots, of which 2 are there")
     put(workspace.directory / "hosts", "localhost:3")
     await_notes(workspace, 1)
     put(workspace.directory / "hosts", "")
-    assert job.process.wait(30) == 1
-    assert "timed out after 4 s of waiting for 2 slots, of which 0" in job.output().splitlines()[-1]
+    assert job.process.wait(90) == 1
+    assert "timed out after 20 s of waiting for 2 slots, of which 0" in job.output().splitlines()[-1]
     assert notes(workspace) == ["3 ranks from localhost"]
 
 

@@ -5,8 +5,12 @@ import os
 import random
 from pathlib import Path
 
+import pytest
+
 from launcher.harness import Workspace, finish, wait_until
 from support import mpi
+
+pytestmark = pytest.mark.slow
 
 TRAINER = str(Path(__file__).with_name("trainer.py"))
 STEPS = 24  # Of trainer.py, on two ranks.

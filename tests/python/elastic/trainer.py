@@ -32,7 +32,7 @@ def next_event():
     return plan[start] if start < len(plan) else None
 
 
-def suffer(how):
+def cause(how):
     if how == "raise":
         raise ZeroDivisionError
     if how == "kill the rank":
@@ -79,7 +79,7 @@ def train(state, event):
                 state.commit(wait=state.step % 4 == 0)
             if event and state.step == event["step"]:
                 if hvd.rank() == event["rank"]:
-                    suffer(event["how"])
+                    cause(event["how"])
                 while event["how"].startswith("echo"):
                     state.check_host_updates()
                     time.sleep(0.02)

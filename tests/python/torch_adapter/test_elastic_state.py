@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import hvdcpp.torch as hvd
 from hvdcpp._elastic import counters
-from hvdcpp._elastic.commits import HostsUpdatedInterrupt
+from hvdcpp.common.exceptions import HostsUpdatedInterrupt
 from hvdcpp.torch import elastic
 from hvdcpp.torch.elastic.state import StateHandler, get_handler_registry, set_handler_registry
 from support.job import on_ranks
@@ -23,7 +23,7 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def trainee(**options):
+def model_and_optimizer(**options):
     torch.manual_seed(hvd.rank())
     model = nn.Sequential(nn.Linear(300, 300), nn.BatchNorm1d(300))
     optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1 + hvd.rank()), **options)
@@ -39,7 +39,7 @@ def step(model, optimizer):
 @pytest.mark.parametrize("shard", [False, True])
 @on_ranks
 def test_restore_goes_back_to_the_commit_in_place_any_number_of_times(shard):
-    model, optimizer = trainee(shard=shard)
+    model, optimizer = model_and_optimizer(shard=shard)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     generator, scale = torch.Generator(), torch.ones(2, requires_grad=True)
     state = elastic.TorchState(model, optimizer, schedule=schedule, generator=generator, scale=scale, seen=[])
@@ -76,7 +76,7 @@ def test_restore_goes_back_to_the_commit_in_place_any_number_of_times(shard):
 
 @on_ranks
 def test_sync_takes_rank_zeros_present_state_and_saves_it():
-    model, optimizer = trainee()
+    model, optimizer = model_and_optimizer()
     state = elastic.TorchState(model, optimizer, epoch=0)
     state.epoch = 10 + hvd.rank()
     first = hvd.broadcast_object(copy.deepcopy(model.state_dict()))
@@ -126,14 +126,14 @@ def test_a_save_that_fails_keeps_the_one_before():
 
 @on_ranks
 def test_a_module_that_keeps_what_it_loads_cannot_change_the_commit():
-    class Keeper(torch.nn.Linear):
+    class Counting(torch.nn.Linear):
         def get_extra_state(self):
             return self.counts
 
         def set_extra_state(self, counts):
             self.counts = counts
 
-    model = Keeper(1, 1)
+    model = Counting(1, 1)
     model.counts = torch.zeros(2)
     state = hvd.elastic.TorchState(model)
     for _ in range(2):
@@ -203,7 +203,7 @@ def test_bad_arguments_are_refused():
 
 
 @on_ranks
-def test_the_sampler_deals_what_is_left_and_pads_by_cycling():
+def test_the_sampler_divides_what_is_left_and_pads_by_cycling():
     sampler = elastic.ElasticSampler(range(9), shuffle=False)
     assert hvd.allgather_object(list(sampler)) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 0]]
     sampler.record_batch(0, 2)
@@ -251,7 +251,7 @@ def test_a_resumed_loop_draws_the_numbers_of_an_undisturbed_one(is_in_loop):
 
 @on_ranks
 def test_counters_move_with_the_scripts_place_but_not_with_a_repeated_step():
-    model, optimizer = trainee()
+    model, optimizer = model_and_optimizer()
     schedule, sampler = torch.optim.lr_scheduler.StepLR(optimizer, 1), elastic.ElasticSampler(range(8))
     state = elastic.TorchState(
         model, optimizer, schedule=schedule, sampler=sampler, epoch=torch.tensor(0), loss=torch.ones(3)

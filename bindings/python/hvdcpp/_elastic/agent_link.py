@@ -1,4 +1,4 @@
-"""Rank 0's connection to its agent, which carries commits to hvdrun."""
+"""Rank 0's connection to its agent, which uploads commits to hvdrun."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 from collections.abc import Sequence
 from typing import Callable
 
-from hvdcpp._elastic import protocol as wire
+from hvdcpp._elastic import protocol
 from hvdcpp._elastic.saved import Block
 
 _GONE = "hvdrun no longer takes commits from this rank: the job is ending."
@@ -18,11 +18,11 @@ _GONE = "hvdrun no longer takes commits from this rank: the job is ending."
 class AgentLink:
     def __init__(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(None)  # Whatever default the script has set.
-        is_connected = connection.connect_ex(f"\0{wire.socket_name()}") == 0 and wire.is_own_user(connection)
-        self._wire = wire.Wire(connection)
-        resume = self._wire.receive() if is_connected else None
-        if not isinstance(resume, wire.Resume):
+        connection.settimeout(None)  # The script may have set a default time limit for all sockets.
+        is_connected = connection.connect_ex(f"\0{protocol.socket_name()}") == 0
+        self._agent = protocol.CommitChannel(connection)
+        resume = self._agent.receive() if is_connected and protocol.is_own_user(connection) else None
+        if not isinstance(resume, protocol.Resume):
             raise RuntimeError(
                 "hvd.elastic.run: hvdrun keeps the state of one program in a job, and another process of "
                 "this rank has had it. Give each training program an hvdrun of its own."
@@ -31,52 +31,55 @@ class AgentLink:
         self.hosts_have_changed = False
         self._incoming = select.poll()
         self._incoming.register(connection, select.POLLIN)
-        self._lent: dict[int, Sequence[Block]] = {}
-        self._offered = self._received = 0
-        self._stored = wire.Stored(0, "")
+        # By offer. Holding the blocks keeps their memory from being reused while the agent reads it.
+        self._unreleased: dict[int, Sequence[Block]] = {}
+        self._last_offered = self._last_received = 0
+        self._last_stored = protocol.Stored(0, "")
 
     def receive_commit(self) -> memoryview:
-        """Call it once, first. It is empty if there is none to resume from."""
-        if not self.resume.is_shared:
-            return self._wire.receive_bytes(self.resume.length)
-        fd, length = self._wire.receive_shared(self.resume.length)
+        """The commit to resume from, which is empty if there is none. Call this once, before any other."""
+        piece = self._agent.receive_piece(self.resume.length)
+        if not isinstance(piece, protocol.SharedPiece):
+            return piece
         try:
-            return memoryview(mmap.mmap(fd, length))
+            return memoryview(mmap.mmap(piece.fd, piece.length))
         finally:
-            os.close(fd)
+            os.close(piece.fd)
 
     def offer(self, blocks: Sequence[Block], counters: int, is_baseline: bool, is_last: bool) -> None:
-        """When this returns, the commit outlives this process."""
-        self._offered += 1
-        self._lent[self._offered] = blocks
-        pieces: list[wire.Piece] = [
-            block.view if block.fd is None else wire.SharedPiece(block.fd, len(block.view))
+        """Give the agent a commit. When this returns, the commit outlives this process."""
+        self._last_offered += 1
+        self._unreleased[self._last_offered] = blocks
+        pieces: list[protocol.Piece] = [
+            block.view if block.fd is None else protocol.SharedPiece(block.fd, len(block.view))
             for block in blocks
         ]
-        listing = [(len(block.view), block.fd is not None) for block in blocks]
-        self._wire.send(wire.Offer(self._offered, listing, counters, is_baseline, is_last), pieces)
+        lengths = [len(block.view) for block in blocks]
+        self._agent.share(protocol.Offer(self._last_offered, lengths, counters, is_baseline, is_last), pieces)
 
-    def catch_up(self) -> None:
-        self._read_notes_while(lambda: bool(self._incoming.poll(0)))
+    def read_pending(self) -> None:
+        """Handle the messages that have arrived, without waiting for more."""
+        self._read_while(lambda: bool(self._incoming.poll(0)))
 
     def await_receipt(self) -> None:
-        self._read_notes_while(lambda: self._received < self._offered)
+        """Wait until hvdrun holds the last offer."""
+        self._read_while(lambda: self._last_received < self._last_offered)
 
     def await_storage(self) -> str:
-        """Why the last offer is not on disk, or nothing."""
-        self._read_notes_while(lambda: self._stored.number < self._offered)
-        return self._stored.error
+        """Wait until hvdrun has written the last offer to disk. Returns why it could not, or ""."""
+        self._read_while(lambda: self._last_stored.number < self._last_offered)
+        return self._last_stored.error
 
-    def _read_notes_while(self, condition: Callable[[], bool]) -> None:
+    def _read_while(self, condition: Callable[[], bool]) -> None:
         while condition():
-            note = self._wire.receive()
-            if isinstance(note, wire.Released):
-                del self._lent[note.number]
-            elif isinstance(note, wire.Received):
-                self._received = note.number
-            elif isinstance(note, wire.Stored):
-                self._stored = max(self._stored, note)
-            elif isinstance(note, wire.HostsChanged):
-                self.hosts_have_changed = note.is_pending
+            message = self._agent.receive()
+            if isinstance(message, protocol.Released):
+                del self._unreleased[message.number]
+            elif isinstance(message, protocol.Received):
+                self._last_received = message.number
+            elif isinstance(message, protocol.Stored):
+                self._last_stored = max(self._last_stored, message)
+            elif isinstance(message, protocol.HostsChanged):
+                self.hosts_have_changed = message.is_pending
             else:
                 raise ConnectionError(_GONE)

@@ -1,4 +1,4 @@
-"""Commits that outlive the process. Rank 0 gathers what is special to each rank, and hands it all over."""
+"""Commits that outlive the process. Rank 0 gathers each rank's own part, and gives the whole to its agent."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from hvdcpp import _core
 from hvdcpp._elastic import agent_link, layout, peers
 from hvdcpp._elastic.protocol import socket_name
 from hvdcpp._elastic.saved import Block
-from hvdcpp._launcher.agent.reports import report
+from hvdcpp._ipc import report
 
+# What one state puts into a commit, by the names that docs/elastic.md lists.
 Parts = dict[str, Block]
 
 RANKS_PART = "ranks"
 
-# A commit of this size crosses a network about as fast as it is packed, so it is awaited.
+# Up to this size, a commit crosses a network about as fast as it is packed, so rank 0 waits for its arrival.
 _AWAITED_BYTES = 1 << 20
 _GO_ON, _LEAVE, _NOT_ON_DISK = range(3)
 
@@ -33,9 +34,10 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class Commits:
-    """All ranks call its methods together.
+    """A rank's side of the commits that hvdrun keeps. All ranks call its methods together.
 
-    A commit holds the last parts of every state that the script has run, by the order of their first runs.
+    A script may have several states, which are numbered in the order of their first runs. Each commit holds
+    the latest parts of all of them. Only rank 0 has a `link`.
     """
 
     def __init__(self, link: agent_link.AgentLink | None, restarts: int) -> None:
@@ -45,24 +47,24 @@ class Commits:
         self._link = link
         self._states = 0
         body = peers.broadcast_bytes(link.receive_commit() if link else bytearray(), "hvdcpp.resume")
-        self._parts = parse(body) if body else {}
+        self._parts = _parse(body) if body else {}
         self.is_fresh = not self._parts
 
-    def enrol(self) -> tuple[int, Parts]:
-        """A number for another state, and the parts that it is to resume from."""
+    def register_state(self) -> tuple[int, Parts]:
+        """Give the script's next state its number, and the parts to resume from, if there are any."""
         number = self._states
         self._states += 1
         return number, self._parts.get(number, {}) if self._link else self._parts.pop(number, {})
 
     def free_memory_of(self, number: int) -> None:
-        """Call it before saving a state again, so that its last copy's memory can be reused."""
+        """Call this before saving a state again, so that the memory of its last copy can be reused."""
         self._parts.pop(number, None)
         if self._link:
-            self._link.catch_up()
+            self._link.read_pending()
 
     def have_hosts_changed(self) -> bool:
         if self._link:
-            self._link.catch_up()
+            self._link.read_pending()
         has_changed = self._link is not None and self._link.hosts_have_changed
         return bool(peers.broadcast_number(int(has_changed), "hvdcpp.check_host_updates"))
 
@@ -77,17 +79,21 @@ class Commits:
         waits: bool = False,
         is_baseline: bool = False,
     ) -> None:
-        """Only rank 0 calls `shared_parts`. No rank returns before rank 0's agent holds the commit."""
+        """Commit the state of this number. No rank returns before rank 0's agent holds the commit.
+
+        Only rank 0 calls `shared_parts`. With `may_leave`, all ranks raise HostsUpdatedInterrupt if the hosts
+        have changed. With `waits`, they return only once the commit is on disk.
+        """
         self.is_fresh = False
         own_parts = peers.gather_bytes(own_part, "hvdcpp.commit.ranks")
         outcome, error = _GO_ON, "rank 0's error says why"
         if link := self._link:
             self._parts[number] = {**shared_parts(), RANKS_PART: Block(layout.join(own_parts))}
-            blocks = assemble(self._parts)
-            link.catch_up()
+            blocks = _assemble(self._parts)
+            link.read_pending()
             is_last = may_leave and link.hosts_have_changed
             link.offer(blocks, counters, is_baseline, is_last)
-            if is_last or (link.resume.is_far and sum(len(b.view) for b in blocks) <= _AWAITED_BYTES):
+            if is_last or (link.resume.is_remote and sum(len(b.view) for b in blocks) <= _AWAITED_BYTES):
                 link.await_receipt()
             if is_last:
                 outcome = _LEAVE
@@ -105,7 +111,7 @@ _commits: Commits | None = None
 
 
 def connect() -> Commits | None:
-    """All ranks call it together. None if hvdrun does not keep this job's commits."""
+    """All ranks call it together. It returns None if hvdrun does not keep this job's commits."""
     global _commits
     if _commits is None:
         link = _open_link() if peers.rank() == 0 and socket_name() else None
@@ -117,7 +123,7 @@ def connect() -> Commits | None:
 
 
 def _report_uncaught_exceptions() -> None:
-    """hvdrun can then restart the job without waiting for Python's teardown, which takes most of a second."""
+    """Lets hvdrun restart the job at once, and not after Python's teardown, which takes most of a second."""
     show = sys.excepthook
 
     def show_and_report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -133,12 +139,12 @@ def _report_uncaught_exceptions() -> None:
 
 def _open_link() -> agent_link.AgentLink:
     if os.environ.get("HOROVOD_SIZE") != "1":
-        _core.size()  # Raises before `init`, without which only this rank would resume.
+        _core.size()  # This raises if `init` has not been called, in which case only rank 0 would resume.
     return agent_link.AgentLink()
 
 
-def assemble(states: Mapping[int, Parts]) -> list[Block]:
-    """The body of a commit, in pieces."""
+def _assemble(states: Mapping[int, Parts]) -> list[Block]:
+    """The body of a commit, as blocks to be laid end to end. docs/elastic.md describes the format."""
     names = [[number, name] for number in sorted(states) for name in states[number]]
     blocks = [block for number in sorted(states) for block in states[number].values()]
     index = json.dumps(names).encode()
@@ -146,7 +152,8 @@ def assemble(states: Mapping[int, Parts]) -> list[Block]:
     return [Block(table + layout.padded(index)), *blocks]
 
 
-def parse(body: layout.Bytes) -> dict[int, Parts]:
+def _parse(body: layout.Bytes) -> dict[int, Parts]:
+    """The parts of each state, as views of `body`."""
     index, *items = layout.split(body)
     states: dict[int, Parts] = {}
     for (number, name), item in zip(json.loads(bytes(index)), items):

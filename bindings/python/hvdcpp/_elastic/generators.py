@@ -10,6 +10,7 @@ from typing import Any
 
 
 def capture() -> dict[str, Any]:
+    """Covers only the libraries that the script has imported."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state(legacy=False)
@@ -20,7 +21,7 @@ def capture() -> dict[str, Any]:
     return states
 
 
-def reinstate(states: Mapping[str, Any]) -> None:
+def restore(states: Mapping[str, Any]) -> None:
     if "python" in states:
         random.setstate(states["python"])
     if "numpy" in states:
@@ -33,7 +34,7 @@ def reinstate(states: Mapping[str, Any]) -> None:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Whether two states of one generator are the same. They nest tensors and arrays in dictionaries."""
+    """Whether two states of a generator are equal. A state may hold tensors, arrays and dicts."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(are_equal(first[key], second[key]) for key in first)
     if hasattr(first, "tolist") and hasattr(second, "tolist"):

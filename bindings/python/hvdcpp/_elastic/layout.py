@@ -1,4 +1,4 @@
-"""The one container of the stored format: a sequence of byte strings, each aligned for any dtype."""
+"""The stored format's sequence: a table of lengths, then byte strings that are aligned for any dtype."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def padded(data: Bytes) -> bytes:
 
 
 def table(lengths: Sequence[int]) -> bytes:
-    """What goes before items of these lengths."""
+    """The start of a sequence whose items have these lengths."""
     return padded(struct.pack(f"<{len(lengths) + 1}Q", len(lengths), *lengths))
 
 

@@ -1,4 +1,4 @@
-"""Memory for whole commits."""
+"""Allocates and compares the large buffers that hold commits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CHUNK_BYTES = 1 << 18
 
 
 def allocate(length: int) -> memoryview:
-    """In huge pages where it can: touching small ones for the first time costs ten copies."""
+    """Asks for huge pages, since the first touch of small pages costs as much as ten copies of the data."""
     if length < _HUGE_PAGE_BYTES:
         return memoryview(bytearray(length))
     memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
@@ -32,6 +32,6 @@ def create_file(length: int) -> int | None:
 
 
 def are_equal(first: memoryview, second: memoryview) -> bool:
-    """`==` on views goes byte by byte, and holds up all other threads meanwhile."""
+    """Compares in chunks, because `==` on views goes byte by byte and holds the GIL all the while."""
     chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(first), _CHUNK_BYTES))
     return len(first) == len(second) and all(bytes(first[chunk]) == bytes(second[chunk]) for chunk in chunks)

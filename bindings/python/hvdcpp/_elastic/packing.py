@@ -1,11 +1,15 @@
-"""Objects as bytes: a pickle, and beside it the memory of tensors and arrays, which is copied only once."""
+"""Packs objects into bytes: a pickle, and beside it the memory of tensors and arrays, copied only once."""
 
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import io
 import pickle
+import pkgutil
 import sys
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Protocol
 
 from hvdcpp._elastic import layout
@@ -14,6 +18,8 @@ _PROTOCOL = 5
 
 
 class Blob(Protocol):
+    """Memory that is stored beside the pickle."""
+
     @property
     def length(self) -> int: ...
 
@@ -29,14 +35,15 @@ class _BufferBlob:
         target[:] = self._view
 
 
-class Outline:
-    """An object that has been pickled, but whose tensors and arrays have not been read yet."""
+class Packer:
+    """Pickles a value at once, which gives its `length`. Only `write` reads its tensors and arrays."""
 
     def __init__(self, value: object) -> None:
         try:
             self._blobs = _take_apart(value, pickle.Pickler)
         except (pickle.PicklingError, AttributeError):
-            # Only second, for lambdas and local classes: it would store a copy of the script's classes too.
+            # Lambdas and local classes need cloudpickle. It is the second choice, because it stores the
+            # script's classes by value, so that they come back as other classes.
             import cloudpickle
 
             self._blobs = _take_apart(value, cloudpickle.Pickler)
@@ -54,9 +61,9 @@ class Outline:
 
 
 def pack(value: object) -> bytearray:
-    outline = Outline(value)
-    packed = bytearray(outline.length)
-    outline.write(memoryview(packed))
+    packer = Packer(value)
+    packed = bytearray(packer.length)
+    packer.write(memoryview(packed))
     return packed
 
 
@@ -66,8 +73,8 @@ def unpack(packed: layout.Bytes) -> Any:
 
 
 def unpack_in_place(packed: layout.Bytes) -> Any:
-    """For a result that is only read, and soon dropped: its host tensors are views of `packed`."""
-    return _Unpickler(layout.split(packed), lends_items=True).load()
+    """The result's host tensors are views of `packed`, so only read them, and drop them soon."""
+    return _Unpickler(layout.split(packed), may_alias=True).load()
 
 
 def _take_apart(value: object, pickler_class: Any) -> list[Blob]:
@@ -82,12 +89,41 @@ def _with_collector(pickler_class: Any) -> Any:
     class CollectingPickler(pickler_class):  # type: ignore[misc]
         def __init__(self, file: io.BytesIO, collector: _Collector) -> None:
             self._collector = collector
+            self._public_names: dict[int, str] = {}
             super().__init__(file, _PROTOCOL)
 
         def persistent_id(self, value: object) -> object:
             return self._collector.collect(value) if type(value) in self._collector.types else None
 
+        def reducer_override(self, value: object) -> Any:
+            # pickle would name the private module that defines `value`, which a later release may move.
+            if _is_defined_by_hvdcpp(value):
+                self._public_names = self._public_names or _public_names()
+                if name := self._public_names.get(id(value)):
+                    return pkgutil.resolve_name, (name,)
+            return NotImplemented if pickler_class is pickle.Pickler else super().reducer_override(value)
+
     return CollectingPickler
+
+
+def _is_defined_by_hvdcpp(value: object) -> bool:
+    definition = value if isinstance(value, (type, FunctionType, BuiltinFunctionType)) else type(value)
+    return str(getattr(definition, "__module__", "")).startswith("hvdcpp.")
+
+
+def _public_names() -> dict[int, str]:
+    """The "module:name" of all that hvdcpp's imported public modules offer, by the object's id."""
+    importlib.import_module("hvdcpp.common")  # It comes first in order, and its names need no framework.
+    modules = [name for name in list(sys.modules) if name.startswith("hvdcpp.") and "._" not in name]
+    names: dict[int, str] = {}
+    for module in sorted(modules):
+        for name in getattr(sys.modules[module], "__all__", ()):
+            offered = getattr(sys.modules[module], name)
+            names.setdefault(id(offered), f"{module}:{name}")
+            if isinstance(offered, type):
+                for method_name, method in inspect.getmembers(offered, inspect.isfunction):
+                    names.setdefault(id(method), f"{module}:{name}.{method_name}")
+    return names
 
 
 class _Collector:
@@ -116,10 +152,10 @@ class _Collector:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, items: list[memoryview], lends_items: bool = False) -> None:
+    def __init__(self, items: list[memoryview], may_alias: bool = False) -> None:
         super().__init__(io.BytesIO(items[0]))
         self._items = items
-        self._lends_items = lends_items
+        self._may_alias = may_alias
         self._tensors: dict[int, object] = {}
 
     def persistent_load(self, pid: Any) -> object:
@@ -129,5 +165,5 @@ class _Unpickler(pickle.Unpickler):
         if item not in self._tensors:
             from hvdcpp._elastic import tensors
 
-            self._tensors[item] = tensors.rebuild(self._items[item], *description, may_keep=self._lends_items)
+            self._tensors[item] = tensors.rebuild(self._items[item], *description, may_alias=self._may_alias)
         return self._tensors[item]

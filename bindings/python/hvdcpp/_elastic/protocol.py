@@ -1,6 +1,6 @@
-"""What rank 0, its agent and hvdrun say to each other about commits.
+"""The messages about commits that pass between rank 0, its agent and hvdrun.
 
-Only the rank knows what a commit's bytes mean. They follow their message, in pieces.
+A commit's bytes follow the message that announces them. Only the rank knows what those bytes mean.
 """
 
 from __future__ import annotations
@@ -16,40 +16,38 @@ from collections.abc import Sequence
 from typing import Callable, NamedTuple, Union
 
 from hvdcpp._elastic.memory import allocate
-from hvdcpp._launcher.agent.protocol import Channel
+from hvdcpp._ipc import Channel
 
 SOCKET_VARIABLE = "HVDCPP_COMMIT_SOCKET"
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _SILENCE_SECONDS = 10
 
+# On one host, each piece starts with one of these bytes.
+_BYTES_FOLLOW, _FILE_ATTACHED = b"b", b"f"
+
 
 class Resume(NamedTuple):
-    """To the rank, first of all. The commit to go on from follows, unless `length` is 0."""
+    """The first message to the rank. The commit to resume from follows as one piece, which may be empty."""
 
     length: int
-    origin: str  # Where that commit lay, for an error message.
+    origin: str  # Where the commit came from, for error messages.
     restarts: int
-    is_far: bool  # Whether rank 0's host is another than hvdrun's.
-    is_shared: bool = False  # Whether the commit comes as a descriptor.
+    is_remote: bool  # Whether rank 0 and hvdrun run on different hosts.
 
 
 class Offer(NamedTuple):
-    """Toward hvdrun: a commit. Numbers rise, and start anew with the ranks."""
+    """From the rank, for hvdrun: a commit, whose pieces follow."""
 
-    number: int
-    pieces: Sequence[tuple[int, bool]]  # The length of each, and whether it comes as a descriptor.
-    counters: int  # A checksum of the script's place in its work.
-    is_baseline: bool  # The state before any training: no progress, and not for the disk.
-    is_last: bool  # The ranks leave after it, for a change of hosts.
-
-    @property
-    def length(self) -> int:
-        return sum(length for length, _ in self.pieces)
+    number: int  # Counts from 1 at each start of the ranks.
+    piece_lengths: Sequence[int]
+    counters: int  # A checksum that tells how far the script has come; see `counters.py`.
+    is_baseline: bool  # It is the state before any training, so it is no progress and is not written to disk.
+    is_last: bool  # The ranks exit after it, because the hosts have changed.
 
 
 class Released(NamedTuple):
-    """From the agent: the memory of this offer may be used again."""
+    """From the agent: the rank may reuse the memory of this offer."""
 
     number: int
 
@@ -61,7 +59,7 @@ class Received(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """From hvdrun: it has done all that it will with this offer. `error` says why it is not on disk."""
+    """From hvdrun: it has finished with this offer. If writing it to disk failed, `error` says why."""
 
     number: int
     error: str
@@ -74,86 +72,100 @@ class HostsChanged(NamedTuple):
 
 
 class SharedPiece(NamedTuple):
-    """The first bytes of a memfd."""
+    """The first `length` bytes of a memory file, which another process on this host can map."""
 
     fd: int
     length: int
 
 
-Note = Union[Resume, Offer, Released, Received, Stored, HostsChanged]
+Message = Union[Resume, Offer, Released, Received, Stored, HostsChanged]
 Piece = Union[memoryview, SharedPiece]
 
-_NOTE_TYPES: tuple[type[Note], ...] = (Resume, Offer, Released, Received, Stored, HostsChanged)
+_MESSAGE_TYPES: tuple[type[Message], ...] = (Resume, Offer, Released, Received, Stored, HostsChanged)
 
 
-class Wire:
-    """Notes on a stream socket. Any thread may send; sending to a peer that is gone does nothing."""
+class CommitChannel:
+    """Messages and commits on a stream socket.
+
+    Any thread may send, and sending to a peer that is gone does nothing. One thread receives. The methods
+    that receive a commit raise OSError if the connection ends first.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._channel = Channel(connection)
+        self._socket = connection
+        self._frames = Channel(connection)
         self._sending = threading.Lock()
 
-    def send(self, note: Note, pieces: Sequence[Piece] = ()) -> None:
-        """A shared piece goes as a descriptor where the note says so, and otherwise as its bytes."""
+    def send(self, message: Message, pieces: Sequence[Piece] = ()) -> None:
+        """The pieces go as one run of bytes, which the peer reads with `receive_bytes` or `receive_into`."""
         with self._sending, contextlib.suppress(OSError):
-            self._channel.send_frame(_NOTE_TYPES.index(type(note)), json.dumps(note).encode())
-            for index, piece in enumerate(pieces):
-                if not isinstance(piece, SharedPiece):
-                    self.socket.sendall(piece)
-                elif isinstance(note, Resume) or (isinstance(note, Offer) and note.pieces[index][1]):
-                    socket.send_fds(self.socket, [b"\0"], [piece.fd])
+            self._send_frame(message)
+            for piece in pieces:
+                if isinstance(piece, SharedPiece):
+                    # sendfile would let the socket go on reading these pages after the rank has reused them.
+                    with mmap.mmap(piece.fd, piece.length, access=mmap.ACCESS_READ) as content:
+                        self._socket.sendall(content)
                 else:
-                    self._send_content(piece)
+                    self._socket.sendall(piece)
 
-    def receive(self) -> Note | None:
-        """None once the connection has ended."""
-        frame = self._channel.receive_frame()
-        return None if frame is None else _NOTE_TYPES[frame[0]](*json.loads(frame[1]))
+    def share(self, message: Message, pieces: Sequence[Piece]) -> None:
+        """For a peer on this host, which calls `receive_piece` for each. A shared piece is not copied."""
+        with self._sending, contextlib.suppress(OSError):
+            self._send_frame(message)
+            for piece in pieces:
+                if isinstance(piece, SharedPiece):
+                    socket.send_fds(self._socket, [_FILE_ATTACHED], [piece.fd])
+                else:
+                    self._socket.sendall(_BYTES_FOLLOW)
+                    self._socket.sendall(piece)
+
+    def receive(self) -> Message | None:
+        """The next message, or None once the connection has ended."""
+        frame = self._frames.receive_frame()
+        return None if frame is None else _MESSAGE_TYPES[frame[0]](*json.loads(frame[1]))
 
     def receive_bytes(self, length: int, on_progress: Callable[[], object] = lambda: None) -> memoryview:
-        """Raises OSError if the connection ends first."""
         return self.receive_into(allocate(length), on_progress)
 
     def receive_into(self, data: memoryview, on_progress: Callable[[], object] = lambda: None) -> memoryview:
         rest = data
         while rest:
-            if not (count := self.socket.recv_into(rest)):
+            if not (count := self._socket.recv_into(rest)):
                 raise ConnectionError("the connection was closed")
             rest = rest[count:]
             on_progress()
         return data
 
-    def receive_shared(self, length: int) -> SharedPiece:
-        """Raises OSError if the connection ends first."""
-        _, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
+    def receive_piece(self, length: int) -> Piece:
+        """The caller closes the descriptor of a shared piece."""
+        kind, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
+        if kind == _BYTES_FOLLOW:
+            return self.receive_bytes(length)
         if not fds:
             raise ConnectionError("the connection was closed")
         return SharedPiece(fds[0], length)
 
     def shut(self, how: int) -> None:
         with contextlib.suppress(OSError):
-            self.socket.shutdown(how)
+            self._socket.shutdown(how)
 
-    def _send_content(self, piece: SharedPiece) -> None:
-        # Not sendfile, which lends the pages to the socket: the rank may soon write to them again.
-        with mmap.mmap(piece.fd, piece.length, access=mmap.ACCESS_READ) as content:
-            self.socket.sendall(content)
+    def _send_frame(self, message: Message) -> None:
+        self._frames.send_frame(_MESSAGE_TYPES.index(type(message)), json.dumps(message).encode())
 
 
 def socket_name() -> str:
-    """Empty except on rank 0 of a job whose commits hvdrun keeps."""
+    """The agent's socket for commits. It is empty except on rank 0 of a job whose commits hvdrun keeps."""
     return os.environ.get(SOCKET_VARIABLE, "")
 
 
 def is_own_user(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions: any user can listen on one or connect to it."""
+    """Whether the peer runs as this user. Any user can listen on an abstract socket, or connect to one."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 def notice_silence(connection: socket.socket) -> None:
-    """End a TCP connection soon after the other host has lost power or its network.
+    """Tune TCP keep-alive so that a connection ends soon after the other host has lost power or its network.
 
     The kernel answers the probes, so a busy or suspended peer is not taken for dead.
     """

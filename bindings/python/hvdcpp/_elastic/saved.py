@@ -10,14 +10,14 @@ from typing import Any
 
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.memory import allocate, create_file
-from hvdcpp._elastic.packing import Outline, unpack
+from hvdcpp._elastic.packing import Packer, unpack
 from hvdcpp._elastic.protocol import socket_name
 
 _LARGE_BYTES = 1 << 18
 
 
 class _Arena:
-    """Where there is an agent to hand it to, it is a memory file."""
+    """Reusable memory for one large copy. On rank 0 it is a memory file, which the agent can map."""
 
     def __init__(self, length: int) -> None:
         self.capacity = length + length // 8  # Room to grow, which costs nothing until it is touched.
@@ -41,17 +41,17 @@ class Block:
 
 
 class Saved:
-    """Holds the copy that was stored last."""
+    """Holds a packed copy of the value that was stored last."""
 
     def __init__(self) -> None:
         self.block: Block | None = None
         self._spares: list[_Arena] = []
 
     def store(self, value: object) -> None:
-        outline = Outline(value)  # If this raises, the old copy stays.
+        packer = Packer(value)  # If this raises, the old copy stays.
         self.block = None
-        block = self._allocate(outline.length)
-        outline.write(block.view)
+        block = self._allocate(packer.length)
+        packer.write(block.view)
         self.block = block
 
     def load(self, unpacker: Callable[[Bytes], Any] = unpack) -> Any:
@@ -75,6 +75,7 @@ class Saved:
 
 
 def _revived(packed: bytearray | None) -> Saved:
+    """Pickles of a whole state name this function."""
     saved = Saved()
     saved.block = None if packed is None else Block(packed)
     return saved

@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from hvdcpp import _core
 from hvdcpp._elastic import commits, counters, generators, layout, peers
-from hvdcpp._elastic.carrier import Carrier
 from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
 from hvdcpp._elastic.packing import pack, unpack
 from hvdcpp._elastic.protocol import socket_name
+from hvdcpp._elastic.restorable import Restorable
 from hvdcpp._elastic.saved import Saved
 from hvdcpp._native import HorovodInternalError
 
@@ -23,17 +24,30 @@ _ATTRIBUTES_PART = "attributes"
 _VALUES_PART = "values"
 
 
-class State(Carrier):
+def broadcast_packed(value: Any) -> Any:
+    """Rank 0's value. Unlike `broadcast_object`, it refers to the script's classes and does not copy them."""
+    packed = peers.broadcast_bytes(pack(value) if peers.rank() == 0 else bytearray(), "hvdcpp.sync")
+    return value if peers.rank() == 0 else unpack(packed)
+
+
+class State(Restorable):
     """What survives a restart. Subclasses define `save`, `restore` and `sync`, and may define `reset`.
 
     Whatever `save` puts into attributes of the state is there again when the next process calls `restore`.
     """
 
-    _kept_commits: Commits | None = None
+    _kept_commits: Commits | None = None  # Set by the first run, if hvdrun keeps this job's commits.
     _number_in_commits = 0
     _running_functions = 0
 
-    def __init__(self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int]) -> None:
+    def __init__(
+        self, bcast_object: Callable[[Any], Any] = broadcast_packed, get_rank: Callable[[], int] = _core.rank
+    ) -> None:
+        if get_rank is _core.rank and not callable(bcast_object):
+            raise TypeError(
+                f"{type(self).__name__}: the first argument is {type(bcast_object).__name__}, but must be a "
+                "function that broadcasts an object. Pass values by keyword, as in ObjectState(step=0)."
+            )
         self._bcast_object = bcast_object
         self._rank = get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
@@ -68,34 +82,35 @@ class State(Carrier):
             return
         self._kept_commits.free_memory_of(self._number_in_commits)
         self.save()
-        self._hand_over(self._kept_commits, may_leave=self._running_functions > 0, waits=wait)
+        self._send_commit(self._kept_commits, may_leave=self._running_functions > 0, waits=wait)
 
     def check_host_updates(self) -> None:
         """If the hosts have changed, commit and raise HostsUpdatedInterrupt. All ranks call it together."""
         if self._kept_commits is not None and self._kept_commits.have_hosts_changed():
             self.commit()
 
-    def _hand_over(self, keeper: Commits, **how: bool) -> None:
+    def _send_commit(self, kept: Commits, **how: bool) -> None:
         own = {"generators": generators.capture(), "objects": self._own_state()}
-        place = counters.checksum([self._number_in_commits, *self._counter_holders()])
-        keeper.make(self._number_in_commits, self._commit_parts, pack(own), place, **how)
+        progress = counters.checksum([self._number_in_commits, *self._counter_holders()])
+        kept.make(self._number_in_commits, self._commit_parts, pack(own), progress, **how)
 
     def _begin_run(self) -> None:
-        keeper = commits.connect() if self._kept_commits is None else None
-        if keeper is None:
+        """Resume from the last commit if this is the state's first run and there is one, and sync."""
+        kept = commits.connect() if self._kept_commits is None else None
+        if kept is None:
             self.sync()
             return
-        self._number_in_commits, parts = keeper.enrol()
+        self._number_in_commits, parts = kept.register_state()
         if parts:
-            self._resume_from(parts, keeper.origin)
+            self._resume_from(parts, kept.origin)
         else:
-            if keeper.is_fresh and keeper.restarts:
+            if kept.is_fresh and kept.restarts:
                 self.on_reset()
             self.sync()
-        if keeper.is_fresh:  # A failure before the first commit must lead back to these very weights.
+        if kept.is_fresh:  # A failure before the first commit must lead back to these very weights.
             self.save()
-            self._hand_over(keeper, is_baseline=True)
-        self._kept_commits = keeper
+            self._send_commit(kept, is_baseline=True)
+        self._kept_commits = kept
 
     def _resume_from(self, parts: Parts, origin: str) -> None:
         own_parts = layout.split(parts[RANKS_PART].view)
@@ -109,33 +124,36 @@ class State(Carrier):
                 "Run the script that made it, or start over with another --state-dir."
             ) from error
         inherited = _inherited_generators(own_parts) if peers.size() > len(own_parts) else {}
-        generators.reinstate(own["generators"] if own else inherited)
+        generators.restore(own["generators"] if own else inherited)
         self.on_reset()
         self.sync()
         self._resume_own(own["objects"] if own else {})
 
     def _commit_parts(self) -> Parts:
-        """What was saved last, as far as it is the same on all ranks."""
+        """What was saved last, without what differs between ranks."""
         return named_blocks({_ATTRIBUTES_PART: self._saved_attributes()})
 
     def _adopt_parts(self, parts: Parts) -> None:
-        """Make `parts`, from another process, what was saved last."""
+        """Take `parts`, from a commit of another process, as the copy that `restore` goes back to."""
         if _ATTRIBUTES_PART in parts:
             self._adopt_attributes(unpack(parts[_ATTRIBUTES_PART].view))
 
     def _own_state(self) -> dict[str, Any]:
-        """What differs between ranks, and `sync` would overwrite."""
+        """What differs between ranks, and must be put back after `sync` has overwritten it."""
         return {}
 
     def _resume_own(self, own: dict[str, Any]) -> None:
-        """`own` is what `_own_state` gave on the rank that had this number, if there was one."""
+        """Put back what `_own_state` gave on this rank before the restart. A new rank gets an empty dict."""
 
 
 class ObjectState(State):
     """Keywords become attributes. Only they are saved, as deep copies, and `sync` takes rank 0's."""
 
     def __init__(
-        self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int], **kwargs: Any
+        self,
+        bcast_object: Callable[[Any], Any] = broadcast_packed,
+        get_rank: Callable[[], int] = _core.rank,
+        **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
         self._value_names = list(kwargs)
@@ -193,7 +211,7 @@ def named_blocks(holders: dict[str, Saved | None]) -> Parts:
 
 
 def compare_names(committed: Collection[str], present: Collection[str]) -> None:
-    """A script may gain entries between runs. One that lacks some would drop them with its next commit."""
+    """A state may gain entries between runs. It may not lack any, since its next commit would drop them."""
     if lacking := [name for name in committed if name not in present]:
         raise ValueError(f"it holds {', '.join(map(repr, lacking))}, which the state lacks")
     if (new := [name for name in present if name not in committed]) and peers.rank() == 0:
@@ -201,7 +219,7 @@ def compare_names(committed: Collection[str], present: Collection[str]) -> None:
 
 
 def _inherited_generators(own_parts: list[memoryview]) -> dict[str, Any]:
-    """For a rank that is new: rank 0's generators, where the script has seeded the two alike.
+    """The generator states that a new rank takes from rank 0: those that the script seeded alike on both.
 
     Such a script may count on all ranks drawing the same numbers. All ranks call this together.
     """
@@ -226,7 +244,7 @@ def run(func: _Function) -> _Function:
         if not isinstance(state, State):
             raise ValueError(
                 f"the first argument of a function that hvd.elastic.run decorates is {type(state).__name__}. "
-                "Pass a State, such as hvd.elastic.TorchState(model, optimizer)."
+                "Pass a State, such as an ObjectState or a TorchState."
             )
         state._begin_run()
         state._running_functions += 1
@@ -237,12 +255,13 @@ def run(func: _Function) -> _Function:
                 except HostsUpdatedInterrupt as interrupt:
                     if state._kept_commits is not None and state._kept_commits.has_left:
                         raise SystemExit(_EXIT_TO_RESTART) from None
-                    state.on_reset()  # The script has raised it by itself.
+                    state.on_reset()  # The script has raised the interrupt itself, so the hosts are the same.
                     if not interrupt.skip_sync:
                         state.sync()
         except HorovodInternalError as error:
             if state._kept_commits is not None and _LOST_PEER in str(error):
-                raise SystemExit(str(error)) from error  # One line. The traceback that matters is the peer's.
+                # This exits with one line, since the traceback that matters is that of the rank that failed.
+                raise SystemExit(str(error)) from error
             raise
         finally:
             state._running_functions -= 1

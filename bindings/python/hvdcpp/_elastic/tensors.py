@@ -1,4 +1,4 @@
-"""Dense tensors in packed objects. Imported only when one is met."""
+"""Stores and rebuilds torch's dense tensors. It needs torch, so `packing` imports it only for a tensor."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 class TensorBlob:
+    """A tensor's memory as an item of a packed object. `description` holds what `rebuild` needs."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach()
         self.length = tensor.numel() * tensor.element_size()
-        # A memory format stays, since it decides which kernels run and so the last bits of their results.
+        # The memory format is kept, since it decides which kernels run and so the last bits of their results.
         self._strides = (
             tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
         ).stride()
@@ -29,7 +31,7 @@ class TensorBlob:
         )
 
     def identity(self) -> object:
-        """Equal for tied weights, which are stored once."""
+        """A key that is equal for tied weights, so that they are stored once."""
         tensor = self._tensor
         address = tensor.data_ptr() or id(tensor)
         return address, tensor.stride(), tensor.is_conj(), tensor.is_neg(), self.description
@@ -47,13 +49,16 @@ def rebuild(
     device: str,
     requires_grad: bool,
     *,
-    may_keep: bool,
+    may_alias: bool,
 ) -> Tensor:
-    """A GPU's tensor comes back on this rank's current GPU, or in host memory if it has none."""
+    """A GPU's tensor comes back on this rank's current GPU, or in host memory if it has none.
+
+    With `may_alias`, a host tensor is a view of `data` and no copy.
+    """
     if device == "cuda" and not torch.cuda.is_available():
         device = "cpu"
     with torch.inference_mode(False):
-        if may_keep and device == "cpu" and len(data):
+        if may_alias and device == "cpu" and len(data):
             return _over(data, getattr(torch, dtype), shape, strides).detach().requires_grad_(requires_grad)
         tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
         if len(data):

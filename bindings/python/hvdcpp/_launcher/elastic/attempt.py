@@ -8,37 +8,38 @@ import socket
 
 from hvdcpp._elastic.protocol import notice_silence
 from hvdcpp._launcher.agent.protocol import Link, Message, Reported, Start
-from hvdcpp._launcher.elastic.commit_store import Keeper, Receiver
+from hvdcpp._launcher.elastic.commit_store import CommitStore, Receiver
 from hvdcpp._launcher.supervision.job import Job, Starter
 from hvdcpp._launcher.supervision.loop import Loop
 from hvdcpp._launcher.supervision.plan import Plan
 from hvdcpp._launcher.supervision.rank import Rank
 
-# The survivors have nothing to save, and training is to go on within a second.
+# How long after a failure the other ranks get SIGTERM, and all ranks SIGKILL. Both times are short, since
+# the ranks have nothing to save and training should go on within a second.
 _ELASTIC_FAILURE_SECONDS = (0.0, 0.4)
 
 
 class Attempt(Job):
-    """It is over only when the commits that rank 0 made have reached the keeper, or never can."""
+    """A job that is over only when rank 0's commits have reached the store, or never can."""
 
     def __init__(
-        self, plan: Plan, starter: Starter, loop: Loop, keeper: Keeper, restarts: int, is_elastic: bool
+        self, plan: Plan, starter: Starter, loop: Loop, store: CommitStore, restarts: int, is_elastic: bool
     ) -> None:
         super().__init__(plan, starter, loop)
         self.left_for_other_hosts = False
         self.lost_its_output = False
-        self._keeper = keeper
+        self._store = store
         self._restarts = restarts
         self._is_elastic = is_elastic
         self._receiver: Receiver | None = None
         self._expects_commits = False
         self._hosts_have_changed = False
-        self._far_ranks: set[int] = set()
+        self._remote_ranks: set[int] = set()
         if is_elastic:
             self._failure_seconds = _ELASTIC_FAILURE_SECONDS
 
     def announce_hosts(self, have_changed: bool) -> None:
-        """If they have, the ranks leave at their next commit."""
+        """Tell rank 0 whether the hosts have changed. If they have, the ranks leave at their next commit."""
         if self._receiver and have_changed != self._hosts_have_changed:
             self._hosts_have_changed = have_changed
             self._receiver.announce_hosts(have_changed)
@@ -47,8 +48,8 @@ class Attempt(Job):
         if self._verdict is not None or not self._history.has_failed():
             return None
         culprit = self._history.culprit()
-        # mpirun ends the other ranks when it loses a host. This host is evidently not that one.
-        if self._history.was_ended_from_outside() and culprit not in self._far_ranks:
+        # mpirun ends the other ranks when it loses a host, and the lost one cannot be hvdrun's own.
+        if self._history.was_ended_from_outside() and culprit not in self._remote_ranks:
             return None
         return self._plan.slots[culprit].host
 
@@ -57,18 +58,18 @@ class Attempt(Job):
         super().attach(number, link)
         if not is_wanted:
             return
-        if _is_far(link.control.socket):
-            self._far_ranks.add(number)
+        if _is_remote(link.control.socket):
+            self._remote_ranks.add(number)
         if self._is_elastic:
             for channel in link.channels():
                 notice_silence(channel.socket)
         if link.commits:
             self._expects_commits = True
             self._receiver = Receiver(
-                self._keeper,
+                self._store,
                 link.commits.socket,
                 self._restarts,
-                is_far=number in self._far_ranks,
+                is_remote=number in self._remote_ranks,
                 on_last_offer=functools.partial(self.loop.post, self._let_ranks_leave),
                 on_end=functools.partial(self.loop.post, self._on_last_commit),
             )
@@ -107,7 +108,7 @@ class Attempt(Job):
         super()._close_links()
 
 
-def _is_far(connection: socket.socket) -> bool:
+def _is_remote(connection: socket.socket) -> bool:
     try:
         return (
             connection.family != socket.AF_UNIX and connection.getpeername()[0] != connection.getsockname()[0]

@@ -17,9 +17,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
+from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent import processes
 from hvdcpp._launcher.command_line.hosts import parse_host_list
-from hvdcpp._launcher.entry import helper_command
 from hvdcpp._launcher.network import merge_local_names
 from hvdcpp._launcher.starters.ssh import CONNECT_SECONDS, Ssh
 from hvdcpp._launcher.supervision.loop import start_thread
@@ -33,19 +33,19 @@ _MAX_OUTPUT_BYTES = 1 << 20
 _POLL_SECONDS = 0.02
 
 
-class Finding(NamedTuple):
-    """The result of one run."""
+class Result(NamedTuple):
+    """The result of one run of the script."""
 
     hosts: Sequence[Host]
     unreachable: Mapping[str, str]  # The other names that it printed, with what ssh said.
-    failure: str = ""  # Worded to follow "the script".
+    failure: str = ""  # Why the run failed, as the rest of a sentence that starts with "the script".
 
 
 class Discovery:
-    """Calls `on_finding`, on another thread, after each run."""
+    """Calls `on_result`, on another thread, after each run."""
 
     def __init__(
-        self, script: str, default_slots: int, ssh: Ssh, on_finding: Callable[[Finding], None]
+        self, script: str, default_slots: int, ssh: Ssh, on_result: Callable[[Result], None]
     ) -> None:
         self._helper = subprocess.Popen(
             helper_command("elastic.discovery", script, str(default_slots), json.dumps(ssh)),
@@ -54,7 +54,7 @@ class Discovery:
             start_new_session=True,  # Signals from the terminal go to hvdrun alone.
         )
         self._is_closed = False
-        start_thread(self._read_findings, on_finding)
+        start_thread(self._read_results, on_result)
 
     def close(self) -> None:
         assert self._helper.stdin
@@ -63,14 +63,14 @@ class Discovery:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._helper.wait(1)
 
-    def _read_findings(self, on_finding: Callable[[Finding], None]) -> None:
+    def _read_results(self, on_result: Callable[[Result], None]) -> None:
         assert self._helper.stdout
         with self._helper.stdout as lines:
             for line in lines:
                 hosts, *rest = json.loads(line)
-                on_finding(Finding([Host(*host) for host in hosts], *rest))
+                on_result(Result([Host(*host) for host in hosts], *rest))
         if not self._is_closed:
-            on_finding(Finding((), {}, "no longer runs: the process that ran it was killed"))
+            on_result(Result((), {}, "no longer runs: the process that ran it was killed"))
 
 
 def parse_hosts(output: bytes, default_slots: int) -> list[Host]:
@@ -88,43 +88,46 @@ def parse_hosts(output: bytes, default_slots: int) -> list[Host]:
 
 def main(script: str, default_slots: str, ssh: str) -> None:
     """The helper process. It prints a line for each run, and leaves when its standard input ends."""
-    scout = _Scout(script, int(default_slots), Ssh(*json.loads(ssh)))
+    finder = _HostFinder(script, int(default_slots), Ssh(*json.loads(ssh)))
     with contextlib.suppress(BrokenPipeError):
         while True:
             due = time.monotonic() + _INTERVAL_SECONDS
             with processes.leaving_nothing_behind():
-                finding = scout.look()
-            with open(sys.stdout.fileno(), "w", closefd=False) as findings:
-                print(json.dumps(finding), file=findings)
+                result = finder.find()
+            with open(sys.stdout.fileno(), "w", closefd=False) as results:
+                print(json.dumps(result), file=results)
             _sleep_or_leave(max(0, due - time.monotonic()))
 
 
-class _Scout:
-    """A new name counts once ssh can log in: it may be a host that still boots, or a word of an error."""
+class _HostFinder:
+    """Runs the script, and accepts a new name only once ssh can log in to it.
+
+    Until then the name may be a host that still boots, or a word of an error message.
+    """
 
     def __init__(self, script: str, default_slots: int, ssh: Ssh) -> None:
-        # Scripts are named as in `./my hosts.sh` and `hosts.sh`, which a shell would not find.
+        # A shell would not find a file that is given as `./my hosts.sh` or as plain `hosts.sh`.
         self._command = shlex.quote(os.path.abspath(script)) if os.path.isfile(script) else script
         self._default_slots = default_slots
         self._ssh = ssh
         self._known: set[str] = set()
 
-    def look(self) -> Finding:
+    def find(self) -> Result:
         try:
             hosts, local_name = merge_local_names(parse_hosts(self._run_script(), self._default_slots))
         except ValueError as error:
-            return Finding((), {}, f"printed something that is no host ({error})")
+            return Result((), {}, f"printed something that is no host ({error})")
         except OSError as error:
-            return Finding((), {}, f"could not be run ({error})")
+            return Result((), {}, f"could not be run ({error})")
         except _CommandError as error:
-            return Finding((), {}, str(error))
+            return Result((), {}, str(error))
         new = [host.name for host in hosts if host.name != local_name and host.name not in self._known]
         unreachable = {}
         for start in range(0, len(new), _LOGINS_AT_ONCE):
             unreachable.update(self._try_logins(new[start : start + _LOGINS_AT_ONCE]))
         hosts = [host for host in hosts if host.name not in unreachable]
         self._known = {host.name for host in hosts}
-        return Finding(hosts, unreachable)
+        return Result(hosts, unreachable)
 
     def _run_script(self) -> bytes:
         return _Command(["/bin/sh", "-c", self._command], _SCRIPT_SECONDS).output()
@@ -142,21 +145,21 @@ class _Scout:
 
 
 class _CommandError(Exception):
-    """What went wrong, worded to follow the command's name."""
+    """What went wrong, as the rest of a sentence that starts with the command's name."""
 
 
 class _Command:
     def __init__(self, words: Sequence[str], time_limit: float) -> None:
         self._time_limit = time_limit
         self._deadline = time.monotonic() + time_limit
-        # Files and not pipes, which a process that the command leaves behind would hold open.
+        # The output goes to files, since a process that the command leaves behind would hold a pipe open.
         self._stdout, self._stderr = os.memfd_create("stdout"), os.memfd_create("stderr")
         self._process = subprocess.Popen(
             words, stdin=subprocess.DEVNULL, stdout=self._stdout, stderr=self._stderr
         )
 
     def output(self) -> bytes:
-        """Call it once."""
+        """Wait for the command, and return its standard output. Call this only once."""
         try:
             if code := self._wait():
                 errors = os.pread(self._stderr, _MAX_OUTPUT_BYTES, 0).decode(errors="replace")

@@ -32,8 +32,8 @@ class Settings(NamedTuple):
     state_directory: str | None = None
 
 
-def settle(options: Options) -> Settings:
-    """Raises UsageError."""
+def settings_from(options: Options) -> Settings:
+    """Check the flags against each other, and fill in their defaults. Raises UsageError."""
     given = dict(options.elastic)
     listed = options.hosts or options.hostfile_hosts
     if "min_size" not in given and "discovery_script" not in given:
@@ -65,8 +65,8 @@ def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
     else:
         raise UsageError("give the number of ranks before the command, as in: -np 4")
     fields = [f"elastic.{name}" for name in options.elastic]
-    idle = [flag.names[0] for flag in FURTHER_ELASTIC_FLAGS if flag.field in fields]
-    notices = [f"{flag} has no effect without --min-np or --host-discovery-script" for flag in idle]
+    unused = [flag.names[0] for flag in FURTHER_ELASTIC_FLAGS if flag.field in fields]
+    notices = [f"{flag} has no effect without --min-np or --host-discovery-script" for flag in unused]
     size = sum(host.slots for host in hosts)
     return Settings(
         False, hosts, size, size, 0, notices, state_directory=options.elastic.get("state_directory")

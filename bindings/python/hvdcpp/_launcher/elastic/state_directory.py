@@ -29,25 +29,25 @@ _KEPT_FILES = 2
 
 class Commit(NamedTuple):
     body: memoryview
-    origin: str
+    origin: str  # Where it came from, for messages.
 
 
 class _DamageError(Exception):
     """What is wrong with a file."""
 
 
-class Store:
+class StateDirectory:
     """Holds the directory's lock until `close`, or until this process ends. Raises LaunchError."""
 
-    def __init__(self, directory: str) -> None:
-        self.directory = Path(os.path.abspath(os.path.expanduser(directory)))
+    def __init__(self, path: str) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
-            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = self._take_lock()
             self._owner = self._try_writing()
         except OSError as error:
             reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
-            raise LaunchError(f"cannot use {self.directory} as --state-dir: {reason}") from None
+            raise LaunchError(f"cannot use {self.path} as --state-dir: {reason}") from None
 
     def close(self) -> None:
         os.close(self._lock)
@@ -76,14 +76,14 @@ class Store:
     def write(self, body: bytes | memoryview) -> None:
         """Returns once the commit is on disk. Raises OSError, and then the older commits are as they were."""
         older = self._files()
-        unfinished = self.directory / _UNFINISHED
+        unfinished = self.path / _UNFINISHED
         try:
             with open(self._create(unfinished), "wb") as file:
                 file.write(_HEADER.pack(_MAGIC, VERSION, zlib.crc32(body), len(body)))
                 file.write(body)
                 file.flush()
                 os.fsync(file.fileno())
-            unfinished.rename(self.directory / f"commit-{max(older, default=0) + 1:012}.hvd")
+            unfinished.rename(self.path / f"commit-{max(older, default=0) + 1:012}.hvd")
         finally:
             with contextlib.suppress(OSError):
                 unfinished.unlink()
@@ -92,9 +92,9 @@ class Store:
             path.unlink(missing_ok=True)
 
     def _files(self) -> dict[int, Path]:
-        """By number, oldest first."""
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.directory)))
-        return dict(sorted((int(match[1]), self.directory / match[0]) for match in matches))
+        """The commit files by their numbers, oldest first."""
+        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.path)))
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches))
 
     def _read(self, path: Path) -> memoryview:
         try:
@@ -117,44 +117,44 @@ class Store:
         return body
 
     def _take_lock(self) -> int:
-        lock = os.open(self.directory / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             os.close(lock)
             if isinstance(error, BlockingIOError):
                 raise LaunchError(
-                    f"{self.directory} is in use by another job; end that job, or give another --state-dir"
+                    f"{self.path} is in use by another job; end that job, or give another --state-dir"
                 ) from None
             raise
         return lock
 
     def _try_writing(self) -> int:
-        """The owner that new files get, which some network file systems choose themselves."""
-        probe = self.directory / _UNFINISHED
+        """Returns the owner that new files get, which on some network file systems is not this user."""
+        probe = self.path / _UNFINISHED
         with open(self._create(probe), "wb") as file:
             owner = os.fstat(file.fileno()).st_uid
         probe.unlink()
         return owner
 
     def _create(self, path: Path) -> int:
-        path.unlink(missing_ok=True)  # What a killed job left.
+        path.unlink(missing_ok=True)  # A job that was killed may have left it.
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
     def _sync_directory(self) -> None:
-        directory = os.open(self.directory, os.O_RDONLY)
+        directory = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(directory)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems cannot, and need not.
+            if error.errno != errno.EINVAL:  # Some file systems cannot sync a directory, and need not.
                 raise
         finally:
             os.close(directory)
 
 
 def _check_header(path: Path, header: bytes, file_size: int) -> tuple[int, int]:
-    """The checksum and the length of the body."""
-    # Later versions keep only the first two fields, so their header may be shorter.
+    """Returns the checksum and the length of the body."""
+    # A later version need keep only the first two fields, so its header may be shorter.
     magic, version, checksum, length = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or version == 0:
         raise _DamageError("it does not start as a commit does")

@@ -13,12 +13,11 @@ from typing import Callable
 
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.elastic.attempt import Attempt
-from hvdcpp._launcher.elastic.commit_store import Keeper
-from hvdcpp._launcher.elastic.discovery import Discovery, Finding
-from hvdcpp._launcher.elastic.pool import HostPool
-from hvdcpp._launcher.elastic.restarts import Restarts
-from hvdcpp._launcher.elastic.settings import settle
-from hvdcpp._launcher.elastic.state_directory import Store
+from hvdcpp._launcher.elastic.commit_store import CommitStore
+from hvdcpp._launcher.elastic.discovery import Discovery, Result
+from hvdcpp._launcher.elastic.policy import HostPool, Restarts
+from hvdcpp._launcher.elastic.settings import settings_from
+from hvdcpp._launcher.elastic.state_directory import StateDirectory
 from hvdcpp._launcher.errors import LaunchError, say
 from hvdcpp._launcher.starters.preflight import BadHostsError
 from hvdcpp._launcher.starters.ssh import Ssh
@@ -42,7 +41,7 @@ class _Ended(Exception):
 
 class Supervisor:
     def __init__(self, options: Options, jobs: JobFactory) -> None:
-        self._settings = settle(options)
+        self._settings = settings_from(options)
         self._ssh = Ssh(options.ssh_port, options.ssh_identity_file)
         self._jobs = jobs
         self._loop = Loop()
@@ -62,19 +61,17 @@ class Supervisor:
         for notice in self._settings.notices:
             _report(notice)
         with self._loop.handling(signals_to_handle(), self._on_signal), contextlib.ExitStack() as cleanup:
-            keeper = self._open_keeper(cleanup)
+            store = self._open_store(cleanup)
             if script := self._settings.discovery_script:
-                on_finding = functools.partial(self._loop.post, self._on_finding)
-                cleanup.callback(
-                    Discovery(script, self._settings.slots_per_host, self._ssh, on_finding).close
-                )
+                on_result = functools.partial(self._loop.post, self._on_discovery)
+                cleanup.callback(Discovery(script, self._settings.slots_per_host, self._ssh, on_result).close)
             self._review_regularly()
             try:
                 while True:
-                    self._run_ranks(keeper)
+                    self._run_ranks(store)
             except _Ended as end:
                 verdict = end.verdict
-            if verdict.exit_code == 0 and self._settings.state_directory and not keeper.has_stored:
+            if verdict.exit_code == 0 and self._settings.state_directory and not store.has_stored:
                 _report(
                     "--state-dir holds nothing: the script called no state.commit() under @hvd.elastic.run"
                 )
@@ -83,20 +80,20 @@ class Supervisor:
             sys.stderr.flush()
         return verdict.exit_code
 
-    def _open_keeper(self, cleanup: contextlib.ExitStack) -> Keeper:
-        store = None
+    def _open_store(self, cleanup: contextlib.ExitStack) -> CommitStore:
+        directory = None
         if self._settings.state_directory:
-            store = Store(self._settings.state_directory)
-            cleanup.callback(store.close)
-        keeper = Keeper(store, _report)
-        cleanup.callback(keeper.close)
-        if keeper.commit:
-            _report(f"resuming from {keeper.commit.origin}")
-        return keeper
+            directory = StateDirectory(self._settings.state_directory)
+            cleanup.callback(directory.close)
+        store = CommitStore(directory, _report)
+        cleanup.callback(store.close)
+        if store.commit:
+            _report(f"resuming from {store.commit.origin}")
+        return store
 
-    def _run_ranks(self, keeper: Keeper) -> None:
-        keeper.begin_attempt()
-        self._attempt = attempt = self._prepare_attempt(keeper)
+    def _run_ranks(self, store: CommitStore) -> None:
+        store.begin_attempt()
+        self._attempt = attempt = self._prepare_attempt(store)
         verdict = attempt.watch()
         attempt.console.close(b"")
         self._usages += attempt.usages
@@ -109,7 +106,7 @@ class Supervisor:
             raise _Ended(failure)
         if self._ending:
             raise _Ended(self._ending)
-        if refusal := self._restarts.request(failure, has_committed=keeper.has_progressed()):
+        if refusal := self._restarts.request(failure, has_committed=store.has_progressed()):
             _report(refusal.reason)
             raise _Ended(refusal.verdict)
         _report(failure.summary if failure else "the hosts have changed")
@@ -122,7 +119,7 @@ class Supervisor:
         if host not in dict(self._pool.choose(self._settings.min_size, now)):
             _report(f"host {host} is blacklisted" + ("" if seconds == math.inf else f" for {seconds:.0f} s"))
 
-    def _prepare_attempt(self, keeper: Keeper) -> Attempt:
+    def _prepare_attempt(self, store: CommitStore) -> Attempt:
         settings, restarts = self._settings, self._restarts.count
         needed = settings.min_size if restarts else settings.start_size
         deadline = time.monotonic() + settings.timeout_seconds
@@ -135,11 +132,11 @@ class Supervisor:
                 self._set_aside(error, needed)
                 continue
             self._hosts = hosts
-            self._pool.pardon(hosts)
+            self._pool.mark_in_use(hosts)
             if restarts:
-                start = "the last commit" if keeper.commit else "the beginning"
+                start = "the last commit" if store.commit else "the beginning"
                 _report(f"restart {restarts}: from {start}, on {', '.join(f'{n}:{s}' for n, s in hosts)}")
-            return Attempt(plan, starter, self._loop, keeper, restarts, settings.is_elastic)
+            return Attempt(plan, starter, self._loop, store, restarts, settings.is_elastic)
 
     def _await_hosts(self, needed: int, deadline: float) -> list[Host]:
         def slots() -> int:
@@ -163,6 +160,7 @@ class Supervisor:
         return self._pool.choose(needed, time.monotonic())
 
     def _set_aside(self, error: BadHostsError, needed: int) -> None:
+        """Leave out the hosts that failed their check."""
         self._loop.run_pending()  # Ctrl-C ends the checks too, and is no fault of the hosts.
         if self._ending:
             raise _Ended(self._ending)
@@ -175,27 +173,27 @@ class Supervisor:
         for host, problem in error.problems.items():
             self._complain(f"host {host} {problem}")
 
-    def _on_finding(self, finding: Finding) -> None:
-        if finding.failure and not self._knows_hosts:
-            self._ending = self._ending or Verdict(1, f"the host discovery script {finding.failure}")
+    def _on_discovery(self, result: Result) -> None:
+        if result.failure and not self._knows_hosts:
+            self._ending = self._ending or Verdict(1, f"the host discovery script {result.failure}")
             return
         self._knows_hosts = True
         keeps = "; the job keeps the hosts that it has"
-        if finding.failure:
-            self._complain(f"the host discovery script {finding.failure}{keeps}")
-        elif finding.unreachable and not finding.hosts:
-            name, reason = next(iter(finding.unreachable.items()))
+        if result.failure:
+            self._complain(f"the host discovery script {result.failure}{keeps}")
+        elif result.unreachable and not result.hosts:
+            name, reason = next(iter(result.unreachable.items()))
             self._complain(
                 f"the host discovery script printed no host that answers ({name}: {reason}){keeps}"
             )
         else:
-            for name, reason in finding.unreachable.items():
+            for name, reason in result.unreachable.items():
                 self._complain(f"discovered host {name} is left out until it answers: {reason}")
-            self._pool.offer(finding.hosts)
+            self._pool.offer(result.hosts)
             self._review()
 
     def _complain(self, message: str) -> None:
-        """Say it now and then, although the same trouble tends to come each second."""
+        """Report a problem, but not again for a while, since the same one tends to come up each second."""
         now = time.monotonic()
         self._complained_at = {
             said: at for said, at in self._complained_at.items() if now < at + _REPEAT_SECONDS
@@ -205,11 +203,12 @@ class Supervisor:
             _report(message)
 
     def _review_regularly(self) -> None:
-        """Cooldowns and time limits run out with no event."""
+        """Wakes the loop regularly, since no event marks the end of a cooldown or of a time limit."""
         self._review()
         self._loop.call_later(_REVIEW_SECONDS, self._review_regularly)
 
     def _review(self) -> None:
+        """Tell the ranks whether the job should move to other hosts."""
         if self._attempt:
             wanted = self._pool.choose(self._settings.min_size, time.monotonic())
             self._attempt.announce_hosts(have_changed=dict(wanted) != dict(self._hosts))

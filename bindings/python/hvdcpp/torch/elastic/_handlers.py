@@ -15,25 +15,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hvdcpp._elastic import counters, generators, peers, tensors
-from hvdcpp._elastic.carrier import Carrier
-from hvdcpp._elastic.packing import pack, unpack, unpack_in_place
+from hvdcpp._elastic.packing import unpack_in_place
+from hvdcpp._elastic.restorable import Restorable
 from hvdcpp._elastic.saved import Saved
+from hvdcpp._elastic.state import broadcast_packed
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch.elastic.sampler import ElasticSampler
 
-# Their counters rise also when a script repeats work that it has committed.
+# The counters in these rise even when a script repeats committed work, so they are no sign of progress.
 _CHANGED_BY_ANY_STEP = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau, torch.amp.GradScaler)
 
 
-def broadcast_packed(value: Any) -> Any:
-    """Rank 0's value. Unlike `broadcast_object`, it keeps the script's own classes the very same ones."""
-    packed = peers.broadcast_bytes(pack(value) if peers.rank() == 0 else bytearray(), "hvdcpp.sync")
-    return value if peers.rank() == 0 else unpack(packed)
-
-
-class StateHandler(Carrier):
+class StateHandler(Restorable):
     """Looks after one object of a `TorchState`. Subclasses define `save`, `restore` and `sync`.
 
     Whatever `save` puts into attributes of the handler is there again when the next process calls `restore`.
@@ -50,11 +45,11 @@ class StateHandler(Carrier):
         self.save()
 
     def _own_state(self) -> Any:
-        """What differs between ranks, and `sync` would overwrite."""
+        """What differs between ranks, and must be put back after `sync` has overwritten it."""
         return None
 
     def _resume_own(self, own: Any) -> None:
-        """`own` is what `_own_state` gave on the rank that had this number, or else None."""
+        """Put back what `_own_state` gave on this rank before the restart. A new rank gets None."""
 
 
 class StateDictHandler(StateHandler):
@@ -95,7 +90,8 @@ class ModelStateHandler(StateDictHandler):
 
     def restore(self) -> None:
         state = self._packed_copy.load(unpack_in_place)
-        # Loading copies a parameter, but may keep anything else, such as extra state.
+        # These tensors are views of the saved copy. `load_state_dict` copies parameters, but a module may
+        # hold on to anything else, such as its extra state, so the rest is copied here.
         weights = dict(self.value.named_parameters(remove_duplicate=False))
         state.update(copy.deepcopy({name: entry for name, entry in state.items() if name not in weights}))
         self._set(state)
@@ -135,7 +131,7 @@ class OptimizerStateHandler(StateDictHandler):
         return super()._get()
 
     def _set(self, state: Any) -> None:
-        """Loading casts state to its parameter's dtype, which rounds a float32 state of 16-bit weights."""
+        """Undoes torch's cast of each state to its parameter's dtype, which would round float32 moments."""
         super()._set(state)
         parameters = [parameter for group in self.value.param_groups for parameter in group["params"]]
         for index, parameter in enumerate(parameters):
@@ -145,7 +141,7 @@ class OptimizerStateHandler(StateDictHandler):
                     loaded[key] = exact.to(loaded[key].device)
 
     def _own_state(self) -> Any:
-        """With Adasum each rank steps on its own gradients."""
+        """With Adasum each rank steps on its own gradients, so its state is its own."""
         return self._get() if isinstance(self.value, AdasumOptimizer) and peers.rank() != 0 else None
 
     def _resume_own(self, own: Any) -> None:
@@ -155,13 +151,13 @@ class OptimizerStateHandler(StateDictHandler):
 
 
 class SamplerStateHandler(StateDictHandler):
-    """After a restart the sampler deals only what is left of its epoch."""
+    """After a restart the sampler yields only what is left of its epoch."""
 
     def _own_state(self) -> Any:
         return self.value._position() if isinstance(self.value, ElasticSampler) else None
 
     def _resume_own(self, own: Any) -> None:
-        # Rank 0's, so that a rank that is new does as the others.
+        # All ranks take rank 0's position, since a new rank has none of its own.
         if (position := broadcast_packed(own)) and isinstance(self.value, ElasticSampler):
             self.value._resume(position)
 
@@ -193,7 +189,7 @@ class GeneratorHandler(StateDictHandler):
         return self._get()
 
     def _resume_own(self, own: Any) -> None:
-        """A rank that is new keeps rank 0's state, which it has restored, if the two were seeded alike."""
+        """`restore` gave every rank the state of rank 0. A new rank keeps it if the two were seeded alike."""
         is_seeded_alike = generators.are_equal(self._fresh, broadcast_packed(self._fresh))
         if own is not None or not is_seeded_alike:
             self._set(self._fresh if own is None else own)
@@ -216,7 +212,7 @@ class GeneratorHandler(StateDictHandler):
 
 
 def fallback_handler(value: object) -> type[StateHandler] | None:
-    """For an object that the registry does not know. None if a copy can take its place."""
+    """The handler for an object that the registry does not know, or None if it may come back as a copy."""
     generator_types: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy_random := sys.modules.get("numpy.random"):
         generator_types += (numpy_random.Generator, numpy_random.RandomState)

@@ -17,7 +17,7 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(Sampler[int]):
-    """Deals an epoch's samples to the ranks, and after a restart deals only those that are left.
+    """Divides an epoch's samples among the ranks, and after a restart divides only those that are left.
 
     Put it in a `TorchState`, and call `record_batch` after each step. So that all ranks get equally many,
     up to `size - 1` samples are repeated at the end of an epoch.
@@ -29,6 +29,7 @@ class ElasticSampler(Sampler[int]):
         self.seed = seed
         self.epoch = 0
         self.processed_num = 0
+        # Users pickle samplers, so the names of the private attributes are part of a stored format.
         self._shuffled = array.array("q")
         self._shuffled_for: tuple[int, int] | None = None
         self._has_just_resumed = self._is_in_loop = False
@@ -39,8 +40,8 @@ class ElasticSampler(Sampler[int]):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        # Lazy, so that a DataLoader has drawn its seed by the time that this runs.
-        generators.reinstate(self._generators_to_reinstate)
+        # This is a generator, so it runs only after a DataLoader has drawn its seed.
+        generators.restore(self._generators_to_reinstate)
         self._has_just_resumed, self._generators_to_reinstate = False, {}
         self._is_in_loop = True
         try:
@@ -69,12 +70,12 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def reset(self) -> None:
-        """Deal the samples that are left to the ranks that are there."""
+        """Divide the samples that are left among the job's present ranks."""
         self.rank, self.num_replicas = _core.rank(), _core.size()
-        self._deal(after=self.processed_num)
+        self._divide(after=self.processed_num)
 
-    def _deal(self, after: int) -> None:
-        """Deal as a `reset` did when `after` samples were done, and leave out those done since."""
+    def _divide(self, after: int) -> None:
+        """Divide the samples as a `reset` did when `after` were done, and leave out those done since."""
         self._dealt_after, self._is_in_loop = after, False
         remaining = self._order()[after:]
         first = self.processed_num - after
@@ -101,7 +102,8 @@ class ElasticSampler(Sampler[int]):
     def _resume(self, position: Mapping[str, Any]) -> None:
         self._has_just_resumed = True
         if position["is_under_way"]:
-            # A DataLoader draws a seed when a loop begins, and this loop had already begun.
+            # A DataLoader draws a seed when a loop begins. This loop began before the commit, so `__iter__`
+            # undoes the second draw.
             self._generators_to_reinstate = generators.capture()
         if position["size"] == self.num_replicas and position["dealt_after"] <= self.processed_num:
-            self._deal(after=position["dealt_after"])  # So that the same samples pad the last step.
+            self._divide(after=position["dealt_after"])  # So that the same samples pad the last step.

@@ -12,13 +12,12 @@ from hvdcpp._core import rank
 from hvdcpp._elastic.commits import Parts
 from hvdcpp._elastic.packing import unpack
 from hvdcpp._elastic.saved import Saved
-from hvdcpp._elastic.state import ObjectState, compare_names, named_blocks
+from hvdcpp._elastic.state import ObjectState, broadcast_packed, compare_names, named_blocks
 from hvdcpp.torch.elastic._handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
     SamplerStateHandler,
     StateHandler,
-    broadcast_packed,
     fallback_handler,
 )
 from hvdcpp.torch.elastic.sampler import ElasticSampler
@@ -48,7 +47,7 @@ def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    """It holds for states that are built from now on."""
+    """Replace the registry. States that exist already keep their handlers."""
     global _registry
     entries = list(registry)
     for _, handler in entries:

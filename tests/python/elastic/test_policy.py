@@ -7,9 +7,8 @@ import pytest
 from hvdcpp._launcher.command_line.hosts import parse_host_list as hosts
 from hvdcpp._launcher.command_line.options import parse_options
 from hvdcpp._launcher.elastic.discovery import parse_hosts
-from hvdcpp._launcher.elastic.pool import HostPool
-from hvdcpp._launcher.elastic.restarts import Restarts
-from hvdcpp._launcher.elastic.settings import settle
+from hvdcpp._launcher.elastic.policy import HostPool, Restarts
+from hvdcpp._launcher.elastic.settings import settings_from
 from hvdcpp._launcher.errors import UsageError
 from hvdcpp._launcher.supervision.verdict import Verdict
 
@@ -56,7 +55,7 @@ def test_the_blacklist_never_takes_a_job_below_its_minimum():
 def test_a_host_that_was_needed_stays_when_another_comes():
     pool = pool_of("a:2")
     pool.blacklist("a", now=0)
-    pool.pardon(pool.choose(2, now=0))
+    pool.mark_in_use(pool.choose(2, now=0))
     pool.offer(hosts("b:2,a:2"))
     assert pool.choose(2, now=0) == hosts("a:2,b:2")
 
@@ -116,10 +115,10 @@ def test_rubbish_is_no_list_of_hosts(output):
 )
 def test_flags_that_make_no_sense_are_refused(flags, fragment):
     with pytest.raises(UsageError, match=fragment):
-        settle(parse_options([*flags.split(), "true"]))
+        settings_from(parse_options([*flags.split(), "true"]))
 
 
 def test_a_limit_alone_makes_no_job_elastic_and_says_so():
-    settings = settle(parse_options(["-np", "2", "--reset-limit", "3", "true"]))
+    settings = settings_from(parse_options(["-np", "2", "--reset-limit", "3", "true"]))
     assert not settings.is_elastic
     assert settings.notices == ["--reset-limit has no effect without --min-np or --host-discovery-script"]

@@ -1,4 +1,10 @@
-"""Carries what a subclass's own `save` keeps over to the next process, where `restore` will look for it."""
+"""The base class of states and of their handlers.
+
+A user's subclass keeps its saved copy in attributes of its own choosing, and after a restart its `restore`
+looks for them in a new process. So the subclass's `save` is wrapped, to find out which attributes it
+changes. Those are "carried": they go into every commit. The others are live objects and settings, which the
+script builds again.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +17,12 @@ from typing import Any
 
 from hvdcpp._elastic.saved import Saved
 
-_Fingerprint = list[tuple[object, int]]  # It holds the objects, so that no new one can take their address.
+# Each object inside an attribute, with its version. Holding the object keeps its address from being reused.
+_Fingerprint = list[tuple[object, int]]
 
 
-class Carrier:
-    """Only attributes that `save` changes are carried. The others are the live objects, and settings."""
+class Restorable:
+    """Something that can be saved, restored and synced. Pickles of it hold the names of its attributes."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -36,6 +43,7 @@ class Carrier:
         raise NotImplementedError(f"{type(self).__name__} must define sync()")
 
     def _saved_attributes(self) -> Saved | None:
+        """A packed copy of the carried attributes, or None if there are none."""
         if not (carried := self._carried_values()):
             return None
         saved: Saved = vars(self).setdefault("_carried", Saved())
@@ -48,17 +56,20 @@ class Carrier:
         return {name: attributes[name] for name in sorted(names)}
 
     def _counter_holders(self) -> list[object]:
-        """The values in which the script may keep its place."""
+        """The values that may hold the script's counters, such as its epoch."""
         return list(self._carried_values().values())
 
     def _adopt_attributes(self, attributes: dict[str, Any]) -> None:
+        """Take over the carried attributes from a commit of another process."""
         vars(self).update(attributes)
         vars(self).setdefault("_carried_names", set()).update(attributes)
 
 
 def _watched(save: Callable[..., Any]) -> Callable[..., Any]:
+    """`save`, extended to record the names of the attributes that it changes."""
+
     @functools.wraps(save)
-    def watched_save(self: Carrier, *args: Any, **kwargs: Any) -> Any:
+    def watched_save(self: Restorable, *args: Any, **kwargs: Any) -> Any:
         carried: set[str] = vars(self).setdefault("_carried_names", set())
         before = _fingerprints(self, carried)
         result = save(self, *args, **kwargs)
@@ -71,7 +82,7 @@ def _watched(save: Callable[..., Any]) -> Callable[..., Any]:
     return watched_save
 
 
-def _fingerprints(owner: Carrier, carried: set[str]) -> dict[str, _Fingerprint]:
+def _fingerprints(owner: Restorable, carried: set[str]) -> dict[str, _Fingerprint]:
     names = vars(owner).keys() - carried - {"_carried_names"}
     return {name: list(_contents(vars(owner)[name], set())) for name in names}
 
@@ -90,7 +101,7 @@ def _version(value: Any) -> int:
     if torch and isinstance(value, torch.nn.Module):
         return sum(map(_version, (*value.parameters(), *value.buffers())))
     if torch and isinstance(value, torch.Tensor):
-        with contextlib.suppress(RuntimeError):  # Inference tensors have none.
+        with contextlib.suppress(RuntimeError):  # Inference tensors have no version counter.
             return int(value._version)
     if numpy and isinstance(value, numpy.ndarray):
         return zlib.crc32(value.tobytes())
