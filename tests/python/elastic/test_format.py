@@ -1,12 +1,15 @@
-"""The sample in format-1/ must open in every release. Never write it anew: add one for each new version."""
+"""The samples in format-1/ and release-0.1.0/ must open in every release. Add new ones, but rewrite none."""
 
 import io
 import json
 import pickle
 import pickletools
 import random
+import re
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from launcher.harness import sorted_lines
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "format-1" / "commit-000000000001.hvd"
+RELEASE = HERE / "release-0.1.0"
 
 
 def items_of(sequence):
@@ -73,3 +77,27 @@ def test_a_job_resumes_from_the_sample_and_writes_its_like(workspace):
         for rank in range(2)
     ]
     check_against_the_manual(state / "commit-000000000002.hvd")
+
+
+def test_what_the_release_stored_opens_and_is_committed_again_under_public_names(workspace):
+    state = shutil.copytree(RELEASE / "state", workspace.directory / "state")
+    process = workspace.start("-np", "2", "--state-dir", "state", HERE / "read_release.py", RELEASE)
+    output, errors = process.communicate(timeout=150)
+    assert sorted(output.decode().splitlines()) == ["[0] all is there", "[1] all is there"], errors.decode()
+
+    written = max(state.glob("*.hvd")).read_bytes()
+    assert b"hvdcpp.torch:allreduce" in written
+    assert re.findall(rb"hvdcpp[\w.]*\._\w+", written) == []
+
+
+def test_a_pickled_process_set_opens_without_a_framework():
+    program = """if True:
+        import pickle, sys
+        sys.modules["torch"] = sys.modules["numpy"] = None
+        import hvdcpp.common
+        pair, everyone, rank = pickle.load(sys.stdin.buffer)
+        from hvdcpp.common.process_sets import ProcessSet, global_process_set
+        print(type(pair) is ProcessSet, pair.ranks, everyone is global_process_set, rank.__name__)
+    """
+    stored = (RELEASE / "process_sets.pickle").read_bytes()
+    assert subprocess.check_output([sys.executable, "-c", program], input=stored) == b"True [1] True rank\n"

@@ -1,1 +1,6 @@
-"""Elastic state that needs no framework, and the protocol by which commits reach the launcher."""
+"""Elastic state, and the protocol by which its commits reach the launcher. It needs no framework.
+
+hvdrun and its agents import `protocol` and `memory`, which therefore use only the standard library.
+"""
+
+import hvdcpp._moved  # noqa: F401
