@@ -1,8 +1,10 @@
 add_library(hvdcpp_core STATIC
   check_build.cpp
+  engine/background_thread.cpp
   engine/collective.cpp
   engine/coordinator.cpp
   engine/device_executor.cpp
+  engine/driver.cpp
   engine/executor.cpp
   engine/pending_operations.cpp
   engine/streams.cpp

@@ -5,6 +5,8 @@
 
 #include "ops/cuda/stream.h"
 
+/// The callbacks by which an adapter tells the runtime about the program that it serves. None is called while
+/// the lock of the pending operations or of the driver's seat is held, so they may take the GIL.
 namespace hvd::core {
 
 /// The stream on which the framework would now queue the calling thread's work for that GPU.
@@ -18,13 +20,15 @@ struct CallSite {
   bool has_company = false;
 };
 
-/// What an adapter can tell of the program that it serves. Any member may be empty.
+/// Any member may be empty.
 struct Application {
-  /// Whether the calling thread works for one that waits for it, as autograd's threads do.
+  /// Whether the calling thread works for one that waits for it, as autograd's threads do. Every submission
+  /// from another thread than the first calls it, so it must be quick.
   std::function<bool()> is_helper_thread;
   /// Called on a thread that has been waiting for a while.
   std::function<CallSite()> locate;
-  /// The stacks of its threads. Called on any thread, and must return within about a second.
+  /// The stacks of the program's threads. The driver calls it, so it must return within about a second even
+  /// if it cannot get the GIL.
   std::function<std::string()> stacks;
 };
 

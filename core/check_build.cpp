@@ -48,7 +48,9 @@ Finding probe_nccl() try {
   return {"NCCL", true, cat("version ", ops::nccl::version_text(api.version))};
 } catch (const Error& error) {
   return {"NCCL", false,
-          cat(error.what(), ". A CUDA build of torch brings it; or set HVDCPP_NCCL_LIBRARY to its path.")};
+          cat(error.what(),
+              ". Install NCCL, which the CUDA builds of most frameworks bring, or set HVDCPP_NCCL_LIBRARY to "
+              "its path.")};
 }
 
 }  // namespace

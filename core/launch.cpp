@@ -34,7 +34,8 @@ Launch read_launch(Launcher launcher, const char* rank, const char* size, int lo
        ". Leave both to the launcher.");
 }
 
-/// A batch script has most of Slurm's variables too, and salloc's shell is a step with a reserved number.
+/// Whether srun started this process. A batch script has most of Slurm's variables too, and the shell of
+/// salloc counts as a step, with a reserved number.
 bool is_slurm_task() {
   return is_set("SLURM_STEP_NUM_TASKS") &&
          std::strtoull(environment("SLURM_STEP_ID").c_str(), nullptr, 10) < 0xfffffff0;

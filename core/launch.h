@@ -15,7 +15,7 @@ std::string_view name_of(Launcher launcher);
 
 /// What the program that started this process says about the job, and which part of it the runtime is for.
 struct Launch {
-  /// In place of a number that only MPI can tell.
+  /// Stands for a size that the environment does not give, and that only MPI can tell.
   static constexpr int kUnknown = 0;
 
   Launcher launcher = Launcher::kNone;
@@ -23,7 +23,8 @@ struct Launch {
   int size = 1;
   /// How many ranks share this host.
   int local_size = 1;
-  /// The same on all ranks of a host, and different from any other job's there. Empty if nothing is.
+  /// A name that is the same on all ranks of a host and differs from any other job's there. It is empty if
+  /// the launcher gives nothing from which to make one.
   std::string job;
   ops::mpi::Expectation mpi;
 

@@ -55,7 +55,8 @@ bool Runtime::is_forked() const { return fork_depth() != forks_at_start_; }
 Coordinator& Runtime::coordinator() {
   if (!is_forked()) return *coordinator_;
   fail(ErrorCode::kNotRunning,
-       "this process was forked from a rank, as a DataLoader worker is, and cannot take part in collectives. "
+       "this process was forked from a rank, as data-loading workers are, and cannot take part in "
+       "collectives. "
        "Call them in the rank's main process.");
 }
 
@@ -66,23 +67,20 @@ Handle Runtime::submit(Collective collective, Schedule schedule) {
 bool Runtime::poll(Operation& operation) {
   Coordinator& owner = coordinator();
   if (!operation.is_done()) return false;
-  owner.with_pending([&](PendingOperations& pending) { pending.release(operation); });
+  owner.pending().release(operation);
   return true;
 }
 
 void Runtime::wait(Operation& operation, const Check& interrupt) {
   Coordinator& owner = coordinator();
-  const auto release = [&] {
-    owner.with_pending([&](PendingOperations& pending) { pending.release(operation); });
-  };
   const Clock::time_point since = options_.report ? Clock::now() : Clock::time_point();
   try {
     owner.wait(operation, interrupt);
   } catch (...) {
-    release();
+    owner.pending().release(operation);
     throw;
   }
-  release();
+  owner.pending().release(operation);
   if (options_.report) owner.monitor().usage().add_wait(operation, since);
   if (operation.error) reporting_loss([&] { throw Error(*operation.error); });
   if (operation.events) owner.streams().hand_over(operation);
@@ -96,7 +94,7 @@ void Runtime::detach(Operation& operation) {
                         state == Operation::State::kRunning)) {
     coordinator_->wait(operation, {});
   }
-  coordinator_->with_pending([&](PendingOperations& pending) { pending.release(operation); });
+  coordinator_->pending().release(operation);
   Streams::release_to_producer(operation);
 }
 
@@ -123,9 +121,7 @@ int Runtime::join(const Check& interrupt) {
   return static_cast<int>(perform({.kind = Kind::kJoin}, interrupt));
 }
 
-uint64_t Runtime::join_count() {
-  return coordinator().with_pending([](const PendingOperations& pending) { return pending.join_count(); });
-}
+uint64_t Runtime::join_count() { return coordinator().pending().join_count(); }
 
 int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
   if (members.empty() || !members.without(RankSet::range(0, placement_.size)).empty()) {
@@ -136,18 +132,13 @@ int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
 }
 
 void Runtime::remove_process_set(int set, const Check& interrupt) {
-  const bool exists = coordinator().with_pending(
-      [&](const PendingOperations& pending) { return pending.sets().find(set) != nullptr; });
-  if (!exists || set == kGlobalSet)
+  if (!coordinator().pending().has_set(set) || set == kGlobalSet)
     fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
   perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
 }
 
 RankSet Runtime::members(int set) {
-  return reporting_loss([&] {
-    return coordinator().with_pending(
-        [&](const PendingOperations& pending) { return pending.members_for_submission(set); });
-  });
+  return reporting_loss([&] { return coordinator().pending().members(set); });
 }
 
 void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
@@ -160,7 +151,7 @@ void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
 
 void Runtime::stop_timeline() {
   Coordinator& owner = coordinator();
-  owner.monitor().timeline().stop(owner.present());
+  owner.monitor().timeline().stop(owner.pending().present());
 }
 
 void Runtime::shutdown() {

@@ -9,7 +9,8 @@
 
 namespace hvd::core {
 
-/// One rank's part in a job. It owns all state; several may live in one process. Thread-safe.
+/// One rank's part in a job. It owns all state. Several may live in one process, but only one of them may
+/// use MPI for its collectives. Thread-safe.
 ///
 /// Every blocking call takes an `interrupt`, which is called now and then and may throw to give the wait up.
 /// In a forked child only `placement` works, and destruction leaves the parent's runtime alone.

@@ -6,7 +6,7 @@
 #include "ops/reduction.h"
 #include "ops/tensor.h"
 
-/// The vocabulary that core/ shares with ops/.
+/// The names from ops/ that all of core/ uses.
 namespace hvd::core {
 
 using ops::Check;
@@ -21,5 +21,8 @@ using ops::fail;
 using ops::RankSet;
 using ops::Shape;
 using ops::Tensor;
+
+/// How often a waiting rank looks for dead peers, stalls and interrupts.
+inline constexpr Duration kCheckInterval = ops::Waiter::kCheckInterval;
 
 }  // namespace hvd::core

@@ -10,7 +10,7 @@ add_library(hvdcpp_ops STATIC
   cpu/memory.cpp
   cpu/solo_backend.cpp
   cpu/workers.cpp
-  cuda/carriers.cpp
+  cuda/fallback_backends.cpp
   cuda/convert.cpp
   cuda/driver.cpp
   cuda/gpu.cpp
@@ -25,11 +25,12 @@ add_library(hvdcpp_ops STATIC
   mpi/process.cpp
   mpi/two_level_backend.cpp
   nccl/communicator.cpp
-  nccl/nccl_carrier.cpp
+  nccl/nccl_backend.cpp
   nccl/vote.cpp
   rank_set.cpp
   shm/lifeline.cpp
   shm/local_peers.cpp
+  shm/mailbox.cpp
   shm/message_ring.cpp
   shm/rendezvous.cpp
   shm/segment.cpp

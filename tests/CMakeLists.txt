@@ -42,6 +42,7 @@ hvdcpp_add_tests(threaded
   core/engine/coordinator_test.cpp
   core/training/reducer_test.cpp
   core/runtime_test.cpp
+  core/transport/host_transport_test.cpp
   ops/base/buffer_test.cpp
   ops/shm/message_ring_test.cpp
   ops/shm/rendezvous_test.cpp

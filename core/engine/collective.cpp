@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/engine/limits.h"
-
 namespace hvd::core {
 namespace {
+
+constexpr size_t kLongestName = size_t{16} << 10;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Collective& collective, ErrorCode code, const Parts&... reason) {
@@ -40,7 +40,7 @@ void check_reduction(const Collective& collective) {
 }
 
 void check_tensors(const Collective& collective) {
-  // An optimizer's state, which is broadcast as one group, keeps its counters on the CPU.
+  // A broadcast may mix devices, because an optimizer's state on a GPU keeps its step counters on the CPU.
   const bool may_mix = collective.mixes_devices || collective.kind == Kind::kBroadcast;
   for (const Tensor& tensor : collective.inputs) {
     if (tensor.device != collective.inputs[0].device && !may_mix) {

@@ -19,7 +19,7 @@ class DeviceExecutor {
   DeviceExecutor(Streams& streams, Transport& transport, const Options& options, Check check);
 
   /// Does nothing if the tasks have no CUDA tensor.
-  void run(std::span<const Task> tasks, const SetContext& group);
+  void run(std::span<const Task> tasks, const SetContext& set);
 
   /// Whether NCCL is in use. A kernel of its can then be left waiting, so `check_health` must be called
   /// regularly, even with no operation open.
@@ -43,8 +43,8 @@ class DeviceExecutor {
     std::unique_ptr<ops::Backend> adasum;
   };
 
-  ops::Backend& backend_for(const Request& request, const SetContext& group);
-  std::unique_ptr<ops::Backend> make_carrier(Route& route, const SetContext& group);
+  ops::Backend& backend_for(const Request& request, const SetContext& set);
+  std::unique_ptr<ops::Backend> make_inner_backend(Route& route, const SetContext& set);
   void close(Route& route);
   /// Calls `call`. If CUDA or NCCL fails in it, the error names a dead peer, or else this rank.
   template <class Call>

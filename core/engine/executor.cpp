@@ -12,9 +12,9 @@ using ops::ConstBytes;
 using ops::OwnedTensor;
 using ops::Piece;
 
-/// A process set, and what works on the tensors of one device.
-struct Site {
-  const SetContext& group;
+/// Where tasks run: a process set, with the memory and the backend of one device.
+struct Target {
+  const SetContext& set;
   const ops::Memory& memory;
   ops::Backend& backend;
   const Device device = memory.device();
@@ -22,10 +22,11 @@ struct Site {
   bool holds(const TensorSpec& spec) const { return spec.device == device; }
 };
 
-/// Flat stand-ins for tensors that are not laid out as they travel, and for those of an absent rank.
+/// Contiguous temporary tensors. They replace a tensor whose layout differs from the one that the ranks
+/// agreed on, and the tensors that a rank in join() does not have.
 class Scratch {
  public:
-  explicit Scratch(const Site& site) : memory_(site.memory) {}
+  explicit Scratch(const Target& target) : memory_(target.memory) {}
 
   /// The elements of `tensor` in the order of `strides`.
   std::byte* readable(const Tensor& tensor, const Shape& strides = {}) {
@@ -63,13 +64,13 @@ class Scratch {
 
 const Request& request_of(const Task& task) { return *task.decision->key.request; }
 
-ops::Reduction reduction_of(const Task& task, DType dtype, const SetContext& group) {
+ops::Reduction reduction_of(const Task& task, DType dtype, const SetContext& set) {
   const Request& request = request_of(task);
   ops::Reduction reduction{.dtype = dtype,
                            .prescale = request.prescale,
                            .postscale = request.postscale,
                            .compression = request.compression};
-  if (request.op == ReduceOp::kAverage) reduction.divisor = group.members.size();
+  if (request.op == ReduceOp::kAverage) reduction.divisor = set.members.size();
   if (request.op == ReduceOp::kMin) reduction.combine = ops::Combine::kMin;
   if (request.op == ReduceOp::kMax) reduction.combine = ops::Combine::kMax;
   if (request.op == ReduceOp::kProduct) reduction.combine = ops::Combine::kProduct;
@@ -84,51 +85,52 @@ Piece piece_of(const Task& task, size_t index, Scratch& scratch) {
           input.size_bytes()};
 }
 
-/// Where only some of the tasks have data, their pieces are prescaled here, and the identities are not.
-Piece prescaled(Piece piece, DType dtype, double factor, const Site& site) {
-  site.memory.scale(dtype, piece, factor);
+/// In a fused all-reduce where this rank has data for only some tasks, the backend must not prescale: that
+/// would change the identity values of the others. So the real data is prescaled here.
+Piece prescaled(Piece piece, DType dtype, double factor, const Target& target) {
+  target.memory.scale(dtype, piece, factor);
   return {piece.out, piece.out, piece.size};
 }
 
-void allreduce(std::span<const Task> tasks, const Site& site) {
+void allreduce(std::span<const Task> tasks, const Target& target) {
   const bool has_identity = std::ranges::any_of(tasks, [](const Task& task) { return !task.operation; });
   uint32_t dtypes = 0;
   for (const Task& task : tasks) {
     for (const TensorSpec& spec : request_of(task).tensors) {
-      if (site.holds(spec)) dtypes |= 1U << static_cast<int>(spec.dtype);
+      if (target.holds(spec)) dtypes |= 1U << static_cast<int>(spec.dtype);
     }
   }
   std::vector<Piece> pieces;
   for (; dtypes != 0; dtypes &= dtypes - 1, pieces.clear()) {
-    auto reduction = reduction_of(tasks[0], static_cast<DType>(std::countr_zero(dtypes)), site.group);
+    auto reduction = reduction_of(tasks[0], static_cast<DType>(std::countr_zero(dtypes)), target.set);
     const double own_prescale = has_identity ? std::exchange(reduction.prescale, 1.0) : 1.0;
-    Scratch scratch(site);
+    Scratch scratch(target);
     for (const Task& task : tasks) {
       const std::vector<TensorSpec>& specs = request_of(task).tensors;
       for (size_t i = 0; i < specs.size(); ++i) {
-        if (specs[i].dtype != reduction.dtype || !site.holds(specs[i])) continue;
+        if (specs[i].dtype != reduction.dtype || !target.holds(specs[i])) continue;
         pieces.push_back(task.operation != nullptr ? piece_of(task, i, scratch)
                                                    : scratch.identity(specs[i], reduction.combine));
         if (task.operation != nullptr && own_prescale != 1.0) {
-          pieces.back() = prescaled(pieces.back(), reduction.dtype, own_prescale, site);
+          pieces.back() = prescaled(pieces.back(), reduction.dtype, own_prescale, target);
         }
       }
     }
-    site.backend.allreduce(pieces, reduction);
+    target.backend.allreduce(pieces, reduction);
     scratch.write_back();
   }
 }
 
-void broadcast(std::span<const Task> tasks, const Site& site) {
-  Scratch scratch(site);
+void broadcast(std::span<const Task> tasks, const Target& target) {
+  Scratch scratch(target);
   std::vector<Piece> pieces;
   for (const Task& task : tasks) {
     for (size_t i = 0; i < task.operation->inputs.size(); ++i) {
-      if (site.holds(request_of(task).tensors[i])) pieces.push_back(piece_of(task, i, scratch));
+      if (target.holds(request_of(task).tensors[i])) pieces.push_back(piece_of(task, i, scratch));
     }
   }
   if (pieces.empty()) return;
-  site.backend.broadcast(pieces, site.group.members.position_of(request_of(tasks[0]).target));
+  target.backend.broadcast(pieces, target.set.members.position_of(request_of(tasks[0]).target));
   scratch.write_back();
 }
 
@@ -144,10 +146,10 @@ std::vector<Span> cut(std::byte* data, const TensorSpec& spec, std::span<const i
   return parts;
 }
 
-OwnedTensor allocate_rows(const TensorSpec& spec, std::span<const int64_t> rows, const Site& site) {
+OwnedTensor allocate_rows(const TensorSpec& spec, std::span<const int64_t> rows, const Target& target) {
   Shape shape = spec.shape;
   shape[0] = std::reduce(rows.begin(), rows.end());
-  return site.memory.allocate(spec.dtype, std::move(shape), {});
+  return target.memory.allocate(spec.dtype, std::move(shape), {});
 }
 
 /// Cuts a list of counts into one equal part for each member.
@@ -159,76 +161,77 @@ std::vector<Span> cut_counts(std::vector<int64_t>& counts, size_t members) {
 }
 
 /// Row counts travel here, not in the negotiation, so a request stays cached when they change.
-void allgather(const Task& task, const Site& site) {
+void allgather(const Task& task, const Target& target) {
   const std::vector<TensorSpec>& specs = request_of(task).tensors;
-  const auto members = static_cast<size_t>(site.group.members.size());
+  const auto members = static_cast<size_t>(target.set.members.size());
   std::vector<int64_t> own_rows(specs.size());
   for (size_t i = 0; task.operation != nullptr && i < specs.size(); ++i) {
     own_rows[i] = task.operation->inputs[i].shape[0];
   }
   std::vector<int64_t> all_rows(members * specs.size());
-  site.group.backend->allgather(std::as_bytes(std::span(own_rows)), cut_counts<Bytes>(all_rows, members));
+  target.set.backend->allgather(std::as_bytes(std::span(own_rows)), cut_counts<Bytes>(all_rows, members));
 
   std::vector<int64_t> rows(members);
   for (size_t i = 0; i < specs.size(); ++i) {
     for (size_t member = 0; member < members; ++member) rows[member] = all_rows[member * specs.size() + i];
-    OwnedTensor result = allocate_rows(specs[i], rows, site);
-    Scratch scratch(site);
+    OwnedTensor result = allocate_rows(specs[i], rows, target);
+    Scratch scratch(target);
     const Tensor* input = task.operation != nullptr ? &task.operation->inputs[i] : nullptr;
-    site.backend.allgather(
+    target.backend.allgather(
         input != nullptr ? ConstBytes(scratch.readable(*input), input->size_bytes()) : ConstBytes(),
         cut<Bytes>(result.view.data, specs[i], rows));
     if (task.operation != nullptr) task.operation->results.push_back(std::move(result));
   }
 }
 
-void alltoall(const Task& task, const Site& site) {
+void alltoall(const Task& task, const Target& target) {
   Operation& operation = *task.operation;
   const TensorSpec& spec = request_of(task).tensors[0];
   const size_t members = operation.splits.size();
   operation.received_splits.resize(members);
-  site.group.backend->alltoall(cut_counts<ConstBytes>(operation.splits, members),
+  target.set.backend->alltoall(cut_counts<ConstBytes>(operation.splits, members),
                                cut_counts<Bytes>(operation.received_splits, members));
   const Tensor& result =
-      operation.results.emplace_back(allocate_rows(spec, operation.received_splits, site)).view;
-  Scratch scratch(site);
-  site.backend.alltoall(cut<ConstBytes>(scratch.readable(operation.inputs[0]), spec, operation.splits),
-                        cut<Bytes>(result.data, spec, operation.received_splits));
+      operation.results.emplace_back(allocate_rows(spec, operation.received_splits, target)).view;
+  Scratch scratch(target);
+  target.backend.alltoall(cut<ConstBytes>(scratch.readable(operation.inputs[0]), spec, operation.splits),
+                          cut<Bytes>(result.data, spec, operation.received_splits));
 }
 
-void reducescatter(const Task& task, const Site& site) {
+void reducescatter(const Task& task, const Target& target) {
   const std::vector<TensorSpec>& specs = request_of(task).tensors;
-  const SetContext& group = site.group;
-  const int members = group.members.size();
+  const SetContext& set = target.set;
+  const int members = set.members.size();
   for (size_t i = 0; i < specs.size(); ++i) {
     const int64_t total = specs[i].shape[0];
     std::vector<int64_t> rows(static_cast<size_t>(members), total / members);
     std::for_each_n(rows.begin(), total % members, [](int64_t& count) { ++count; });
-    const auto own_rows = std::span(rows).subspan(group.members.position_of(group.rank), 1);
-    const Tensor& result = task.operation->results.emplace_back(allocate_rows(specs[i], own_rows, site)).view;
-    Scratch scratch(site);
-    site.backend.reducescatter(cut<ConstBytes>(scratch.readable(task.operation->inputs[i]), specs[i], rows),
-                               {result.data, result.size_bytes()}, reduction_of(task, specs[i].dtype, group));
+    const auto own_rows = std::span(rows).subspan(set.members.position_of(set.rank), 1);
+    const Tensor& result =
+        task.operation->results.emplace_back(allocate_rows(specs[i], own_rows, target)).view;
+    Scratch scratch(target);
+    target.backend.reducescatter(cut<ConstBytes>(scratch.readable(task.operation->inputs[i]), specs[i], rows),
+                                 {result.data, result.size_bytes()}, reduction_of(task, specs[i].dtype, set));
   }
 }
 
 }  // namespace
 
-void execute(std::span<const Task> tasks, const SetContext& group, const ops::Memory& memory,
+void execute(std::span<const Task> tasks, const SetContext& set, const ops::Memory& memory,
              ops::Backend& backend) {
-  const Site site{group, memory, backend};
+  const Target target{set, memory, backend};
   const Request& request = request_of(tasks[0]);
-  if (request.op == ReduceOp::kAdasum && request.kind == Kind::kAllreduce && site.device == Device::kCpu) {
-    return allreduce(tasks, {group, memory, *group.adasum(group.rank)});
+  if (request.op == ReduceOp::kAdasum && request.kind == Kind::kAllreduce && target.device == Device::kCpu) {
+    return allreduce(tasks, {set, memory, *set.adasum(set.rank)});
   }
   // These two may be fused, or mix devices. The other kinds come alone, and have one device.
-  if (request.kind == Kind::kAllreduce) return allreduce(tasks, site);
-  if (request.kind == Kind::kBroadcast) return broadcast(tasks, site);
-  if (!request.uses(site.device)) return;
+  if (request.kind == Kind::kAllreduce) return allreduce(tasks, target);
+  if (request.kind == Kind::kBroadcast) return broadcast(tasks, target);
+  if (!request.uses(target.device)) return;
   switch (request.kind) {
-    case Kind::kAllgather: return allgather(tasks[0], site);
-    case Kind::kAlltoall: return alltoall(tasks[0], site);
-    case Kind::kReducescatter: return reducescatter(tasks[0], site);
+    case Kind::kAllgather: return allgather(tasks[0], target);
+    case Kind::kAlltoall: return alltoall(tasks[0], target);
+    case Kind::kReducescatter: return reducescatter(tasks[0], target);
     default: return;
   }
 }

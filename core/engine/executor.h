@@ -5,7 +5,6 @@
 #include "core/engine/operation.h"
 #include "ops/backend.h"
 #include "ops/cpu/adasum.h"
-#include "ops/memory.h"
 
 namespace hvd::core {
 
@@ -31,7 +30,7 @@ struct SetContext {
 
 /// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.
 /// It takes the tensors that are on `memory`'s device, which is `backend`'s too, and leaves the others.
-void execute(std::span<const Task> tasks, const SetContext& group, const ops::Memory& memory,
+void execute(std::span<const Task> tasks, const SetContext& set, const ops::Memory& memory,
              ops::Backend& backend);
 
 }  // namespace hvd::core

@@ -23,6 +23,8 @@ struct Operation {
     kDone,
   };
 
+  // The submitter sets these, and they are read-only once the operation is queued.
+
   Key key;
   std::vector<Tensor> inputs;
   /// Of an all-reduce or a broadcast. Empty if it works in place.
@@ -33,6 +35,8 @@ struct Operation {
   std::vector<std::string> labels;
   /// Null unless it has CUDA tensors.
   std::shared_ptr<StreamEvents> events;
+
+  // The driver sets these, and the submitter may read them once `is_done`.
 
   /// Of an allgather, an alltoall or a reducescatter.
   std::vector<ops::OwnedTensor> results;
@@ -49,10 +53,12 @@ struct Operation {
   int last_rank = -1;
 
   std::atomic<State> state{State::kPending};
-  /// Nobody will ask for the outcome, so the name is free as soon as it is done. Guarded by the coordinator.
-  bool forgotten = false;
-  /// For the watchdog, and guarded likewise: how long it has been open, and whether a caller is blocked on
-  /// it.
+
+  // The lock of PendingOperations guards the rest.
+
+  /// Nobody needs the name any more, so it is free as soon as the operation is done.
+  bool is_released = false;
+  /// For the watchdog: how long it has been held up, and how many callers are in a long wait for it.
   Duration waited{};
   int waiters = 0;
 
@@ -66,5 +72,12 @@ struct Operation {
 };
 
 using Handle = std::shared_ptr<Operation>;
+
+/// For a request that moves no tensor.
+inline Handle operation_for(Request request) {
+  auto operation = std::make_shared<Operation>();
+  operation->key.request = std::make_shared<const Request>(std::move(request));
+  return operation;
+}
 
 }  // namespace hvd::core

@@ -1,73 +1,114 @@
 #pragma once
 
+#include <atomic>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "core/engine/operation.h"
 #include "core/monitor/watchdog.h"
+#include "core/negotiation/fusion.h"
 #include "core/negotiation/process_sets.h"
 
 namespace hvd::core {
 
-/// One rank's books: its open operations, the names in use and the process sets. Not thread-safe.
+/// Far above real use. It turns a runaway loop into an error before it exhausts the memory.
+inline constexpr size_t kMostPendingRequests = 200'000;
+
+/// The queue between the threads that submit and the driver. It holds this rank's open operations, the names
+/// in use, the announcements that are still to be sent and the process sets.
+///
+/// Thread-safe. Its lock is held only briefly, and never while an adapter's callback runs.
 class PendingOperations {
  public:
   PendingOperations(int rank, int size) : rank_(rank), sets_(size) {}
 
-  /// The ranks of a set that this rank may submit to. Throws if there is none such.
-  const RankSet& members_for_submission(int set) const;
-  const ProcessSets& sets() const { return sets_; }
-
-  /// Numbers an unnamed operation and queues it. Throws if its name is in use, and then counts nothing.
-  void admit(const Handle& operation);
-  void take_queued(std::vector<Announcement>& announcements);
-
-  /// Null if this rank holds no such operation.
-  Handle find_open(const Key& key) const;
-  void complete(Operation& operation, std::optional<Error> error = std::nullopt);
-  /// Frees the name, at once or when the operation is done.
+  /// Queues the operation that `make(members of the set)` returns, and numbers it if it has no name. Throws,
+  /// and then counts nothing, if this rank cannot submit to the set or the name is in use.
+  template <class Make>
+  Handle admit(int set, const Make& make) {
+    const std::scoped_lock lock(mutex_);
+    Handle operation = make(usable_members(set));
+    enqueue(operation);
+    return operation;
+  }
+  /// Queues this rank's departure, which a deadlock or a lost peer does not prevent. Null once closed.
+  Handle admit_leave();
+  /// Frees the operation's name, at once or when it is done.
   void release(Operation& operation);
-  size_t open_count() const { return open_count_; }
-  std::vector<Handle> open_operations() const;
 
-  /// Tells the negotiator that this rank can do nothing until `operation` is decided. A later submission
-  /// takes that back.
-  void claim_wait(const Operation& operation, std::string line);
-  void withdraw_wait();
-  bool claims_wait() const { return claimed_ != nullptr; }
-
-  /// Adds `elapsed` to the open operations' waits, and returns the longest. `has_progressed`: this rank has
-  /// run something meanwhile, so only an operation on which a caller is blocked counts as held up.
-  std::optional<Overdue> age(Duration elapsed, bool has_progressed);
-  Standing standing(const Key& key) const;
-
-  /// Follows a change of the sets, a departure, a deadlock or the end of a join, and fails what can no longer
-  /// complete.
-  void apply(const Decision& decision);
+  /// Throws unless this rank can submit to the set.
+  RankSet members(int set) const;
+  bool has_set(int set) const;
+  /// The ranks that have not left the job; none once this one has.
+  RankSet present() const;
   /// How many times all ranks have joined.
   uint64_t join_count() const { return join_count_; }
+  size_t open_count() const { return open_count_; }
+  bool has_announcements() const { return has_announcements_; }
 
+  // For the deadlock check.
+
+  /// Counts the callers that are in a long wait for the operation.
+  void add_waiter(Operation& operation);
+  /// Also takes back the announcement that this rank is blocked.
+  void remove_waiter(Operation& operation);
+  /// Announces that this rank can do nothing until `operation` is decided, unless `other_callers` is set by
+  /// then. A later submission takes that back.
+  void announce_blocked(const Operation& operation, std::string line, const std::atomic<bool>& other_callers);
+  bool is_announced_as_blocked() const;
+
+  // For the driver.
+
+  void take_announcements(std::vector<Announcement>& announcements);
+  /// Only the driver changes the sets, so it reads them without the lock.
+  const ProcessSets& sets() const { return sets_; }
+  /// Appends this rank's operation for each decision, or null where it holds none.
+  void find_open(const FusedDecisions& decisions, std::vector<Handle>& operations) const;
+  /// Completes the operations that ran, and follows a change of the sets, a departure, a deadlock or the end
+  /// of a join. That is one step, so a caller that sees its operation done also sees the change.
+  void finish(const Decision& decision, std::span<const Handle> operations);
   /// Fails all open operations, and all later submissions, with `reason`.
   void close(const Error& reason);
-  const std::optional<Error>& closing_reason() const { return closing_reason_; }
+
+  // For the watchdog and the timeline.
+
+  std::vector<Handle> open_operations() const;
+  /// Adds `elapsed` to the open operations' waits, and returns the longest. `has_progressed` says that this
+  /// rank has run something meanwhile; then only an operation on which a caller is blocked is held up.
+  std::optional<Overdue> age(Duration elapsed, bool has_progressed);
+  RequestStatus status_of(const Key& key) const;
 
  private:
-  std::optional<Error> obstacle_for(int set) const;
+  // All of these need the lock.
+  const RankSet& usable_members(int set) const;
+  std::optional<Error> error_for(int set) const;
+  void enqueue(const Handle& operation);
+  void announce(Announcement announcement);
+  void announce_unblocked();
+  Handle open_operation(const Key& key) const;
+  std::vector<Handle> list_open() const;
+  void complete(Operation& operation, std::optional<Error> error);
+  void apply(const Decision& decision);
   template <class ErrorFor>
-  void fail_open(const ErrorFor& error_for);
+  void fail_open(const ErrorFor& error_of);
 
-  int rank_;
+  const int rank_;
+  mutable std::mutex mutex_;
   ProcessSets sets_;
   std::unordered_map<Key, Handle, Key::Hash> operations_;
-  std::vector<Announcement> queue_;
-  const Operation* claimed_ = nullptr;
+  std::vector<Announcement> announcements_;
+  const Operation* blocked_on_ = nullptr;
   std::map<std::pair<int, Kind>, uint64_t> serials_;
-  size_t open_count_ = 0;
-  uint64_t join_count_ = 0;
   std::optional<Error> deadlock_;
   std::optional<Error> closing_reason_;
+
+  // Written under the lock, and read without it.
+  std::atomic<size_t> open_count_ = 0;
+  std::atomic<uint64_t> join_count_ = 0;
+  std::atomic<bool> has_announcements_ = false;
 };
 
 }  // namespace hvd::core

@@ -43,8 +43,8 @@ std::shared_ptr<StreamEvents> Streams::make_events(std::span<const Tensor> input
       if (open(tensor.gpu)->index() == tensor.gpu) continue;
       fail(ErrorCode::kInvalidArgument, "this tensor is on cuda:", tensor.gpu,
            ", but this rank works with cuda:", gpu_->index(),
-           ", and a rank has one GPU. Move the tensor, or call ",
-           "torch.cuda.set_device(hvd.local_rank()) before the first collective.");
+           ", and a rank has one GPU. Move the tensor, or pass the local rank to your ",
+           "framework's set_device() before the first collective.");
     }
   }
   if (!any) return nullptr;

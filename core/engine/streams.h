@@ -19,7 +19,8 @@ struct StreamEvents {
   /// The stream that was current at submission, and the point that it had reached.
   const Stream producer;
   const ops::cuda::Event ready;
-  /// The end of its work. Set, unless nothing ran, before the operation is done: that only means queued.
+  /// Marks the end of the operation's work on the GPU. It is set by the time that the operation is done,
+  /// which for CUDA tensors only means queued. It stays null if nothing ran.
   std::shared_ptr<const ops::cuda::Event> finished;
   std::atomic<bool> producer_follows = false;
 };
@@ -36,7 +37,8 @@ class Streams {
 
   /// Whether this rank has used a GPU yet.
   bool has_gpu() const { return has_gpu_.load(std::memory_order_acquire); }
-  /// That GPU. A rank that must serve from join() without one takes the one that it prefers.
+  /// That GPU. A rank that reaches join() before it has used one takes the one from `prefer_gpu`, or else the
+  /// one with its local rank.
   const ops::cuda::SharedGpu& gpu();
   void prefer_gpu(int index) { preferred_ = index; }
 
@@ -46,7 +48,8 @@ class Streams {
   /// Null if all are CPU tensors. Throws if they are on a GPU that this rank cannot use.
   std::shared_ptr<StreamEvents> make_events(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
-  /// Makes the current stream wait for an operation that is done. It will also free the operation's results.
+  /// Makes the current stream wait for an operation that is done. The memory of the operation's results will
+  /// later be freed in that stream's order.
   void hand_over(const Operation& operation);
   /// Makes `stream` wait for the operation if that is done, so that it may reuse the tensors' memory.
   static void release_to(const Operation& operation, Stream stream) noexcept;

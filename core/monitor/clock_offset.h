@@ -6,9 +6,9 @@
 
 namespace hvd::core {
 
-/// What to add to another rank's time to get ours. Hosts usually agree better than a round trip could
-/// measure, so their clocks are trusted as far as messages, which arrive after they are sent, do not
-/// contradict them.
+/// Estimates what to add to another rank's time to get ours. Synchronised clocks usually agree better than a
+/// round trip could measure, so the estimate is zero unless a message would then have arrived before it was
+/// sent.
 class ClockOffset {
  public:
   /// What we sent at `ours` arrived at `theirs`.

@@ -4,14 +4,13 @@
 
 namespace hvd::core {
 
-Monitor::Monitor(Transport& transport, const Options& options, WithPending with_pending,
-                 std::function<void()> on_posted)
+Monitor::Monitor(Transport& transport, PendingOperations& pending, const Options& options)
     : transport_(transport),
+      pending_(pending),
+      doorbell_(transport.waiter().doorbell()),
       rank_(transport.placement().rank),
       reports_(options.report),
-      with_pending_(std::move(with_pending)),
-      on_posted_(std::move(on_posted)),
-      watchdog_(rank_, options, surroundings()),
+      watchdog_(rank_, options, watchdog_callbacks()),
       timeline_(rank_, transport.placement().size, options,
                 [this](int to, std::string text) { post(Note::Topic::kTimeline, to, std::move(text)); }) {
   transport_.set_listener([this](const Note& note) {
@@ -20,20 +19,10 @@ Monitor::Monitor(Transport& transport, const Options& options, WithPending with_
   });
 }
 
-Watchdog::Surroundings Monitor::surroundings() {
+Watchdog::Callbacks Monitor::watchdog_callbacks() {
   return {.post = [this](int to, std::string text) { post(Note::Topic::kWatchdog, to, std::move(text)); },
-          .standing =
-              [this](const Key& key) {
-                Standing standing;
-                with_pending_([&](PendingOperations& pending) { standing = pending.standing(key); });
-                return standing;
-              },
-          .present =
-              [this] {
-                RankSet present;
-                with_pending_([&](PendingOperations& pending) { present = pending.sets().present(); });
-                return present;
-              },
+          .status = [this](const Key& key) { return pending_.status_of(key); },
+          .present = [this] { return pending_.present(); },
           .hidden_among = [this](const RankSet& silent) { return transport_.hidden_among(silent); }};
 }
 
@@ -43,7 +32,7 @@ void Monitor::post(Note::Topic topic, int to, std::string text) {
     outbox_.push_back({topic, rank_, to, std::move(text)});
     has_notes_ = true;
   }
-  on_posted_();
+  doorbell_.ring();
 }
 
 void Monitor::send_notes() {
@@ -68,10 +57,7 @@ void Monitor::record(std::span<const Handle> operations, Clock::time_point began
 void Monitor::check() {
   timeline_.flush();
   const Duration elapsed = watchdog_.advance(Clock::now());
-  std::optional<Overdue> overdue;
-  with_pending_([&](PendingOperations& pending) {
-    overdue = pending.age(elapsed, std::exchange(has_progressed_, false));
-  });
+  const std::optional<Overdue> overdue = pending_.age(elapsed, std::exchange(has_progressed_, false));
   const std::optional<Error> verdict = watchdog_.review(overdue);
   send_notes();
   if (verdict) throw Error(*verdict);
@@ -80,9 +66,7 @@ void Monitor::check() {
 void Monitor::close() {
   transport_.set_listener(nullptr);
   if (!timeline_.is_on()) return;
-  std::vector<Handle> open;
-  with_pending_([&](PendingOperations& pending) { open = pending.open_operations(); });
-  timeline_.record(open, Clock::now(), /*has_failed=*/true);
+  timeline_.record(pending_.open_operations(), Clock::now(), /*has_failed=*/true);
   timeline_.flush();
 }
 

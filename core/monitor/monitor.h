@@ -15,21 +15,17 @@ class PendingOperations;
 /// exchange with other ranks. Only the driver calls it, except where a method says otherwise.
 class Monitor {
  public:
-  /// Calls its argument under the coordinator's lock.
-  using WithPending = std::function<void(const std::function<void(PendingOperations&)>&)>;
+  Monitor(Transport& transport, PendingOperations& pending, const Options& options);
 
-  /// `on_posted` is told, on any thread, when `send_notes` has something to do.
-  Monitor(Transport& transport, const Options& options, WithPending with_pending,
-          std::function<void()> on_posted);
-
-  /// These three are for any thread.
+  /// These are for any thread.
+  bool has_notes() const { return has_notes_; }
   bool is_timing() const { return reports_ || timeline_.is_on(); }
   Timeline& timeline() { return timeline_; }
   Usage& usage() { return usage_; }
   const Timeline& timeline() const { return timeline_; }
 
   void on_progress() { has_progressed_ = true; }
-  /// For operations that have just run, or have been objected to.
+  /// For operations that have just run, or that the negotiator has refused.
   void record(std::span<const Handle> operations, Clock::time_point began, bool has_failed);
   void send_notes();
   /// Call it every few hundredths of a second while anything is open. Throws if the job has stalled for good.
@@ -39,13 +35,13 @@ class Monitor {
 
  private:
   void post(Note::Topic topic, int to, std::string text);
-  Watchdog::Surroundings surroundings();
+  Watchdog::Callbacks watchdog_callbacks();
 
   Transport& transport_;
+  PendingOperations& pending_;
+  ops::Doorbell& doorbell_;
   const int rank_;
   const bool reports_;
-  const WithPending with_pending_;
-  const std::function<void()> on_posted_;
   std::mutex outbox_mutex_;
   std::vector<Note> outbox_;
   std::atomic<bool> has_notes_ = false;

@@ -4,8 +4,8 @@ namespace hvd::core {
 namespace {
 
 constexpr Duration kStopPatience = std::chrono::seconds(1);
-/// Round trips at the start of a trace, which narrow the clocks' offset.
-constexpr int kSoundings = 4;
+/// How many round trips a rank makes at the start of a trace, to measure its clock against rank 0's.
+constexpr int kClockRoundTrips = 4;
 
 void write_span(wire::Writer& out, const Span& span) {
   out.number(span.kind);
@@ -51,7 +51,7 @@ void Timeline::start(const std::string& path, bool marks_cycles) {
     file_ = TraceFile(path, size_, since_epoch());
     marks_cycles_ = marks_cycles;
     offsets_.resize(size_);
-    if (size_ > 1) tell(Note::kToAll, Say::kStart);
+    if (size_ > 1) tell(Note::kToAll, MessageType::kStart);
   }
   is_on_ = true;
 }
@@ -59,12 +59,10 @@ void Timeline::start(const std::string& path, bool marks_cycles) {
 void Timeline::stop(const RankSet& present) {
   std::unique_lock lock(mutex_);
   if (!file_) return;
-  is_stopping_ = true;
   is_on_ = false;
   unfinished_ = present.without({0});
-  if (!unfinished_.empty()) tell(Note::kToAll, Say::kStop);
+  if (!unfinished_.empty()) tell(Note::kToAll, MessageType::kStop);
   finished_.wait_for(lock, kStopPatience, [&] { return unfinished_.empty(); });
-  is_stopping_ = false;
   flush_locked();
   file_.reset();
 }
@@ -116,7 +114,7 @@ void Timeline::flush() {
   flush_locked();
 }
 
-void Timeline::flush_locked(Say say) {
+void Timeline::flush_locked(MessageType type) {
   has_unflushed_ = false;
   last_flush_ = Clock::now();
   if (rank_ == 0) {
@@ -126,13 +124,13 @@ void Timeline::flush_locked(Say say) {
       options_.warn(cat(error.what(), ". The trace ends here, and the job goes on."));
       file_.reset();
       is_on_ = false;
-      tell(Note::kToAll, Say::kStop);
+      tell(Note::kToAll, MessageType::kStop);
     }
     return;
   }
   std::string text;
   wire::Writer out(text);
-  out.number(say);
+  out.number(type);
   out.number(last_told_.has_value());
   if (last_told_) {
     out.number(last_told_->first.count());
@@ -143,10 +141,10 @@ void Timeline::flush_locked(Say say) {
   post_(0, std::move(text));
 }
 
-void Timeline::tell(int rank, Say say) const {
+void Timeline::tell(int rank, MessageType type) const {
   std::string text;
   wire::Writer out(text);
-  out.number(say);
+  out.number(type);
   out.number(since_epoch().count());
   post_(rank, std::move(text));
 }
@@ -160,27 +158,27 @@ void Timeline::take_spans(int rank, wire::Reader& in) {
   }
   offset.note_receipt(read_time(in), since_epoch());
   for (const Span& span : in.list([&] { return read_span(in); })) file_->add(rank, span, offset.get());
-  tell(rank, Say::kTime);
+  tell(rank, MessageType::kTime);
   flush_locked();
 }
 
 void Timeline::hear(const Note& note) {
   wire::Reader in(note.text);
-  const Say say = in.number(Say::kLastSpans);
+  const MessageType type = in.number(MessageType::kLastSpans);
   const std::scoped_lock lock(mutex_);
   if (rank_ == 0) {
     take_spans(note.from, in);
-    if (say == Say::kLastSpans) unfinished_ = unfinished_.without({note.from});
+    if (type == MessageType::kLastSpans) unfinished_ = unfinished_.without({note.from});
     finished_.notify_all();
     return;
   }
   last_told_.emplace(read_time(in), since_epoch());
-  if (say != Say::kTime) is_on_ = say == Say::kStart;
-  if (say == Say::kStart) soundings_left_ = kSoundings;
-  if (say == Say::kStop) {
-    flush_locked(Say::kLastSpans);
-  } else if (soundings_left_ > 0) {
-    --soundings_left_;
+  if (type != MessageType::kTime) is_on_ = type == MessageType::kStart;
+  if (type == MessageType::kStart) round_trips_left_ = kClockRoundTrips;
+  if (type == MessageType::kStop) {
+    flush_locked(MessageType::kLastSpans);
+  } else if (round_trips_left_ > 0) {
+    --round_trips_left_;
     flush_locked();
   }
 }

@@ -24,8 +24,6 @@ class Timeline {
   Timeline(int rank, int size, Options options, PostNote post);
 
   bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
-  /// Whether a note for it may come although this rank has no request open.
-  bool expects_notes() const { return is_on_ || is_stopping_; }
   bool has_unflushed() const { return has_unflushed_.load(std::memory_order_relaxed); }
 
   void start(const std::string& path, bool marks_cycles);
@@ -39,13 +37,13 @@ class Timeline {
   void hear(const Note& note);
 
  private:
-  enum class Say : uint8_t { kStart, kTime, kStop, kSpans, kLastSpans };
+  enum class MessageType : uint8_t { kStart, kTime, kStop, kSpans, kLastSpans };
 
   Duration since_epoch(Clock::time_point time = Clock::now()) const {
     return time.time_since_epoch() + epoch_;
   }
-  void flush_locked(Say say = Say::kSpans);
-  void tell(int rank, Say say) const;
+  void flush_locked(MessageType type = MessageType::kSpans);
+  void tell(int rank, MessageType type) const;
   void take_spans(int rank, wire::Reader& in);
   void keep(Span span);
 
@@ -55,7 +53,6 @@ class Timeline {
   const PostNote post_;
   const Duration epoch_;
   std::atomic<bool> is_on_ = false;
-  std::atomic<bool> is_stopping_ = false;
   std::atomic<bool> has_unflushed_ = false;
 
   std::mutex mutex_;
@@ -73,7 +70,7 @@ class Timeline {
   std::vector<Span> spans_;
   /// When rank 0 last told its time, by its clock and by this one.
   std::optional<std::pair<Duration, Duration>> last_told_;
-  int soundings_left_ = 0;
+  int round_trips_left_ = 0;
 };
 
 }  // namespace hvd::core

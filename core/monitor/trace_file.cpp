@@ -6,7 +6,8 @@ namespace hvd::core {
 namespace {
 
 constexpr std::string_view kClosing = "\n]\n";
-/// Past this, rows are named again, which does no harm and keeps the memory flat.
+/// How many row names are remembered. Beyond that a row may be named twice in the file, which does no harm
+/// and bounds the memory.
 constexpr size_t kMostNamedRows = 1 << 16;
 
 /// The length of the character at the start; 0 if it is not valid UTF-8.
@@ -24,7 +25,7 @@ size_t character_length(std::string_view text) {
   return byte(1) >= lowest && byte(1) <= highest ? length : 0;
 }
 
-/// By integers alone, since the application's locale may write a comma.
+/// Formats with integers alone, since the application's locale may use a decimal comma.
 std::string as_microseconds(Duration time) {
   const int64_t count = std::max<int64_t>(time.count(), 0);
   return cat(count / 1000, ".", cat(1000 + count % 1000).substr(1));

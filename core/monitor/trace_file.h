@@ -34,7 +34,6 @@ class TraceFile {
   /// `offset` brings that rank's times onto rank 0's clock.
   void add(int rank, const Span& span, Duration offset);
   void add_cycle(Duration time);
-  bool has_unwritten() const { return !unwritten_.empty(); }
   /// If it throws, the file keeps what it had.
   void write();
 

@@ -17,8 +17,9 @@ class Usage {
   void add_transfer(std::span<const Handle> operations, Clock::time_point began);
   void restart();
 
-  /// Nanoseconds elapsed, blocked and in transfers; bytes; then a rank and the nanoseconds of waiting for it,
-  /// for the few that were awaited most.
+  /// The numbers for hvdrun, between spaces: the nanoseconds elapsed, blocked and in transfers; the bytes
+  /// sent; and then, for the few ranks that were awaited most, the rank and the nanoseconds of waiting for
+  /// it.
   std::string summary();
 
  private:

@@ -9,11 +9,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum class Say : uint8_t { kQuestion, kAnswer, kVerdict };
+enum class MessageType : uint8_t { kQuestion, kAnswer, kVerdict };
 
 /// Ticks come every 50 ms, so a much longer gap means that this rank was stopped itself.
 constexpr Duration kLongestTick = 500ms;
-constexpr Duration kRepeatAfter = 250ms;
 constexpr Duration kTimeForStacks = 1s;
 constexpr Duration kTimeForVerdict = 5s;
 constexpr size_t kLongestStacks = 8 << 10;
@@ -31,15 +30,15 @@ std::string indented(std::string_view text) {
 
 }  // namespace
 
-Watchdog::Watchdog(int rank, Options options, Surroundings surroundings)
+Watchdog::Watchdog(int rank, Options options, Callbacks callbacks)
     : rank_(rank),
       options_(std::move(options)),
-      surroundings_(std::move(surroundings)),
+      callbacks_(std::move(callbacks)),
       turn_(100ms * std::bit_width(static_cast<unsigned>(rank))) {}
 
 Duration Watchdog::advance(Clock::time_point now) {
   const Duration gap = now - std::exchange(last_tick_, now);
-  const Duration counted = gap > kLongestTick ? ops::Waiter::kCheckInterval : gap;
+  const Duration counted = gap > kLongestTick ? kCheckInterval : gap;
   awake_ += counted;
   return counted;
 }
@@ -58,18 +57,13 @@ std::optional<Error> Watchdog::review(const std::optional<Overdue>& overdue) {
                        .key = overdue->key,
                        .is_final = is_final,
                        .asked_at = awake_,
-                       .silent = surroundings_.present().without({rank_})};
+                       .silent = callbacks_.present().without({rank_})};
     ask(*inquiry_);
   }
 
   const Duration patience =
       std::clamp<Duration>(limit / 4, 500ms, 2s) + (inquiry_->is_final ? kTimeForStacks : 0s);
-  if (!inquiry_->silent.empty() && awake_ < inquiry_->asked_at + patience) {
-    // A rank that was just ending a call of its own may have missed the doorbell.
-    if (awake_ >= inquiry_->asked_at + kRepeatAfter && !std::exchange(inquiry_->was_repeated, true))
-      ask(*inquiry_);
-    return std::nullopt;
-  }
+  if (!inquiry_->silent.empty() && awake_ < inquiry_->asked_at + patience) return std::nullopt;
   const Inquiry inquiry = std::move(*inquiry_);
   inquiry_.reset();
   const Finding finding = conclude(inquiry, *overdue);
@@ -80,69 +74,69 @@ std::optional<Error> Watchdog::review(const std::optional<Overdue>& overdue) {
   }
   std::string verdict;
   wire::Writer out(verdict);
-  out.number(Say::kVerdict);
+  out.number(MessageType::kVerdict);
   out.number(finding.culprit + 1);
   out.text(finding.text);
-  surroundings_.post(Note::kToAll, std::move(verdict));
+  callbacks_.post(Note::kToAll, std::move(verdict));
   return Error(ErrorCode::kStall, finding.text, finding.culprit);
 }
 
 void Watchdog::ask(const Inquiry& inquiry) const {
   std::string question;
   wire::Writer out(question);
-  out.number(Say::kQuestion);
+  out.number(MessageType::kQuestion);
   out.number(inquiry.number);
   out.number(inquiry.is_final);
   out.number(inquiry.key.request->kind);
   out.number(inquiry.key.request->set);
   out.text(inquiry.key.request->name);
   out.number(inquiry.key.serial);
-  surroundings_.post(Note::kToAll, std::move(question));
+  callbacks_.post(Note::kToAll, std::move(question));
 }
 
 void Watchdog::answer(int asker, wire::Reader& in) {
   const uint64_t number = in.number();
   const bool is_final = in.number<bool>();
   Request request{.kind = in.number(Kind::kLeave), .set = in.number<int>(), .name = std::string(in.text())};
-  const Standing standing =
-      surroundings_.standing({std::make_shared<const Request>(std::move(request)), in.number()});
+  const RequestStatus status =
+      callbacks_.status({std::make_shared<const Request>(std::move(request)), in.number()});
 
-  next_warning_ = awake_ + options_.stall_warning + turn_ + 2 * ops::Waiter::kCheckInterval;
+  next_warning_ = awake_ + options_.stall_warning + turn_ + 2 * kCheckInterval;
   if (is_final) next_final_ = awake_ + kTimeForVerdict;
   if (inquiry_ && asker < rank_ && (is_final || !inquiry_->is_final)) inquiry_.reset();
 
   const bool shows_stacks =
-      is_final && !standing.has_submitted && standing.waits_in.empty() && options_.application.stacks;
+      is_final && !status.has_submitted && status.waits_in.empty() && options_.application.stacks;
   std::string text;
   wire::Writer out(text);
-  out.number(Say::kAnswer);
+  out.number(MessageType::kAnswer);
   out.number(number);
-  out.number(standing.has_submitted);
-  out.text(standing.waits_in);
+  out.number(status.has_submitted);
+  out.text(status.waits_in);
   const std::string stacks = shows_stacks ? options_.application.stacks() : "";
   // Whole lines, so that no character is cut in two.
   out.text(stacks.size() <= kLongestStacks ? stacks
                                            : stacks.substr(0, stacks.rfind('\n', kLongestStacks) + 1));
-  surroundings_.post(asker, std::move(text));
+  callbacks_.post(asker, std::move(text));
 }
 
 void Watchdog::hear(const Note& note) {
   wire::Reader in(note.text);
-  const Say say = in.number(Say::kVerdict);
-  if (say == Say::kQuestion) return answer(note.from, in);
-  if (say == Say::kVerdict) {
+  const MessageType type = in.number(MessageType::kVerdict);
+  if (type == MessageType::kQuestion) return answer(note.from, in);
+  if (type == MessageType::kVerdict) {
     const int culprit = in.number<int>() - 1;
     throw Error(ErrorCode::kStall, std::string(in.text()), culprit);
   }
   if (!inquiry_ || in.number() != inquiry_->number) return;
   inquiry_->silent = inquiry_->silent.without({note.from});
   Answer answer{{in.number<bool>(), std::string(in.text())}, std::string(in.text())};
-  if (!answer.standing.has_submitted) inquiry_->latecomers[note.from] = std::move(answer);
+  if (!answer.status.has_submitted) inquiry_->latecomers[note.from] = std::move(answer);
 }
 
 Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& overdue) const {
-  const RankSet silent = inquiry.silent.within(surroundings_.present());
-  const RankSet hidden = surroundings_.hidden_among(silent);
+  const RankSet silent = inquiry.silent.within(callbacks_.present());
+  const RankSet hidden = callbacks_.hidden_among(silent);
   const RankSet stopped = silent.without(hidden);
   RankSet busy;
   RankSet awaited = stopped;
@@ -150,7 +144,7 @@ Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& over
   for (const auto& [rank, answer] : inquiry.latecomers) {
     if (!overdue.members.contains(rank)) continue;
     awaited.add(rank);
-    (answer.standing.waits_in.empty() ? busy : blocked[answer.standing.waits_in]).add(rank);
+    (answer.status.waits_in.empty() ? busy : blocked[answer.status.waits_in]).add(rank);
   }
 
   std::string text = cat("stalled: rank ", rank_, " has waited ", in_seconds(overdue.waited), " in ",

@@ -16,31 +16,33 @@ struct Overdue {
   RankSet members;
 };
 
-/// How a rank stands to a request that another waits for.
-struct Standing {
+/// What a rank answers when it is asked about a request that another waits for.
+struct RequestStatus {
   bool has_submitted = false;
   /// What it is blocked in itself, if anything.
   std::string waits_in;
 };
 
-/// Finds out whom a long wait is for, warns, and in the end fails the job. It has no thread and no clock.
+/// Finds out which ranks a long wait is for, warns, and in the end fails the job. It has no thread and no
+/// clock of its own.
 ///
-/// The stalled rank asks all others, outside the job's order, since the rank that has stopped may be the one
-/// that makes the order, or may be in the middle of a transfer.
+/// The waiting rank asks all others by notes, which bypass the negotiation. That is necessary because the
+/// rank that has stopped may be the one that runs the negotiator, or may be in the middle of a transfer.
 class Watchdog {
  public:
-  struct Surroundings {
+  struct Callbacks {
     PostNote post;
-    std::function<Standing(const Key&)> standing;
+    std::function<RequestStatus(const Key&)> status;
     /// The ranks that have not left the job.
     std::function<RankSet()> present;
-    /// Those of some silent ranks whose answers would have had to pass through another of them.
+    /// Of some ranks that do not answer, those whose answer would have had to pass through another of them.
     std::function<RankSet(const RankSet&)> hidden_among;
   };
 
-  Watchdog(int rank, Options options, Surroundings surroundings);
+  Watchdog(int rank, Options options, Callbacks callbacks);
 
-  /// How much of the time since the last call counts as waiting. A suspended job's does not.
+  /// Returns how much of the time since the last call counts as waiting. Time for which this process was
+  /// suspended does not.
   Duration advance(Clock::time_point now);
   /// Call it after `advance`. Once it returns an error, deliver the notes and end the runtime with that.
   std::optional<Error> review(const std::optional<Overdue>& overdue);
@@ -49,7 +51,7 @@ class Watchdog {
 
  private:
   struct Answer {
-    Standing standing;
+    RequestStatus status;
     std::string stacks;
   };
 
@@ -58,7 +60,6 @@ class Watchdog {
     Key key;
     bool is_final = false;
     Duration asked_at{};
-    bool was_repeated = false;
     RankSet silent;
     std::map<int, Answer> latecomers;
   };
@@ -74,8 +75,8 @@ class Watchdog {
 
   const int rank_;
   const Options options_;
-  const Surroundings surroundings_;
-  /// Higher ranks ask later, so that one usually asks for all.
+  const Callbacks callbacks_;
+  /// A delay that grows with the rank, so that the lowest waiting rank usually asks for all.
   const Duration turn_;
   Clock::time_point last_tick_;
   Duration awake_{};

@@ -38,7 +38,7 @@ std::vector<FusedDecisions> plan_fusion(std::span<const Decision> batch, size_t 
   std::vector<OpenGroup> open;
   for (const Decision& decision : batch) {
     if (batch.size() == 1 || threshold == 0 || !is_fusable(decision)) {
-      // Nothing moves across a change of the sets.
+      // A later request must not be fused into a group that runs before a barrier or a change of the sets.
       if (!moves_tensors(decision.key.request->kind)) open.clear();
       groups.push_back({&decision});
       continue;

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#include "core/negotiation/plausibility.h"
 #include "core/negotiation/validation.h"
 
 namespace hvd::core {
 
 RankSet Negotiator::Pending::holders() const {
   RankSet ranks;
-  for (const Announcement& claim : claims) ranks.add(claim.ranks);
+  for (const Announcement& variant : variants) ranks.add(variant.ranks);
   return ranks;
 }
 
@@ -20,9 +19,10 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
     record({.key = announcement.key, .value = announcement.ranks.first()}, decided);
     return;
   }
-  // Its sender fails such a request itself, when it learns of the deadlock, removal or departure.
+  // A request that can never complete is dropped here. Its sender fails it on learning of the deadlock, the
+  // removal of the set or the departure.
   if (is_deadlocked_) return;
-  if (request.kind == Kind::kWaiting) return note_wait(announcement, decided);
+  if (request.kind == Kind::kWaiting) return record_blocked(announcement, decided);
   if (sets_.find_whole(request.set) == nullptr) return;
   if (request.kind == Kind::kJoin) return join(announcement, decided);
 
@@ -31,29 +31,31 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   if (is_new) pending.arrival = arrivals_++;
   pending.count += announcement.ranks.size();
   const int last = announcement.last;
-  merge(std::move(announcement), pending.claims);
+  merge(std::move(announcement), pending.variants);
   decide_if_ready(entry, last, decided);
 }
 
-void Negotiator::note_wait(const Announcement& claim, Batch& decided) {
-  const bool is_repeated = !claim.ranks.within(waits_.blocked()).empty();
-  waits_.remove(claim.ranks);
-  const std::optional<Key> awaited = awaited_in(claim);
+void Negotiator::record_blocked(const Announcement& blocked, Batch& decided) {
+  const bool is_repeated = !blocked.ranks.within(waits_.blocked()).empty();
+  waits_.remove(blocked.ranks);
+  const std::optional<Key> awaited = awaited_in(blocked);
   if (!awaited) return;
-  // The decision may have crossed the claim on its way, and others may have used the name again since.
+  // The awaited request may have been decided while this announcement travelled, and other ranks may have
+  // used its name again since. Then the rank is not blocked.
   const auto entry = pending_.find(*awaited);
   const RankSet holders = entry != pending_.end()                 ? entry->second.holders()
                           : awaited->request->kind == Kind::kJoin ? joined_
                                                                   : RankSet();
-  if (!claim.ranks.without(holders).empty()) return;
-  waits_.add(*awaited, claim);
-  // Two ranks can close a cycle just before the others claim, and the error should list them all.
+  if (!blocked.ranks.without(holders).empty()) return;
+  waits_.add(*awaited, blocked);
+  // Two ranks can form a cycle just before the others announce that they are blocked. The error should list
+  // them all, so wait until all have announced, or one has for the second time.
   if (!is_repeated && waits_.blocked().size() < size_) return;
   std::string deadlock = waits_.find_deadlock([this](const Key& key) { return missing_from(key); });
   if (deadlock.empty()) return;
   is_deadlocked_ = true;
   decided.push_back(
-      {.key = withdraw_wait(0).key, .code = ErrorCode::kDeadlock, .objection = std::move(deadlock)});
+      {.key = unblocked_announcement(0).key, .code = ErrorCode::kDeadlock, .objection = std::move(deadlock)});
 }
 
 RankSet Negotiator::missing_from(const Key& key) const {
@@ -95,9 +97,9 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
     decision.code = code;
     decision.objection = cat(decision.key.label(), ": ", reason...);
   };
-  if (pending.claims.size() > 1) {
+  if (pending.variants.size() > 1) {
     decision.same_layout = false;
-    decision.objection = find_mismatch(pending.claims);
+    decision.objection = find_mismatch(pending.variants);
     if (!decision.objection.empty()) return;
   }
   if (!decision.absent.empty() && !request.joinable) {
@@ -118,9 +120,9 @@ void Negotiator::record(Decision decision, Batch& decided) {
   const Kind kind = decision.key.request->kind;
   sets_.apply(decision);
   waits_.remove(decision.key);
-  // A departure fails every join(), so those ranks speak for themselves again.
+  // A departure fails every pending join(), so those ranks do not count as joined any more.
   if (kind == Kind::kLeave) joined_ = {};
-  // Ranks in join() always object to a removal, so `join` never loses an entry under its feet.
+  // A set is never removed while a rank is in join(), so this erases no entry that `join` is looping over.
   if (decision.objection.empty() && (kind == Kind::kRemoveSet || kind == Kind::kLeave)) {
     std::erase_if(pending_, [&](const auto& entry) { return !sets_.find_whole(entry.first.request->set); });
   }

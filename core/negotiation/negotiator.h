@@ -24,14 +24,14 @@ class Negotiator {
     uint64_t arrival = 0;
     int count = 0;
     /// One for each different version of the request.
-    std::vector<Announcement> claims;
+    std::vector<Announcement> variants;
 
     RankSet holders() const;
   };
   using Table = std::unordered_map<Key, Pending, Key::Hash>;
 
   void join(const Announcement& announcement, Batch& decided);
-  void note_wait(const Announcement& claim, Batch& decided);
+  void record_blocked(const Announcement& blocked, Batch& decided);
   RankSet missing_from(const Key& key) const;
   void decide_if_ready(Table::iterator entry, int last, Batch& decided);
   void judge(const Pending& pending, Decision& decision);

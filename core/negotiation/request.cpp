@@ -36,13 +36,14 @@ std::string Key::label() const {
   return request->set == kGlobalSet ? text : cat(text, " on process set ", request->set);
 }
 
-void merge(Announcement announcement, std::vector<Announcement>& claims) {
-  for (Announcement& claim : claims) {
-    if (claim.key.request == announcement.key.request || *claim.key.request == *announcement.key.request) {
-      return claim.ranks.add(announcement.ranks);
+void merge(Announcement announcement, std::vector<Announcement>& variants) {
+  for (Announcement& variant : variants) {
+    if (variant.key.request == announcement.key.request ||
+        *variant.key.request == *announcement.key.request) {
+      return variant.ranks.add(announcement.ranks);
     }
   }
-  claims.push_back(std::move(announcement));
+  variants.push_back(std::move(announcement));
 }
 
 }  // namespace hvd::core

@@ -49,7 +49,8 @@ struct TensorSpec {
   bool operator==(const TensorSpec&) const = default;
 };
 
-/// Something that must be the same on all ranks, in words that can go into an error.
+/// Something that must be the same on all ranks, such as a setting or a parameter's shape. Both strings are
+/// written so that they can go into an error.
 struct Term {
   std::string subject;
   std::string value;
@@ -86,10 +87,12 @@ struct Request {
 /// Identifies a pending request. Equal keys on different ranks are matched with each other.
 struct Key {
   std::shared_ptr<const Request> request;
-  /// Counts the unnamed requests of a set and scope. It is kept apart so that they can be cached too.
+  /// Numbers the unnamed requests of a set and scope. It is no part of the Request, so that a loop's unnamed
+  /// requests are all equal and can be cached.
   uint64_t serial = 0;
 
-  /// Unnamed collectives share one scope, so that a mix-up of their kinds is an error and no hang.
+  /// All unnamed collectives are numbered together. So if one rank calls allreduce where another calls
+  /// broadcast, the two meet and give an error, not a hang.
   Kind scope() const {
     return request->name.empty() && moves_tensors(request->kind) ? Kind::kAllreduce : request->kind;
   }
@@ -109,7 +112,7 @@ struct Key {
   };
 };
 
-/// "These ranks hold this request."
+/// Says that `ranks` have submitted this request.
 struct Announcement {
   Key key;
   RankSet ranks;
@@ -118,7 +121,7 @@ struct Announcement {
 };
 
 /// Adds an announcement to those of its key, keeping one for each different version of the request.
-void merge(Announcement announcement, std::vector<Announcement>& claims);
+void merge(Announcement announcement, std::vector<Announcement>& variants);
 
 /// One entry of the job's order: a request that all ranks of its set hold.
 struct Decision {

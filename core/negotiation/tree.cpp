@@ -5,8 +5,9 @@
 namespace hvd::core {
 namespace {
 
-/// Adds the links of `nodes[self]`. The first node is the root, the rest are cut into runs, and each run is a
-/// tree of this kind. Runs keep a branch's ranks consecutive, so that naming them takes a few bytes.
+/// Adds the parent and the children of `nodes[self]`. The first node is the root. The rest are cut into
+/// consecutive runs, and each run is again such a tree. A branch's ranks are then consecutive, so a message
+/// names them in a few bytes.
 void link(std::span<const RankSet> nodes, size_t self, TreePosition& position) {
   while (true) {
     const std::span<const RankSet> rest = nodes.subspan(1);

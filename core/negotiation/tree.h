@@ -28,8 +28,9 @@ struct TreePosition {
 /// The most children that a rank has on its own host, and that a host's leader has on other hosts.
 inline constexpr size_t kTreeFanOut = 8;
 
-/// `hosts` lists the ranks of each host, and starts with rank 0's. A host's ranks hang below its first, the
-/// leader, so one message a request leaves the host, and the leaders form a tree of the same kind.
+/// `hosts` lists the ranks of each host, and starts with rank 0's. A host's ranks hang below its first rank,
+/// the leader, so only one message leaves the host for each request. The leaders form a tree of the same
+/// kind.
 TreePosition position_in_tree(std::span<const RankSet> hosts, int rank);
 
 }  // namespace hvd::core

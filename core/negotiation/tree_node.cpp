@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/negotiation/plausibility.h"
+#include "core/negotiation/validation.h"
 
 namespace hvd::core {
 
@@ -38,7 +38,8 @@ void TreeNode::collect(Announcement announcement) {
   const Kind kind = announcement.key.request->kind;
   if (kind != Kind::kJoin && kind != Kind::kLeave && kind != Kind::kWaiting)
     return hold(std::move(announcement));
-  // What the rank announced earlier must get there first, or the root would take it to be absent.
+  // What the rank announced before its join() must reach the root first, or the root would count it as absent
+  // from those requests.
   if (kind == Kind::kJoin) joined_.add(announcement.ranks);
   release_all();
   upward_.push_back(std::move(announcement));
@@ -64,7 +65,8 @@ void TreeNode::hold(Announcement announcement) {
 }
 
 bool TreeNode::is_complete(const Key& key, const Held& held) const {
-  // A departure ends any join() at the root first, so from then on a node cannot know whom to wait for.
+  // A departure ends every join() at the root before this node hears of it. So from then on the node cannot
+  // know which ranks to wait for, and holds nothing back.
   if (sets_.departed_count() > 0) return true;
   return sets_.find(key.request->set)->within(branch_).without(held.seen).without(joined_).empty();
 }

@@ -62,17 +62,17 @@ std::vector<Field> fields_of(const Request& first) {
 }
 
 /// One aligned line for each different answer; empty if there is only one.
-std::string who_said_what(std::span<const Announcement> claims, const Field& field) {
+std::string who_said_what(std::span<const Announcement> variants, const Field& field) {
   struct Answer {
     std::string value;
     RankSet ranks;
   };
   std::vector<Answer> answers;
-  for (const Announcement& claim : claims) {
-    std::string value = field.describe(*claim.key.request);
+  for (const Announcement& variant : variants) {
+    std::string value = field.describe(*variant.key.request);
     auto same = std::ranges::find(answers, value, &Answer::value);
     if (same == answers.end()) same = answers.insert(same, {std::move(value), {}});
-    same->ranks.add(claim.ranks);
+    same->ranks.add(variant.ranks);
   }
   if (answers.size() == 1) return "";
   std::ranges::sort(answers, {}, [](const Answer& answer) { return answer.ranks.first(); });
@@ -88,14 +88,14 @@ std::string who_said_what(std::span<const Announcement> claims, const Field& fie
 
 }  // namespace
 
-std::string find_mismatch(std::span<const Announcement> claims) {
+std::string find_mismatch(std::span<const Announcement> variants) {
   // The longest list of terms names them all; the lowest rank breaks a tie, so the text is the same in every
   // run.
-  const Announcement& reference = *std::ranges::max_element(claims, {}, [](const Announcement& claim) {
-    return std::pair(claim.key.request->terms.size(), -claim.ranks.first());
+  const Announcement& reference = *std::ranges::max_element(variants, {}, [](const Announcement& variant) {
+    return std::pair(variant.key.request->terms.size(), -variant.ranks.first());
   });
   for (const Field& field : fields_of(*reference.key.request)) {
-    const std::string lines = who_said_what(claims, field);
+    const std::string lines = who_said_what(variants, field);
     if (lines.empty()) continue;
     return cat(reference.key.label(), ": ranks disagree on ", field.subject,
                field.fragment.empty() ? "" : cat(" (", field.fragment, ")"), ".\n", lines, field.advice);

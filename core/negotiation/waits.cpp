@@ -2,32 +2,32 @@
 
 namespace hvd::core {
 
-Announcement claim_wait(int rank, const Key& awaited, std::string line) {
-  Request claim{.kind = Kind::kWaiting,
-                .set = awaited.request->set,
-                .name = awaited.request->name,
-                .target = static_cast<int>(awaited.request->kind),
-                .terms = {{.value = std::move(line)}}};
-  return {{std::make_shared<const Request>(std::move(claim)), awaited.serial}, {rank}, rank};
+Announcement blocked_announcement(int rank, const Key& awaited, std::string line) {
+  Request blocked{.kind = Kind::kWaiting,
+                  .set = awaited.request->set,
+                  .name = awaited.request->name,
+                  .target = static_cast<int>(awaited.request->kind),
+                  .terms = {{.value = std::move(line)}}};
+  return {{std::make_shared<const Request>(std::move(blocked)), awaited.serial}, {rank}, rank};
 }
 
-Announcement withdraw_wait(int rank) {
+Announcement unblocked_announcement(int rank) {
   return {{std::make_shared<const Request>(Request{.kind = Kind::kWaiting})}, {rank}, rank};
 }
 
-std::optional<Key> awaited_in(const Announcement& claim) {
-  const Request& request = *claim.key.request;
+std::optional<Key> awaited_in(const Announcement& blocked) {
+  const Request& request = *blocked.key.request;
   if (request.terms.empty() || request.target > static_cast<int>(Kind::kJoin)) return std::nullopt;
   Request awaited{.kind = static_cast<Kind>(request.target), .set = request.set, .name = request.name};
-  return Key{std::make_shared<const Request>(std::move(awaited)), claim.key.serial};
+  return Key{std::make_shared<const Request>(std::move(awaited)), blocked.key.serial};
 }
 
-void Waits::add(const Key& awaited, const Announcement& claim) {
-  const std::string& line = claim.key.request->terms.at(0).value;
+void Waits::add(const Key& awaited, const Announcement& blocked) {
+  const std::string& line = blocked.key.request->terms.at(0).value;
   auto same =
       std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == awaited && e.line == line; });
   if (same == entries_.end()) same = entries_.insert(same, {awaited, line, {}});
-  same->ranks.add(claim.ranks);
+  same->ranks.add(blocked.ranks);
 }
 
 void Waits::remove(const RankSet& ranks) {
@@ -45,7 +45,7 @@ std::string Waits::find_deadlock(const Missing& missing) const {
   std::vector<std::pair<const Entry*, RankSet>> stuck;
   stuck.reserve(entries_.size());
   for (const Entry& entry : entries_) stuck.emplace_back(&entry, missing(entry.key));
-  // Whoever waits only for ranks that can still move will move too.
+  // A rank that waits only for ranks which are not blocked will go on, so it is not blocked either.
   RankSet blocked;
   for (size_t freed = 1; freed > 0;) {
     blocked = {};

@@ -10,10 +10,10 @@ namespace hvd::core {
 
 /// The announcement that `rank` can submit nothing more until `awaited` is decided. `line` is its place in
 /// the user's code.
-Announcement claim_wait(int rank, const Key& awaited, std::string line);
-Announcement withdraw_wait(int rank);
-/// None for a withdrawal.
-std::optional<Key> awaited_in(const Announcement& claim);
+Announcement blocked_announcement(int rank, const Key& awaited, std::string line);
+Announcement unblocked_announcement(int rank);
+/// The request that such an announcement waits for; none if it says that the rank is no longer blocked.
+std::optional<Key> awaited_in(const Announcement& blocked);
 
 /// Which ranks are blocked on which undecided requests.
 class Waits {
@@ -21,7 +21,7 @@ class Waits {
   /// The members that have yet to submit a request.
   using Missing = std::function<RankSet(const Key&)>;
 
-  void add(const Key& awaited, const Announcement& claim);
+  void add(const Key& awaited, const Announcement& blocked);
   void remove(const RankSet& ranks);
   void remove(const Key& decided) {
     std::erase_if(entries_, [&](const Entry& entry) { return entry.key == decided; });

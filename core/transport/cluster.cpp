@@ -19,8 +19,8 @@ namespace {
 
 namespace mpi = ops::mpi;
 
-/// Raises the alarm unless it is destroyed in time. A wait inside MPI_Init cannot be given up, so that has to
-/// end the process.
+/// Enforces the start timeout, unless it is destroyed in time. A wait inside MPI_Init cannot be given up, so
+/// the only way out is to end the process.
 class StartDeadline {
  public:
   StartDeadline(const Launch& launch, const Options& options)
@@ -55,8 +55,30 @@ class StartDeadline {
   std::thread thread_;
 };
 
-/// What a rank tells all others at the start. Its layout never changes, so that any two versions can compare.
-struct Card {
+/// Waits for the MPI collectives of the start, before there is a transport with a waiter of its own.
+class StartWaiter {
+ public:
+  explicit StartWaiter(const Check& interrupt) {
+    waiter_.set_check([&interrupt] {
+      try {
+        if (interrupt) interrupt();
+      } catch (...) {
+        mpi::mark_broken();  // A collective that is given up stays pending.
+        throw;
+      }
+    });
+  }
+
+  const ops::Waiter& get() const { return waiter_; }
+
+ private:
+  ops::Doorbell doorbell_;
+  ops::Waiter waiter_{doorbell_, /*crowded=*/true};
+};
+
+/// What a rank tells all others at the start. Its layout never changes, so that ranks with different versions
+/// of hvdcpp can find that out.
+struct RankInfo {
   std::array<char, 32> version{};
   uint64_t host = 0;
   uint64_t nonce = 0;
@@ -71,28 +93,28 @@ uint64_t host_identity() {
           std::filesystem::read_symlink("/proc/self/ns/net", unreadable).native(), " ", geteuid()));
 }
 
-Card own_card(const Options& options) {
+RankInfo own_info(const Options& options) {
   std::random_device random;
-  Card card{.host = host_identity(),
-            .nonce = std::uniform_int_distribution<uint64_t>()(random),
-            .backend = static_cast<uint64_t>(options.backend)};
-  std::string_view(HVDCPP_VERSION).copy(card.version.data(), card.version.size() - 1);
-  return card;
+  RankInfo info{.host = host_identity(),
+                .nonce = std::uniform_int_distribution<uint64_t>()(random),
+                .backend = static_cast<uint64_t>(options.backend)};
+  std::string_view(HVDCPP_VERSION).copy(info.version.data(), info.version.size() - 1);
+  return info;
 }
 
-void check_cards(std::span<const Card> cards) {
-  std::vector<Announcement> claims;
-  for (size_t rank = 0; rank < cards.size(); ++rank) {
-    const bool is_mpi_alone = cards[rank].backend == static_cast<uint64_t>(BackendChoice::kMpi);
+void check_ranks_match(std::span<const RankInfo> infos) {
+  std::vector<Announcement> variants;
+  for (size_t rank = 0; rank < infos.size(); ++rank) {
+    const bool is_mpi_alone = infos[rank].backend == static_cast<uint64_t>(BackendChoice::kMpi);
     const Request request{.kind = Kind::kAgreement,
                           .name = "init()",
-                          .terms = {{"the version of hvdcpp", cards[rank].version.data()},
+                          .terms = {{"the version of hvdcpp", infos[rank].version.data()},
                                     {"HVDCPP_BACKEND", is_mpi_alone ? "mpi" : "auto"}}};
-    Announcement claim{.ranks = {static_cast<int>(rank)}};
-    claim.key.request = std::make_shared<const Request>(request);
-    merge(std::move(claim), claims);
+    Announcement variant{.ranks = {static_cast<int>(rank)}};
+    variant.key.request = std::make_shared<const Request>(request);
+    merge(std::move(variant), variants);
   }
-  if (claims.size() > 1) fail(ErrorCode::kMismatch, find_mismatch(claims));
+  if (variants.size() > 1) fail(ErrorCode::kMismatch, find_mismatch(variants));
 }
 
 void check_world(mpi::Library& library, const Launch& launch) {
@@ -111,7 +133,7 @@ mpi::Communicator make_communicator(const Launch& launch, const ops::Waiter& wai
   mpi::Library& library = mpi::start(launch.mpi, interrupt);
   check_world(library, launch);
   launch.report("mpi");
-  mpi::set_farewell([launch](int code) { launch.report("exiting", cat(code & 0xff)); });
+  mpi::set_on_exit([launch](int code) { launch.report("exiting", cat(code & 0xff)); });
   if (launch.subset.empty()) {
     const mpi::Comm parent = launch.comm ? mpi::Comm{*launch.comm} : library.world();
     return mpi::Communicator::duplicate(library, parent, waiter);
@@ -138,31 +160,37 @@ Placement Cluster::placement() const {
   return placement;
 }
 
+mpi::Lease lease_mpi(const mpi::Communicator& comm, const Check& interrupt) {
+  mpi::Lease lease = mpi::try_lease();
+  // All ranks refuse together. Otherwise those that got their lease would wait for the others.
+  const std::vector<uint8_t> refused = comm.allgather<uint8_t>(lease ? 0 : 1, StartWaiter(interrupt).get());
+  RankSet busy;
+  for (int rank = 0; rank < comm.size; ++rank) {
+    if (refused[rank] != 0) busy.add(rank);
+  }
+  if (busy.empty()) return lease;
+  comm.library->free(comm.handle);
+  fail(ErrorCode::kUnsupported, "another runtime is using MPI on ", busy.to_string(),
+       ", and a process can have only one that does. Shut that one down first, or give it process sets.");
+}
+
 Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt) {
   const StartDeadline deadline(launch, options);
-  ops::Doorbell doorbell;
-  ops::Waiter waiter(doorbell, /*crowded=*/true);
-  waiter.set_check([&] {
-    try {
-      if (interrupt) interrupt();
-    } catch (...) {
-      mpi::mark_broken();  // A collective that is given up stays pending.
-      throw;
-    }
-  });
+  const StartWaiter start_waiter(interrupt);
+  const ops::Waiter& waiter = start_waiter.get();
   Cluster cluster{.comm = make_communicator(launch, waiter, interrupt)};
-  const std::vector<Card> cards = cluster.comm.allgather(own_card(options), waiter);
+  const std::vector<RankInfo> infos = cluster.comm.allgather(own_info(options), waiter);
   mpi::Library& library = *cluster.comm.library;
   if (cluster.comm.size == library.size(library.world())) mpi::unlink_shared_files();
-  check_cards(cards);
+  check_ranks_match(infos);
   std::map<uint64_t, size_t> host_numbers;
   for (int rank = 0; rank < cluster.comm.size; ++rank) {
-    const auto [host, is_new] = host_numbers.emplace(cards[rank].host, cluster.hosts.size());
+    const auto [host, is_new] = host_numbers.emplace(infos[rank].host, cluster.hosts.size());
     if (is_new) cluster.hosts.emplace_back();
     cluster.hosts[host->second].add(rank);
     if (rank == cluster.comm.rank) cluster.own_host = host->second;
   }
-  cluster.job = cat(cards[cluster.neighbours().first()].nonce);
+  cluster.job = cat(infos[cluster.neighbours().first()].nonce);
   return cluster;
 }
 

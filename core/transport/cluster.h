@@ -2,6 +2,7 @@
 
 #include "core/transport/transport.h"
 #include "ops/mpi/communicator.h"
+#include "ops/mpi/process.h"
 
 namespace hvd::core {
 
@@ -20,5 +21,13 @@ struct Cluster {
 
 /// Starts MPI, checks that its world is the launcher's, and learns which ranks share a host.
 Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt);
+
+/// Every rank of `comm` calls this. It throws on all, and frees `comm`, if any has another runtime on MPI.
+ops::mpi::Lease lease_mpi(const ops::mpi::Communicator& comm, const Check& interrupt);
+
+/// A job that spans hosts, or was told to use MPI alone. Negotiation runs over a tree with rank 0 at its
+/// root.
+std::unique_ptr<Transport> make_cluster_transport(Cluster cluster, const Options& options,
+                                                  const Check& interrupt);
 
 }  // namespace hvd::core

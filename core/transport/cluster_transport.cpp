@@ -1,4 +1,4 @@
-#include "core/transport/cluster_transport.h"
+#include "core/transport/cluster.h"
 
 #include "core/transport/tree_link.h"
 #include "ops/cpu/solo_backend.h"
@@ -14,7 +14,9 @@ using namespace std::chrono_literals;
 class ClusterTransport final : public Transport {
  public:
   ClusterTransport(Cluster cluster, const Options& options, const Check& interrupt)
-      : cluster_(std::move(cluster)), uses_mpi_alone_(options.backend == BackendChoice::kMpi) {
+      : cluster_(std::move(cluster)),
+        lease_(lease_mpi(cluster_.comm, interrupt)),
+        uses_mpi_alone_(options.backend == BackendChoice::kMpi) {
     const int rank = cluster_.comm.rank;
     const RankSet& neighbours = cluster_.neighbours();
     if (!uses_mpi_alone_ && neighbours.size() > 1) {
@@ -26,7 +28,7 @@ class ClusterTransport final : public Transport {
     waiter().never_spin();
     context_ = {.comm = cluster_.comm,
                 .waiter = &waiter(),
-                .pace = cluster_.hosts.size() == 1 ? ops::mpi::kWithinHost : ops::mpi::kOverNetwork};
+                .pipelining = cluster_.hosts.size() == 1 ? ops::mpi::kWithinHost : ops::mpi::kOverNetwork};
     link_ = std::make_shared<TreeLink>(cluster_.comm, position_in_tree(cluster_.hosts, rank),
                                        options.cache_capacity);
     if (host_) link_->set_on_sent([this](int peer) { wake(peer); });
@@ -47,7 +49,7 @@ class ClusterTransport final : public Transport {
 
   bool has_news() override { return link_->node().has_decisions() || link_->has_mail(); }
 
-  /// MPI wakes nobody, so a rank looks again after a fraction of the time for which nothing has happened.
+  /// An MPI message wakes nobody, so the rank polls. The longer nothing has happened, the longer it sleeps.
   Duration sleep_limit(bool is_waiting) const override {
     const Duration quiet = Clock::now() - last_news_;
     if (is_waiting || link_->is_sending()) return ops::Waiter::poll_interval(quiet);
@@ -99,7 +101,8 @@ class ClusterTransport final : public Transport {
       ops::mpi::mark_broken();
       link_->spread_failure(*culprit);
     } else {
-      ops::mpi::finish_in_background([link = link_] { return link->relay_until_all_have_left(); });
+      ops::mpi::finish_in_background(
+          [link = link_, lease = std::move(lease_)] { return link->relay_until_all_have_left(); });
     }
   }
 
@@ -108,15 +111,17 @@ class ClusterTransport final : public Transport {
     if (link_->pump()) last_news_ = Clock::now();
   }
 
-  /// A parent that is computing has yet to announce too, so only a child is worth a thread switch.
+  /// Wakes a neighbour in the tree that is on this host. A parent with no driver is still computing and has
+  /// yet to announce the request itself, so waking its background thread would gain nothing.
   void wake(int peer) {
     const int position = cluster_.neighbours().position_of(peer);
     if (position < 0) return;
     ops::Doorbell& doorbell = host_->member(position).doorbell;
-    peer == link_->node().position().parent ? doorbell.nudge() : doorbell.ring();
+    peer == link_->node().position().parent ? doorbell.wake_driver() : doorbell.ring();
   }
 
   Cluster cluster_;
+  ops::mpi::Lease lease_;
   bool uses_mpi_alone_;
   ops::Doorbell own_doorbell_;
   ops::Waiter own_waiter_{own_doorbell_, /*crowded=*/true};

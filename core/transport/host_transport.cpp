@@ -1,9 +1,10 @@
-#include "core/transport/host_transport.h"
+#include "core/transport/transport.h"
 
 #include <deque>
 
 #include "core/negotiation/codec.h"
 #include "core/negotiation/negotiator.h"
+#include "ops/shm/mailbox.h"
 #include "ops/shm/message_ring.h"
 #include "ops/shm/shm_backend.h"
 
@@ -12,78 +13,83 @@ namespace {
 
 class HostTransport final : public Transport {
  public:
-  HostTransport(const ops::shm::RendezvousOptions& meeting, const Options& options)
-      : size_(static_cast<int>(meeting.ranks.size())),
-        host_(meeting, options.reduce_threads),
-        log_(host_),
+  HostTransport(const ops::shm::RendezvousOptions& rendezvous, const Options& options)
+      : size_(static_cast<int>(rendezvous.ranks.size())),
+        peers_(rendezvous, options.reduce_threads),
+        ring_(peers_),
+        mailbox_(peers_),
         encoder_(options.cache_capacity),
         decoders_(size_),
         negotiator_(size_) {}
 
   Placement placement() const override {
-    const int rank = static_cast<int>(host_.self());
+    const int rank = static_cast<int>(peers_.self());
     return {.rank = rank, .size = size_, .local_rank = rank, .local_size = size_};
   }
 
-  ops::Waiter& waiter() override { return host_.waiter(); }
+  ops::Waiter& waiter() override { return peers_.waiter(); }
 
   void announce(std::span<const Announcement> announcements) override {
-    log_.append(encoder_.encode(announcements));
+    const std::string_view message = encoder_.encode(announcements);
+    if (mailbox_.has_unsent() || !behind_notes_.empty()) {
+      behind_notes_.emplace_back(message);
+    } else {
+      ring_.append(message);
+    }
   }
 
   bool receive(Batch& batch) override {
-    read_log();
+    exchange_messages();
     if (decided_.empty()) return false;
     batch = std::move(decided_.front());
     decided_.pop_front();
     return true;
   }
 
-  bool has_news() override { return !decided_.empty() || log_.has_news(); }
+  bool has_news() override { return !decided_.empty() || ring_.has_news() || mailbox_.has_mail(); }
+  bool has_unsent() const override { return ring_.has_unsent() || mailbox_.has_unsent(); }
 
+  /// A reader that makes room wakes nobody, so a rank with unsent messages polls.
   Duration sleep_limit(bool /*is_waiting*/) const override {
-    return log_.has_unsent() ? std::chrono::microseconds(200) : Duration::max();
+    return has_unsent() ? std::chrono::microseconds(200) : Duration::max();
   }
 
   void send(const Note& note) override {
-    log_.append(note.encode());
-    for_each_recipient(note, [&](int rank) { host_.member(rank).doorbell.ring(); });
+    const std::string message = note.encode();
+    for (int rank = 0; rank < size_; ++rank) {
+      if (note.is_for(rank)) mailbox_.send(rank, message);
+    }
   }
 
   void set_listener(const NoteListener& listener) override { listener_ = listener; }
 
-  bool takes_compute_time() const override { return !host_.has_spare_cores(); }
+  bool takes_compute_time() const override { return !peers_.has_spare_cores(); }
 
   std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
-    return std::make_unique<ops::shm::ShmBackend>(host_, members, set);
+    return std::make_unique<ops::shm::ShmBackend>(peers_, members, set);
   }
 
   void check_peers() override {
-    read_log();
-    host_.check_peers();
+    exchange_messages();
+    peers_.check_peers();
   }
 
-  void close(std::optional<int> culprit) override { host_.leave(/*as_dead=*/culprit == placement().rank); }
+  void close(std::optional<int> culprit) override { peers_.leave(/*as_dead=*/culprit == placement().rank); }
 
  private:
-  /// Reading to the end makes sure that the last rank to write wakes those who wait for it.
-  void read_log() {
-    log_.flush();
-    while (const auto message = log_.read()) {
-      message->text.starts_with(Note::kMark) ? deliver(Note::decode(message->text)) : negotiate(*message);
+  /// Notes are written before announcements and read after them. So a note arrives before any decision that
+  /// needed a later announcement of its sender.
+  void exchange_messages() {
+    mailbox_.flush();
+    for (; !behind_notes_.empty() && !mailbox_.has_unsent(); behind_notes_.pop_front()) {
+      ring_.append(behind_notes_.front());
     }
-  }
-
-  template <class Visit>
-  void for_each_recipient(const Note& note, const Visit& visit) const {
-    for (int rank = 0; rank < size_; ++rank) {
-      if (note.is_for(rank)) visit(rank);
+    ring_.flush();
+    // Reading to the end makes sure that the last rank to write wakes those who wait for it.
+    while (const auto message = ring_.read()) negotiate(*message);
+    while (const auto message = mailbox_.receive()) {
+      if (listener_) listener_(Note::decode(message->text));
     }
-  }
-
-  void deliver(const Note& note) {
-    for_each_recipient(note, [&](int rank) { log_.alert(rank); });
-    if (listener_ && note.is_for(placement().rank)) listener_(note);
   }
 
   void negotiate(const ops::shm::MessageRing::Message& message) {
@@ -92,18 +98,27 @@ class HostTransport final : public Transport {
       negotiator_.receive(std::move(announcement), batch);
     }
     if (batch.empty()) return;
-    const RankSet* alerted = nullptr;
-    for (const Decision& decision : batch) {
-      const RankSet* members = negotiator_.sets().find(decision.key.request->set);
-      if (members != nullptr && members != alerted) members->for_each([&](int rank) { log_.alert(rank); });
-      alerted = members;
-    }
+    wake_members(batch, message.sender);
     decided_.push_back(std::move(batch));
   }
 
+  void wake_members(const Batch& batch, size_t sender) {
+    const RankSet* alerted = nullptr;
+    for (const Decision& decision : batch) {
+      const RankSet* members = negotiator_.sets().find(decision.key.request->set);
+      if (members != nullptr && members != alerted) members->for_each([&](int rank) { ring_.alert(rank); });
+      alerted = members;
+      // Nobody waits for another rank's departure, so a driver could stop reading just before it.
+      if (decision.key.request->kind != Kind::kLeave || sender != peers_.self()) continue;
+      for (ops::shm::Member& member : peers_.segment().members()) member.doorbell.ring();
+    }
+  }
+
   int size_;
-  ops::shm::LocalPeers host_;
-  ops::shm::MessageRing log_;
+  ops::shm::LocalPeers peers_;
+  ops::shm::MessageRing ring_;
+  ops::shm::Mailbox mailbox_;
+  std::deque<std::string> behind_notes_;  // Announcements that wait for earlier notes to leave.
   Encoder encoder_;
   std::vector<Decoder> decoders_;
   Negotiator negotiator_;
@@ -115,12 +130,12 @@ class HostTransport final : public Transport {
 
 std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Options& options,
                                                const Check& interrupt) {
-  const ops::shm::RendezvousOptions meeting{.job = launch.job,
-                                            .ranks = RankSet::range(0, launch.size).to_vector(),
-                                            .self = launch.rank,
-                                            .timeout = options.start_timeout,
-                                            .check = interrupt};
-  return std::make_unique<HostTransport>(meeting, options);
+  const ops::shm::RendezvousOptions rendezvous{.job = launch.job,
+                                               .ranks = RankSet::range(0, launch.size).to_vector(),
+                                               .self = launch.rank,
+                                               .timeout = options.start_timeout,
+                                               .check = interrupt};
+  return std::make_unique<HostTransport>(rendezvous, options);
 }
 
 }  // namespace hvd::core

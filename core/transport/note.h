@@ -7,12 +7,12 @@
 
 namespace hvd::core {
 
-/// A message between ranks that is no part of the job's order. Those of one sender arrive in order, and
-/// before any decision that needed a later announcement of that sender.
+/// A message of the watchdog or the timeline, which bypasses the negotiation. The notes of one sender arrive
+/// in order, and before any decision that needed a later announcement of that sender.
 struct Note {
   enum class Topic : uint8_t { kWatchdog, kTimeline };
   static constexpr int kToAll = -1;
-  /// Negotiation's own messages start with how many entries they have, and that is never none.
+  /// Starts every encoded note. A negotiation message starts with its number of entries, which is never zero.
   static constexpr std::string_view kMark{"\0N", 2};
 
   Topic topic = Topic::kWatchdog;

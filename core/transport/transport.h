@@ -31,7 +31,7 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual Placement placement() const = 0;
-  /// Its doorbell rings when there is news for this rank.
+  /// Its doorbell rings when a message for this rank arrives.
   virtual ops::Waiter& waiter() = 0;
 
   virtual void announce(std::span<const Announcement> announcements) = 0;
@@ -39,6 +39,8 @@ class Transport {
   virtual bool receive(Batch& batch) = 0;
   /// Whether `receive` may have something to do.
   virtual bool has_news() = 0;
+  /// Whether messages wait for room, so that `receive` must be called again although no request is open.
+  virtual bool has_unsent() const { return false; }
   /// How long this rank may sleep, if nobody rings, before `receive` needs calling again.
   /// `is_waiting`: it has a request of its own open.
   virtual Duration sleep_limit(bool is_waiting) const = 0;
@@ -55,7 +57,7 @@ class Transport {
   /// For a set of two or more ranks, this one among them. Does not communicate.
   virtual std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) = 0;
 
-  /// `shut_down` is called if what the transport rests on is about to go, unless it has been closed by then.
+  /// Sets what ends the runtime if the application finalises MPI while this transport is open.
   virtual void set_shutdown(const std::function<void()>& /*shut_down*/) {}
 
   /// Throws if a rank is known to have died. May be called in the middle of a transfer.
@@ -70,5 +72,11 @@ bool is_mpi_job(const Launch& launch, const Options& options);
 
 /// Picks the transport that suits the launch, and blocks until all ranks have arrived.
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt);
+
+/// A job on one host. Announcements go into a ring in shared memory, and every rank runs its own negotiator
+/// over that ring, so all reach the same order with no leader to wait for. Notes go through a mailbox, which
+/// a stopped rank cannot block.
+std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Options& options,
+                                               const Check& interrupt);
 
 }  // namespace hvd::core

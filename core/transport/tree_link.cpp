@@ -7,7 +7,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Like Note::kMark, it cannot start a node's message.
+/// Starts a message that says that the job has failed. Like Note::kMark, it cannot start a negotiation
+/// message.
 constexpr std::string_view kFailure{"\0F", 2};
 
 }  // namespace
@@ -35,21 +36,19 @@ void TreeLink::pass_on(const Note& note, int source) {
 
 bool TreeLink::pump() {
   bool moved = false;
-  while (const auto letter = mailbox_.receive()) {
-    if (letter->text.starts_with(kFailure)) {
-      const int culprit = wire::Reader(std::string_view(letter->text).substr(kFailure.size())).number<int>();
-      throw Error(
-          ErrorCode::kPeerLost,
-          cat("rank ", culprit, " has failed; its own output may say why. Horovod has been shut down."),
-          culprit);
+  while (const auto mail = mailbox_.receive()) {
+    if (mail->text.starts_with(kFailure)) {
+      const int culprit = wire::Reader(std::string_view(mail->text).substr(kFailure.size())).number<int>();
+      throw Error::shutdown(ErrorCode::kPeerLost,
+                            cat("rank ", culprit, " has failed; its own output may say why."), culprit);
     }
     moved = true;
-    if (!letter->text.starts_with(Note::kMark)) {
-      node_.deliver(letter->sender, letter->text);
+    if (!mail->text.starts_with(Note::kMark)) {
+      node_.deliver(mail->sender, mail->text);
       continue;
     }
-    const Note note = Note::decode(letter->text);
-    pass_on(note, letter->sender);
+    const Note note = Note::decode(mail->text);
+    pass_on(note, mail->sender);
     if (listener_ && note.is_for(comm_.rank)) listener_(note);
   }
   for (const TreeNode::Message& message : node_.take_messages()) {

@@ -29,7 +29,8 @@ class TreeLink {
 
   /// Tells the neighbours, who tell theirs, that the job has failed because of `culprit`. The last call.
   void spread_failure(int culprit);
-  /// One step of a rank that has left but may still be on others' way to the root. True once all have left.
+  /// A rank that has left may still lie between other ranks and the root, so it goes on passing their
+  /// messages. This is one step of that. Returns true once all ranks have left.
   bool relay_until_all_have_left();
 
  private:

@@ -27,7 +27,8 @@ size_t capacity_for(size_t size) {
   return size < kSmallestReused ? std::max<size_t>(size, 1) : (size + unit - 1) / unit * unit;
 }
 
-/// Freed blocks. There is no lock, since a forked child frees its copies of tensors too.
+/// Freed blocks that are kept for reuse. There is no lock, since a forked child frees its copies of tensors
+/// too, and could inherit a lock that is held.
 class Spares {
  public:
   void* take(size_t capacity) {

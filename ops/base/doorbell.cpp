@@ -18,18 +18,17 @@ void Doorbell::sleep_while(std::atomic<uint32_t>& word, uint32_t value, Duration
   syscall(SYS_futex, &word, FUTEX_WAIT, value, &limit, nullptr, 0);
 }
 
-void Doorbell::wake_attendant() {
-  uint32_t expected = kNapping;
-  if (attendant_.compare_exchange_strong(expected, kAwake)) wake(attendant_);
+void Doorbell::end_sleep() {
+  if ((state_.fetch_and(~kAsleep) & kAsleep) != 0) wake(state_);
 }
 
-void Doorbell::summon() {
-  if (summoned_.exchange(1) == 0) wake(summoned_);
+void Doorbell::wake_background() {
+  if (background_is_due_.exchange(1) == 0) wake(background_is_due_);
 }
 
-void Doorbell::await_summons(Duration timeout) {
-  if (summoned_.load() == 0) sleep_while(summoned_, 0, timeout);
-  summoned_.exchange(0);
+void Doorbell::sleep_in_background(Duration timeout) {
+  if (background_is_due_.load() == 0) sleep_while(background_is_due_, 0, timeout);
+  background_is_due_.exchange(0);
 }
 
 }  // namespace hvd::ops

@@ -9,49 +9,54 @@ namespace hvd::ops {
 using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::nanoseconds;
 
-/// Wakes the thread that must act on a rank's news. Works across processes when it lies in shared memory.
+/// Wakes the thread of a rank that must read a new message. It works across processes when it lies in shared
+/// memory, where zeroed memory is its initial state.
 ///
-/// At most one thread of a rank attends to news at a time. While it is awake, ringing costs no system call.
-/// While none attends, ringing summons the background thread.
+/// At most one thread of a rank reads messages at a time: the driver, between its `enter` and `leave`. While
+/// there is no driver, the background thread is woken to become one.
 ///
-/// Publish the news by a sequentially consistent store before ringing, and look for it by such a load.
+/// Publish a message by a sequentially consistent store before ringing, and look for it by such a load.
 class alignas(64) Doorbell {
  public:
-  /// For news that only an attending thread can be waiting for.
-  void nudge() {
-    if (attendant_.load() == kNapping) wake_attendant();
-  }
-
+  /// No ring is lost: either a thread is woken, or the driver's `leave` reports the ring. It costs no system
+  /// call while the driver is awake.
   void ring() {
-    const uint32_t attendant = attendant_.load();
-    if (attendant == kNapping) wake_attendant();
-    if (attendant == kAway) summon();
+    if ((state_.fetch_or(kRung) & kHasDriver) == 0) wake_background();
+    wake_driver();
   }
 
-  bool is_awake() const { return attendant_.load() == kAwake; }
-  void attend() { attendant_.store(kAwake); }
-  /// Look for news once more afterwards: a ring just before this call woke nobody.
-  void leave() { attendant_.store(kAway); }
-
-  /// The attending thread sleeps until a ring, a signal or the timeout, unless there is news already.
-  template <class HasNews>
-  void nap(const HasNews& has_news, Duration timeout) {
-    attendant_.store(kNapping);
-    if (!has_news()) sleep_while(attendant_, kNapping, timeout);
-    attendant_.store(kAwake);
+  /// Cheaper than `ring`, for what only a driver can be waiting for, such as the next chunk of a transfer.
+  void wake_driver() {
+    if ((state_.load() & kAsleep) != 0) end_sleep();
   }
 
-  void summon();
-  void await_summons(Duration timeout);
+  void wake_background();
+
+  bool has_awake_driver() const { return (state_.load() & (kHasDriver | kAsleep)) == kHasDriver; }
+
+  void enter() { state_.store(kHasDriver); }
+  /// Returns whether it has rung since `enter`. If so, a message may still be unread.
+  [[nodiscard]] bool leave() { return (state_.exchange(0) & kRung) != 0; }
+
+  /// The driver sleeps until it is woken, a signal comes or the time is up, unless `ready` is true already.
+  template <class Ready>
+  void sleep_as_driver(const Ready& ready, Duration timeout) {
+    const uint32_t asleep = state_.fetch_or(kAsleep) | kAsleep;
+    if (!ready()) sleep_while(state_, asleep, timeout);
+    state_.fetch_and(~kAsleep);
+  }
+
+  /// Returns at once if `wake_background` was called since the last return.
+  void sleep_in_background(Duration timeout);
 
  private:
-  enum : uint32_t { kAway, kAwake, kNapping };
+  enum : uint32_t { kHasDriver = 1, kAsleep = 2, kRung = 4 };
 
   static void sleep_while(std::atomic<uint32_t>& word, uint32_t value, Duration timeout);
-  void wake_attendant();
+  void end_sleep();
 
-  std::atomic<uint32_t> attendant_{kAway};
-  std::atomic<uint32_t> summoned_{0};
+  std::atomic<uint32_t> state_{0};
+  std::atomic<uint32_t> background_is_due_{0};
 };
 
 }  // namespace hvd::ops

@@ -29,7 +29,22 @@ class Error : public std::runtime_error {
   /// The global rank that caused the error, or -1.
   int peer() const { return peer_; }
 
+  /// The error of a runtime that has ended, or has lost a rank. `cause` is one or more whole sentences.
+  static Error shutdown(ErrorCode code, std::string_view cause, int peer = -1) {
+    // Programs that were written for Horovod look for the words at the end.
+    return {code, cat(kShutdownLead, cause, " (In Horovod's words: Horovod has been shut down.)"), peer};
+  }
+
+  /// The same error, with the name of the operation that it ends.
+  Error in_operation(std::string_view label) const {
+    std::string text = what();
+    text.insert(text.starts_with(kShutdownLead) ? kShutdownLead.size() : 0, cat(label, ": "));
+    return {code_, text, peer_};
+  }
+
  private:
+  static constexpr std::string_view kShutdownLead = "hvdcpp has shut down: ";
+
   ErrorCode code_;
   int peer_;
 };

@@ -20,7 +20,7 @@ std::string cat(const Parts&... parts) {
   return text;
 }
 
-/// "[2, 3]".
+/// Formats a range like "[2, 3]".
 template <class Range>
 std::string bracketed(const Range& items) {
   std::string text;

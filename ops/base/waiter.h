@@ -14,7 +14,7 @@ namespace hvd::ops {
 /// Called now and then during a long wait. It ends the wait by throwing.
 using Check = std::function<void()>;
 
-/// How the attending thread waits for other ranks: it spins briefly, then gives way, then sleeps.
+/// How the driver waits for other ranks: it spins briefly, then yields its core, then sleeps.
 class Waiter {
  public:
   static constexpr Duration kCheckInterval = std::chrono::milliseconds(50);
@@ -25,17 +25,19 @@ class Waiter {
   Doorbell& doorbell() const { return doorbell_; }
   void set_check(Check check) { check_ = std::move(check); }
 
-  /// Looking for news calls into MPI. That is too slow to spin on, and MPI's peers may share these cores.
+  /// For ranks that look for messages by calling MPI. That is too slow to spin on, and the peers that are
+  /// awaited may need these very cores.
   void never_spin() { crowded_ = true; }
 
-  /// How long to sleep between looks when nothing has happened for `quiet`. It adds a few percent to a wait.
+  /// How long to sleep between polls when nothing has happened for `quiet`. It adds a few percent to a wait.
   static Duration poll_interval(Duration quiet) {
     return std::clamp<Duration>(quiet / 16, std::chrono::microseconds(20), std::chrono::milliseconds(2));
   }
 
-  /// Whether `ready` came true within the moment for which staying awake is cheaper than sleeping.
+  /// Spins and yields for about as long as a sleep and a wake-up would cost. Returns whether `ready` came
+  /// true.
   template <class Ready>
-  bool linger(const Ready& ready) const {
+  bool spin_briefly(const Ready& ready) const {
     for (int spins = crowded_ ? 0 : kSpins; spins > 0; --spins) {
       if (ready()) return true;
       relax();
@@ -46,21 +48,21 @@ class Waiter {
     return true;
   }
 
-  /// Whoever makes `ready` true must nudge this rank's doorbell.
+  /// Whoever makes `ready` true must call `wake_driver` on this rank's doorbell.
   template <class Ready>
   void until(const Ready& ready) const {
-    if (ready() || linger(ready)) return;
+    if (ready() || spin_briefly(ready)) return;
     for (auto due = Clock::now() + kCheckInterval;;) {
-      doorbell_.nap(ready, kCheckInterval);
+      doorbell_.sleep_as_driver(ready, kCheckInterval);
       if (ready()) return;
       check_if_due(due);
     }
   }
 
-  /// For what nobody rings for.
+  /// For events that ring no doorbell, such as the arrival of an MPI message.
   template <class Ready>
   void poll_until(const Ready& ready) const {
-    if (linger(ready)) return;
+    if (spin_briefly(ready)) return;
     const auto start = Clock::now();
     for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
       std::this_thread::sleep_for(poll_interval(Clock::now() - start));

@@ -69,8 +69,9 @@ void blend(std::span<T> a, const T* b, const Products& whole) {
   }
 }
 
-/// Each member receives one share of every member's pieces, combines those, and hands the result round. Only
-/// the dot products need all shares. Each piece is cut up on its own, so its bits do not depend on fusion.
+/// Each member receives one share of every member's pieces, combines those, and sends the result to all. Only
+/// the dot products are summed over all shares. Each piece is divided on its own, so its bits do not depend
+/// on which pieces it was fused with.
 class AdasumBackend final : public Backend {
  public:
   AdasumBackend(Backend& inner, int members, int self, int team)

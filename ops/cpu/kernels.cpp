@@ -49,7 +49,8 @@ template <class Kernel, class... Args>
   Kernel::template run<F16cHalves>(args...);
 }
 
-/// `torch.set_flush_denormal` changes one thread's mode, and the bits must not depend on who reduces.
+/// A framework can switch denormal numbers off for one thread. The result must not depend on which thread
+/// reduces, so the kernels set the mode themselves.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {

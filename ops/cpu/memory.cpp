@@ -1,4 +1,4 @@
-#include "ops/memory.h"
+#include "ops/backend.h"
 
 #include "ops/cpu/kernels.h"
 

@@ -10,7 +10,8 @@ namespace hvd::ops::cpu {
 /// Spreads large element-wise work over several cores with oneTBB. Without it, the caller does all the work.
 class Workers {
  public:
-  /// The least share for which another core is measured to gain more than the hand-over costs.
+  /// The smallest share for a core. Measured: below it, handing work to another core costs more than it
+  /// gains.
   static constexpr size_t kGrain = size_t{128} << 10;
 
   explicit Workers(int threads);

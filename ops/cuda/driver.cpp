@@ -3,7 +3,7 @@
 namespace hvd::ops::cuda {
 namespace {
 
-/// That of the compiler that made kernels.ptx.
+/// The CUDA version of the compiler that made kernels.ptx. An older driver cannot load it.
 constexpr int kOldestVersion = 12000;
 
 int version_code() {

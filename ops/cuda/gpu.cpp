@@ -168,7 +168,7 @@ Allocation::Allocation(SharedGpu gpu, size_t size) : gpu_(std::move(gpu)), strea
   const Result result = driver().allocate.call(&data_, std::max<size_t>(size, 1), gpu_->pool_, stream_);
   if (result == kOutOfMemory) {
     fail(ErrorCode::kSystem, "cuda:", gpu_->index(), " is out of memory: could not allocate ", size,
-         " bytes beside the framework's cache. Leave room with torch.cuda.set_per_process_memory_fraction()");
+         " bytes beside the framework's cache. Leave room by limiting the framework's memory fraction");
   }
   if (result != kSuccess) fail_call(driver().allocate.name, result);
 }

@@ -98,7 +98,7 @@ class Allocation {
   ~Allocation();
 
   std::byte* data() const { return data_; }
-  /// `stream` has been held back for all earlier uses, and has the last one.
+  /// The memory will be freed in the order of `stream`, which must already wait for all earlier uses of it.
   void move_to(Stream stream) { stream_ = stream; }
 
  private:

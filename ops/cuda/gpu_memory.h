@@ -1,7 +1,7 @@
 #pragma once
 
+#include "ops/backend.h"
 #include "ops/cuda/gpu.h"
-#include "ops/memory.h"
 
 namespace hvd::ops::cuda {
 

@@ -61,18 +61,18 @@ Packing packing_as_bits(std::span<const Piece> pieces) {
 
 class PackingBackend final : public Backend {
  public:
-  PackingBackend(SharedGpu gpu, std::unique_ptr<Backend> carrier)
-      : gpu_(std::move(gpu)), carrier_(std::move(carrier)) {}
+  PackingBackend(SharedGpu gpu, std::unique_ptr<Backend> inner)
+      : gpu_(std::move(gpu)), inner_(std::move(inner)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
     const Reduction plain{.dtype = wire_dtype(reduction), .combine = reduction.combine};
     fuse(pieces, packing_for(reduction, plain.dtype),
-         [&](std::span<const Piece> flat) { carrier_->allreduce(flat, plain); });
+         [&](std::span<const Piece> flat) { inner_->allreduce(flat, plain); });
   }
 
   void broadcast(std::span<const Piece> pieces, int root) override {
     fuse(pieces, packing_as_bits(pieces),
-         [&](std::span<const Piece> flat) { carrier_->broadcast(flat, root); });
+         [&](std::span<const Piece> flat) { inner_->broadcast(flat, root); });
   }
 
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
@@ -92,14 +92,14 @@ class PackingBackend final : public Backend {
     std::optional<Allocation> widened;
     const size_t size = packing.packed_size(out.size());
     std::byte* reduced = packing.keeps_type() ? out.data() : widened.emplace(gpu_, size).data();
-    carrier_->reducescatter(parts, {reduced, size}, plain);
+    inner_->reducescatter(parts, {reduced, size}, plain);
     if (!is_plain_copy(packing.unpack))
       convert(*gpu_, packing.unpack, reduced, out.data(), packing.count_in(out.size()));
   }
 
-  void allgather(ConstBytes in, std::span<const Bytes> out) override { carrier_->allgather(in, out); }
+  void allgather(ConstBytes in, std::span<const Bytes> out) override { inner_->allgather(in, out); }
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
-    carrier_->alltoall(in, out);
+    inner_->alltoall(in, out);
   }
 
  private:
@@ -156,13 +156,13 @@ class PackingBackend final : public Backend {
   }
 
   SharedGpu gpu_;
-  std::unique_ptr<Backend> carrier_;
+  std::unique_ptr<Backend> inner_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_packing_backend(SharedGpu gpu, std::unique_ptr<Backend> carrier) {
-  return std::make_unique<PackingBackend>(std::move(gpu), std::move(carrier));
+std::unique_ptr<Backend> make_packing_backend(SharedGpu gpu, std::unique_ptr<Backend> inner) {
+  return std::make_unique<PackingBackend>(std::move(gpu), std::move(inner));
 }
 
 }  // namespace hvd::ops::cuda

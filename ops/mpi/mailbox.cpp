@@ -26,14 +26,14 @@ bool Mailbox::has_mail() {
   return std::ranges::any_of(inboxes_, [](Inbox& inbox) { return inbox.transfer.progress() == 0; });
 }
 
-std::optional<Mailbox::Letter> Mailbox::receive() {
+std::optional<Mailbox::Message> Mailbox::receive() {
   for (Inbox& inbox : inboxes_) {
     while (inbox.transfer.progress() == 0) {
       const Fragment& fragment = inbox.landing;
       const bool last = fragment.last;
       inbox.unfinished.append(fragment.text.data(), std::min<size_t>(fragment.size, fragment.text.size()));
       inbox.listen();
-      if (last) return Letter{inbox.peer, std::exchange(inbox.unfinished, {})};
+      if (last) return Message{inbox.peer, std::exchange(inbox.unfinished, {})};
     }
   }
   return std::nullopt;

@@ -12,7 +12,7 @@ namespace hvd::ops::mpi {
 /// Messages of any length between this rank and a few peers, in order. Never blocks.
 class Mailbox {
  public:
-  struct Letter {
+  struct Message {
     int sender = 0;
     std::string text;
   };
@@ -23,9 +23,9 @@ class Mailbox {
   /// Whether some message has not left yet. Calling it moves them on.
   bool is_sending();
 
-  /// Whether `receive` may find a letter.
+  /// Whether `receive` may find a message.
   bool has_mail();
-  std::optional<Letter> receive();
+  std::optional<Message> receive();
 
   /// The last call.
   void close();

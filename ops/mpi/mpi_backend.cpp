@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 
-/// Up to here, fewer rounds of messages beat fewer bytes.
+/// Up to this size latency dominates, so an all-reduce sends more bytes in order to need fewer rounds.
 constexpr size_t kSmall = 8 * kKiB;
 /// How many peers a rank exchanges small messages with at once.
 constexpr size_t kFan = 8;
@@ -18,16 +18,16 @@ constexpr size_t kFan = 8;
 constexpr size_t kLongestWindow = 2 * std::max(kOverNetwork.lag, kWithinHost.lag) + 1;
 
 /// What one step carries to each member. It shrinks as they grow, to bound the memory in flight.
-size_t part_size(Pace pace, size_t members) {
-  return std::clamp(4096 * kKiB / members / 64 * 64, 4 * kKiB, pace.message_size);
+size_t part_size(Pipelining pipelining, size_t members) {
+  return std::clamp(4096 * kKiB / members / 64 * 64, 4 * kKiB, pipelining.message_size);
 }
 
-/// Takes each of `count` segments through the stages, `pace.lag` steps apart.
+/// Takes each of `count` segments through the stages, `pipelining.lag` steps apart.
 template <class... Function>
-void pipeline(Pace pace, size_t count, const Function&... stages) {
-  for (size_t step = 0; step < count + (sizeof...(stages) - 1) * pace.lag; ++step) {
+void pipeline(Pipelining pipelining, size_t count, const Function&... stages) {
+  for (size_t step = 0; step < count + (sizeof...(stages) - 1) * pipelining.lag; ++step) {
     size_t delay = 0;
-    (((step >= delay && step - delay < count ? stages(step - delay) : void()), delay += pace.lag), ...);
+    (((step >= delay && step - delay < count ? stages(step - delay) : void()), delay += pipelining.lag), ...);
   }
 }
 
@@ -77,7 +77,7 @@ struct MpiBackend::Segment {
 class MpiBackend::Window {
  public:
   Window(Context& context, size_t length)
-      : context_(context), width_(2 * context.pace.lag + 1), length_((length + 63) / 64 * 64) {
+      : context_(context), width_(2 * context.pipelining.lag + 1), length_((length + 63) / 64 * 64) {
     if (context.scratch.size() < 2 * width_ * length_) context.scratch = Buffer(2 * width_ * length_);
   }
 
@@ -105,7 +105,7 @@ class MpiBackend::Window {
 
 MpiBackend::MpiBackend(Context& context, std::vector<int> ranks)
     : context_(context),
-      pace_(context.pace),
+      pipelining_(context.pipelining),
       ranks_(std::move(ranks)),
       self_(std::ranges::find(ranks_, context.comm.rank) - ranks_.begin()),
       sources_(ranks_.size()) {}
@@ -119,8 +119,8 @@ void MpiBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduc
   allreduce(PieceStream(pieces), reduction, {});
 }
 
-/// Each member reduces its share of a segment and sends the result to all, so it sends the bytes less than
-/// twice.
+/// A reduce-scatter and then an allgather, segment by segment: each member reduces its share and sends the
+/// result to all. So a member sends less than twice the tensor's size.
 void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction, const Stages& stages) {
   const size_t members = ranks_.size();
   const Extent whole = stream.whole();
@@ -130,7 +130,7 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
     members <= kFan ? allreduce_small(stream, reduction) : allreduce_by_tree(stream, reduction);
     return call(stages.after, whole);
   }
-  const size_t part = part_size(pace_, members);
+  const size_t part = part_size(pipelining_, members);
   Window window(context_, part * members);
   const auto extent = [&](size_t index) { return whole.chunk(index, part * members); };
   const auto share = [&](size_t index, size_t member) {
@@ -163,14 +163,15 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
     scatter(window.settled(index).out, stream, extent(index));
     call(stages.after, extent(index));
   };
-  pipeline(pace_, whole.chunk_count(part * members), send_shares, reduce_share, finish);
+  pipeline(pipelining_, whole.chunk_count(part * members), send_shares, reduce_share, finish);
 }
 
 void MpiBackend::follow_allreduce(Extent whole, const Stages& stages) const {
-  const size_t length = part_size(pace_, ranks_.size()) * ranks_.size();
+  const size_t length = part_size(pipelining_, ranks_.size()) * ranks_.size();
   pipeline(
-      pace_, whole.chunk_count(length), [&](size_t index) { stages.before(whole.chunk(index, length)); },
-      [](size_t) {}, [&](size_t index) { stages.after(whole.chunk(index, length)); });
+      pipelining_, whole.chunk_count(length),
+      [&](size_t index) { stages.before(whole.chunk(index, length)); }, [](size_t) {},
+      [&](size_t index) { stages.after(whole.chunk(index, length)); });
 }
 
 /// Every member gets everything, in one round.
@@ -228,12 +229,12 @@ void MpiBackend::broadcast(std::span<const Piece> pieces, int root) {
 /// Segments flow down a tree. A long stream takes a chain, in which no member sends a byte twice.
 void MpiBackend::broadcast(const PieceStream& stream, size_t root, const Stage& after) {
   const size_t members = ranks_.size();
-  const size_t count = stream.whole().chunk_count(pace_.message_size);
+  const size_t count = stream.whole().chunk_count(pipelining_.message_size);
   const size_t fan = stream.whole().size <= kSmall ? kFan : count >= members ? 1 : 2;
   const size_t place = (self_ + members - root) % members;
   const auto rank_at = [&](size_t position) { return ranks_[(position + root) % members]; };
-  const auto extent = [&](size_t index) { return stream.whole().chunk(index, pace_.message_size); };
-  Window window(context_, pace_.message_size);
+  const auto extent = [&](size_t index) { return stream.whole().chunk(index, pipelining_.message_size); };
+  Window window(context_, pipelining_.message_size);
 
   const auto receive = [&](size_t index) {
     Segment& segment = window[index];
@@ -254,16 +255,16 @@ void MpiBackend::broadcast(const PieceStream& stream, size_t root, const Stage& 
     scatter(window.settled(index).in, stream, extent(index));
     call(after, extent(index));
   };
-  pipeline(pace_, count, receive, pass_on, finish);
+  pipeline(pipelining_, count, receive, pass_on, finish);
 }
 
 void MpiBackend::follow_broadcast(Extent whole, const Stage& after) const {
-  for (size_t index = 0; index < whole.chunk_count(pace_.message_size); ++index)
-    after(whole.chunk(index, pace_.message_size));
+  for (size_t index = 0; index < whole.chunk_count(pipelining_.message_size); ++index)
+    after(whole.chunk(index, pipelining_.message_size));
 }
 
 void MpiBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
-  const size_t part = part_size(pace_, ranks_.size());
+  const size_t part = part_size(pipelining_, ranks_.size());
   Window window(context_, part * ranks_.size());
   const auto prescaled = [&](size_t index, size_t member) {
     const ConstBytes chunk = chunk_of(in[member], index, part);
@@ -287,7 +288,7 @@ void MpiBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
     const Bytes own = chunk_of(out, index, part);
     cpu::reduce(reduction, sources_, 0, own.data(), own.size());
   };
-  pipeline(pace_, longest(in).chunk_count(part), exchange, reduce);
+  pipeline(pipelining_, longest(in).chunk_count(part), exchange, reduce);
 }
 
 void MpiBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
@@ -299,16 +300,16 @@ void MpiBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
   const auto exchange = [&](size_t index) {
     for_each_peer([&](size_t peer) {
       window[index].transfers.receive(ranks_[peer], Tag::kScatter,
-                                      chunk_of(out[peer], index, pace_.message_size));
+                                      chunk_of(out[peer], index, pipelining_.message_size));
       window[index].transfers.send(ranks_[peer], Tag::kScatter,
-                                   chunk_of(in[peer], index, pace_.message_size));
+                                   chunk_of(in[peer], index, pipelining_.message_size));
     });
-    const ConstBytes own = chunk_of(in[self_], index, pace_.message_size);
-    cpu::copy(own.data(), chunk_of(out[self_], index, pace_.message_size).data(), own.size());
+    const ConstBytes own = chunk_of(in[self_], index, pipelining_.message_size);
+    cpu::copy(own.data(), chunk_of(out[self_], index, pipelining_.message_size).data(), own.size());
   };
-  const size_t count =
-      std::max(longest(in).chunk_count(pace_.message_size), longest(out).chunk_count(pace_.message_size));
-  pipeline(pace_, count, exchange, [&](size_t index) { window.settled(index); });
+  const size_t count = std::max(longest(in).chunk_count(pipelining_.message_size),
+                                longest(out).chunk_count(pipelining_.message_size));
+  pipeline(pipelining_, count, exchange, [&](size_t index) { window.settled(index); });
 }
 
 }  // namespace hvd::ops::mpi

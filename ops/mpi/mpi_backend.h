@@ -18,22 +18,23 @@ struct Stages {
 };
 
 /// How a long transfer is cut up.
-struct Pace {
+struct Pipelining {
   size_t message_size;
   /// How many steps a segment has between its stages, and so how many are under way at once.
   size_t lag;
 };
 
-/// Messages this short leave with no handshake, which would queue behind the data and leave the wire idle.
-inline constexpr Pace kOverNetwork{size_t{60} << 10, 4};
+/// MPI sends messages of this size eagerly. Longer ones need a handshake, which would queue behind the data
+/// and leave the network idle.
+inline constexpr Pipelining kOverNetwork{size_t{60} << 10, 4};
 /// Within a host, MPI copies by one system call a message, and there is no wire to keep busy.
-inline constexpr Pace kWithinHost{size_t{2} << 20, 1};
+inline constexpr Pipelining kWithinHost{size_t{2} << 20, 1};
 
 /// What the MPI backends of one rank share. They run one at a time.
 struct Context {
   Communicator comm;
   const Waiter* waiter = nullptr;
-  Pace pace = kOverNetwork;
+  Pipelining pipelining = kOverNetwork;
   Buffer scratch;
 };
 
@@ -55,7 +56,8 @@ class MpiBackend final : public Backend {
   void allreduce(const PieceStream& stream, const Reduction& reduction, const Stages& stages);
   void broadcast(const PieceStream& stream, size_t root, const Stage& after);
 
-  /// Call the stages just as those two do. They are for a rank that is no member, but helps one.
+  /// These call the stages in the same order as the two methods above, but send nothing. They are for a rank
+  /// that is no member, and works in step with its host's leader through shared memory.
   void follow_allreduce(Extent whole, const Stages& stages) const;
   void follow_broadcast(Extent whole, const Stage& after) const;
 
@@ -65,12 +67,12 @@ class MpiBackend final : public Backend {
 
   void allreduce_small(const PieceStream& stream, const Reduction& reduction);
   void allreduce_by_tree(const PieceStream& stream, const Reduction& reduction);
-  /// Starts behind this member, so that not all turn to the same peer at once.
+  /// Starts with the member after this one, so that not all members turn to the same peer at once.
   template <class Visit>
   void for_each_peer(const Visit& visit) const;
 
   Context& context_;
-  Pace pace_;
+  Pipelining pipelining_;
   std::vector<int> ranks_;
   size_t self_;
   std::vector<const std::byte*> sources_;

@@ -22,10 +22,13 @@ struct Process {
   bool owns_mpi = false;
   std::atomic<bool> broken = false;
   std::atomic<bool> finishing = false;
+  std::atomic<bool> is_leased = false;
+  std::mutex start_mutex;
+  std::mutex finisher_mutex;
   std::thread finisher;
-  std::mutex mutex;
+  std::mutex mutex;  // Guards the two callbacks.
   std::function<void()> shut_down;
-  std::function<void(int)> farewell;
+  std::function<void(int)> on_exit_hook;
 };
 
 /// Never destroyed, since exit handlers use it.
@@ -35,6 +38,7 @@ Process& process() {
 }
 
 void await_finisher() {
+  const std::scoped_lock lock(process().finisher_mutex);
   if (process().finisher.joinable()) process().finisher.join();
 }
 
@@ -44,8 +48,9 @@ void prepare_to_finalize() {
   lock.unlock();
   if (shut_down) shut_down();
   await_finisher();
-  // MPICH over UCX has its peers confirm each disconnection, and then answers no more. A rank that confirms
-  // one from an ordinary call would later wait for good, so all ranks get time to end their last call.
+  // In MPI_Finalize, MPICH over UCX has its peers confirm each disconnection, and then stops answering. A
+  // rank that confirms one while still in an ordinary call would later hang in its own MPI_Finalize. So all
+  // ranks get time to end their last call.
   if (process().library->flavor() == Flavor::kMpich) std::this_thread::sleep_for(100ms);
 }
 
@@ -53,7 +58,7 @@ void at_exit(int status) {
   Process& self = process();
   if (getpid() != self.pid) return;
   if (status != 0) self.broken = true;
-  if (const std::scoped_lock lock(self.mutex); self.farewell) self.farewell(status);
+  if (const std::scoped_lock lock(self.mutex); self.on_exit_hook) self.on_exit_hook(status);
   await_finisher();
   if (!self.owns_mpi || self.broken) return;
   try {
@@ -75,7 +80,7 @@ void start_once(Library& library) {
   Process& self = process();
   self.owns_mpi = self.owns_mpi || !library.is_initialized();
   if (!library.is_initialized()) library.initialize();
-  // The application's own calls may come at any time, so taking turns is enough only if it makes none.
+  // hvdcpp's threads take turns in calling MPI. That is enough only if the application does not call it too.
   if (library.thread_level() < (self.owns_mpi ? kThreadSerialized : kThreadMultiple)) {
     fail(ErrorCode::kUnsupported, library.description(), " runs at thread level ", library.thread_level(),
          ", but hvdcpp calls it from a background thread. Initialise it with MPI_THREAD_MULTIPLE.");
@@ -89,12 +94,12 @@ void start_once(Library& library) {
 }  // namespace
 
 Library& start(const Expectation& expected, const Check& interrupt) {
-  Library& library = load(expected);
   while (process().finishing) {
     std::this_thread::sleep_for(1ms);
     if (interrupt) interrupt();
   }
-  await_finisher();
+  const std::scoped_lock lock(process().start_mutex);
+  Library& library = load(expected);
   if (process().broken || library.is_finalized()) {
     fail(ErrorCode::kNotRunning,
          process().broken ? "an earlier failure has left MPI unusable" : "MPI is finalised",
@@ -104,17 +109,24 @@ Library& start(const Expectation& expected, const Check& interrupt) {
   return library;
 }
 
+Lease try_lease() {
+  if (process().is_leased.exchange(true)) return nullptr;
+  return {&process(), [](Process* self) { self->is_leased = false; }};
+}
+
 void set_shutdown(std::function<void()> shut_down) {
   const std::scoped_lock lock(process().mutex);
   process().shut_down = std::move(shut_down);
 }
 
-void set_farewell(std::function<void(int)> farewell) {
+void set_on_exit(std::function<void(int)> on_exit) {
   const std::scoped_lock lock(process().mutex);
-  process().farewell = std::move(farewell);
+  process().on_exit_hook = std::move(on_exit);
 }
 
 void finish_in_background(std::function<bool()> step) {
+  await_finisher();
+  const std::scoped_lock lock(process().finisher_mutex);
   process().finishing = true;
   process().finisher = start_thread("hvd-mpi-finish", [step = std::move(step)]() mutable {
     try {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "ops/base/waiter.h"
 #include "ops/mpi/loader.h"
@@ -10,14 +11,20 @@ namespace hvd::ops::mpi {
 
 /// Loads MPI and initialises it, unless the application has. What is initialised here is finalised at exit,
 /// but only at a successful one: otherwise the others may be waiting for this rank, and it would hang.
-/// Returns once the last runtime's `finish_in_background` is done. One runtime at a time may use MPI.
+/// Returns once the last runtime's `finish_in_background` is done.
 Library& start(const Expectation& expected, const Check& interrupt);
+
+/// The right to run collectives over MPI, which one runtime at a time has. It ends with its last copy. Only
+/// its holder calls `set_shutdown` and `finish_in_background`.
+using Lease = std::shared_ptr<void>;
+/// Null while another runtime of this process holds it.
+Lease try_lease();
 
 /// What ends the runtime that is using MPI, should the application finalise MPI first. May be empty.
 void set_shutdown(std::function<void()> shut_down);
 
-/// What is called with the exit code when the process exits, before it waits for the others.
-void set_farewell(std::function<void(int)> farewell);
+/// Sets what is called with the exit code when the process exits, before it waits for the other ranks.
+void set_on_exit(std::function<void(int)> on_exit);
 
 /// Calls `step` on a thread of its own until it returns true, sleeping in between. MPI is finalised only
 /// after.

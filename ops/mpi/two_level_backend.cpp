@@ -8,7 +8,7 @@
 namespace hvd::ops {
 namespace {
 
-/// Below this the wire's latency matters and its bytes do not.
+/// Below this size, the network's latency matters and the number of bytes does not.
 constexpr size_t kFewBytes = size_t{64} << 10;
 /// The most that a host's leader holds of a reducescatter or an allgather at a time.
 constexpr size_t kStepBytes = size_t{4} << 20;
@@ -110,18 +110,18 @@ void TwoLevelBackend::allreduce(std::span<const Piece> pieces, const Reduction& 
   between_.allreduce(PieceStream(partial), levels.between, stages);
 }
 
-/// The root stands in for its host's leader, which spares a hop.
+/// On the root's host, the root itself sends to the other hosts in place of the leader, which saves a copy.
 void TwoLevelBackend::broadcast(std::span<const Piece> pieces, int root) {
   const PieceStream stream(pieces);
   const int root_rank = members_.to_vector()[root];
   size_t root_host = 0;
   while (!hosts_[root_host].contains(root_rank)) ++root_host;
-  std::vector<int> carriers = leaders();
-  carriers[root_host] = root_rank;
-  const int local_root = hosts_[own_host_].position_of(carriers[own_host_]);
+  std::vector<int> senders = leaders();
+  senders[root_host] = root_rank;
+  const int local_root = hosts_[own_host_].position_of(senders[own_host_]);
   const auto pass_on = [&](Extent segment) { local_->broadcast(stream.results(segment), local_root); };
-  if (carriers[own_host_] != context_.comm.rank) return between_.follow_broadcast(stream.whole(), pass_on);
-  mpi::MpiBackend(context_, std::move(carriers)).broadcast(stream, root_host, pass_on);
+  if (senders[own_host_] != context_.comm.rank) return between_.follow_broadcast(stream.whole(), pass_on);
+  mpi::MpiBackend(context_, std::move(senders)).broadcast(stream, root_host, pass_on);
 }
 
 void TwoLevelBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {

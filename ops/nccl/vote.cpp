@@ -6,7 +6,7 @@ namespace hvd::ops::nccl {
 namespace {
 
 /// What one member says about itself.
-struct Ballot {
+struct MemberInfo {
   cuda::Uuid gpu{};
   /// A hash of NCCL_HOSTID. NCCL lets two ranks share a GPU if it takes them for different hosts.
   uint64_t host_id = 0;
@@ -15,32 +15,32 @@ struct Ballot {
   std::array<char, 228> failure{};
 };
 
-std::vector<Ballot> collect(const Ballot& own, Backend& host, int size) {
-  std::vector<Ballot> ballots(static_cast<size_t>(size));
+std::vector<MemberInfo> collect(const MemberInfo& own, Backend& host, int size) {
+  std::vector<MemberInfo> infos(static_cast<size_t>(size));
   std::vector<Bytes> places;
-  places.reserve(ballots.size());
-  for (Ballot& ballot : ballots) places.push_back(std::as_writable_bytes(std::span(&ballot, 1)));
+  places.reserve(infos.size());
+  for (MemberInfo& info : infos) places.push_back(std::as_writable_bytes(std::span(&info, 1)));
   host.allgather(std::as_bytes(std::span(&own, 1)), places);
-  return ballots;
+  return infos;
 }
 
-std::string find_obstacle(const std::vector<Ballot>& ballots, const std::vector<int>& ranks) {
+std::string find_obstacle(const std::vector<MemberInfo>& infos, const std::vector<int>& ranks) {
   std::map<std::pair<cuda::Uuid, uint64_t>, int> owners;
-  for (size_t member = 0; member < ballots.size(); ++member) {
-    const Ballot& ballot = ballots[member];
+  for (size_t member = 0; member < infos.size(); ++member) {
+    const MemberInfo& info = infos[member];
     const int rank = ranks[member];
-    if (ballot.version == 0) {
-      return cat("rank ", rank, " cannot load NCCL (", ballot.failure.data(),
+    if (info.version == 0) {
+      return cat("rank ", rank, " cannot load NCCL (", info.failure.data(),
                  "). Install NCCL 2.17 or later, or set HVDCPP_NCCL_LIBRARY to its path.");
     }
-    if (ballot.version != ballots[0].version) {
-      return cat("rank ", ranks[0], " has NCCL ", version_text(ballots[0].version), " and rank ", rank,
-                 " has ", version_text(ballot.version), ". Install the same version on every host.");
+    if (info.version != infos[0].version) {
+      return cat("rank ", ranks[0], " has NCCL ", version_text(infos[0].version), " and rank ", rank, " has ",
+                 version_text(info.version), ". Install the same version on every host.");
     }
-    if (const auto [owner, is_first] = owners.try_emplace({ballot.gpu, ballot.host_id}, rank); !is_first) {
+    if (const auto [owner, is_first] = owners.try_emplace({info.gpu, info.host_id}, rank); !is_first) {
       return cat("ranks ", owner->second, " and ", rank,
-                 " use the same GPU, which NCCL does not allow. Give each rank its own: call "
-                 "torch.cuda.set_device(hvd.local_rank()) before the model is moved.");
+                 " use the same GPU, which NCCL does not allow. Give each rank its own: pass the local "
+                 "rank to your framework's set_device() before the model is moved.");
     }
   }
   return "";
@@ -50,7 +50,7 @@ std::string find_obstacle(const std::vector<Ballot>& ballots, const std::vector<
 
 Verdict vote(const std::string& library, const cuda::Gpu& gpu, Backend& host, const RankSet& members,
              int rank) {
-  Ballot own{.gpu = gpu.uuid(), .host_id = std::hash<std::string>()(environment("NCCL_HOSTID"))};
+  MemberInfo own{.gpu = gpu.uuid(), .host_id = std::hash<std::string>()(environment("NCCL_HOSTID"))};
   std::optional<Api> api;
   try {
     own.version = api.emplace(library).version;

@@ -26,11 +26,11 @@ class Channel {
   size_t size() const { return members_.size(); }
   size_t self() const { return self_; }
 
-  /// `size`: the most that any member puts into a buffer, if all of them know it.
+  /// Begins an operation. `size` is the most that any member puts into a buffer, if all of them know it.
   void next_operation(size_t size = kSlotSize) {
     ++operation_;
     slots_ = kSlotCount;
-    uses_pockets_ = size <= sizeof(SlotHeader::pocket);
+    is_inline_ = size <= sizeof(SlotHeader::inline_data);
   }
 
   /// For an operation with no more than four steps under way. Fewer buffers leave more of the cache to the
@@ -52,8 +52,8 @@ class Channel {
     SlotHeader& own = header(self_, step);
     own.readers.store(readers, std::memory_order_relaxed);
     own.stamp.store(stamp(step));
-    for_each_peer([&](size_t peer) { doorbell(peer).nudge(); });
-    // A reader wrote it last, and it is needed next.
+    for_each_peer([&](size_t peer) { doorbell(peer).wake_driver(); });
+    // Fetch the next header early: a reader wrote to it last, so it is in another core's cache.
     __builtin_prefetch(&header(self_, step + 1), /*rw=*/1);
   }
 
@@ -74,10 +74,10 @@ class Channel {
     SlotHeader& theirs = header(member, step);
     if (member == self_ || theirs.readers.fetch_sub(1) != 1) return;
     theirs.stamp.store(0);
-    doorbell(member).nudge();
+    doorbell(member).wake_driver();
   }
 
-  /// Starts behind this member, so that not all turn to the same peer at once.
+  /// Starts with the member after this one, so that not all members turn to the same peer at once.
   template <class Visit>
   void for_each_peer(const Visit& visit) const {
     for (size_t peer = self_ + 1; peer < size(); ++peer) visit(peer);
@@ -85,7 +85,8 @@ class Channel {
   }
 
  private:
-  /// The fields may wrap: a stamp is cleared after use, so it need only differ from those of its time.
+  /// Identifies a step. The fields may wrap around: a stamp is cleared after use, so it need only differ from
+  /// the other stamps that are in use at the same time.
   uint64_t stamp(size_t step) const {
     return (id_ << 40) | ((operation_ & 0x7ffff) << 21) | ((step & 0xfffff) << 1) | 1;
   }
@@ -94,7 +95,7 @@ class Channel {
     return host_.member(members_[member]).slots[slot(step)];
   }
   std::byte* buffer(size_t member, size_t step) const {
-    if (uses_pockets_) return header(member, step).pocket.data();
+    if (is_inline_) return header(member, step).inline_data.data();
     return host_.segment().slot(members_[member], slot(step));
   }
   Doorbell& doorbell(size_t member) const { return host_.member(members_[member]).doorbell; }
@@ -105,7 +106,7 @@ class Channel {
   uint64_t id_;
   uint64_t operation_ = 0;
   size_t slots_ = kSlotCount;  // A power of two.
-  bool uses_pockets_ = false;
+  bool is_inline_ = false;
 };
 
 }  // namespace hvd::ops::shm

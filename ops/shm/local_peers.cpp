@@ -5,9 +5,9 @@
 
 namespace hvd::ops::shm {
 
-LocalPeers::LocalPeers(const RendezvousOptions& meeting, int threads)
-    : self_(meeting.self), ranks_(meeting.ranks) {
-  meet(meeting, [&](const File& memory) {
+LocalPeers::LocalPeers(const RendezvousOptions& options, int threads)
+    : self_(options.self), ranks_(options.ranks) {
+  meet(options, [&](const File& memory) {
     segment_.emplace(memory, static_cast<int>(ranks_.size()));
     Member& self = member(self_);
     self.cores = cpu::affinity();
@@ -46,8 +46,8 @@ void LocalPeers::check_peers() const {
   }
   if (first_death == 0) return;
   const int rank = ranks_[first_death - 1];
-  throw Error(ErrorCode::kPeerLost,
-              cat("rank ", rank, " has died; its own output may say why. Horovod has been shut down."), rank);
+  throw Error::shutdown(ErrorCode::kPeerLost, cat("rank ", rank, " has died; its own output may say why."),
+                        rank);
 }
 
 }  // namespace hvd::ops::shm

@@ -10,11 +10,11 @@
 
 namespace hvd::ops::shm {
 
-/// This rank's place among the ranks of its host. They are named by their position, the local rank.
+/// The ranks of this host, with the memory that they share. They are named by their position, the local rank.
 class LocalPeers {
  public:
   /// Blocks until all have arrived. `threads` is how many cores one reduction may use; 0 for a fair share.
-  explicit LocalPeers(const RendezvousOptions& meeting, int threads = 0);
+  explicit LocalPeers(const RendezvousOptions& options, int threads = 0);
 
   size_t self() const { return self_; }
   /// The global rank of each position.
@@ -32,8 +32,8 @@ class LocalPeers {
 
   /// Throws if a rank of this host has died.
   void check_peers() const;
-  /// After this, the rank is not waited for; its memory stays mapped. `as_dead`: it will not finish what it
-  /// has begun, so the others must fail.
+  /// After this the others do not wait for this rank. Its memory stays mapped. `as_dead` says that it will
+  /// not finish what it has begun, so the others must fail.
   void leave(bool as_dead = false) {
     if (as_dead) member(self_).presence = Presence::kDead;
     lifeline_.reset();

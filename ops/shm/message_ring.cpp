@@ -5,12 +5,12 @@
 namespace hvd::ops::shm {
 namespace {
 
-constexpr size_t kCellText = sizeof(LogCell::text);
+constexpr size_t kCellText = sizeof(RingCell::text);
 
 }  // namespace
 
 MessageRing::MessageRing(LocalPeers& host)
-    : host_(host), ring_(host.segment().shared_state().log), fragments_(host.ranks().size()) {}
+    : host_(host), ring_(host.segment().shared_state().ring), fragments_(host.ranks().size()) {}
 
 void MessageRing::append(std::string_view text) {
   if (unsent_.empty()) text = write(text);
@@ -30,13 +30,13 @@ std::string_view MessageRing::write(std::string_view text) {
   uint64_t start = ring_.tail.load();
   uint64_t end = 0;
   do {
-    if (start + wanted + kLogCells / 2 > limit_) refresh_limit(start + wanted);
+    if (start + wanted + kRingCells / 2 > limit_) refresh_limit(start + wanted);
     end = std::min(start + wanted, limit_);
     if (end <= start) return text;
   } while (!ring_.tail.compare_exchange_weak(start, end));
 
   for (uint64_t position = start; position < end; ++position) {
-    LogCell& target = cell(position);
+    RingCell& target = cell(position);
     target.sender = static_cast<uint16_t>(host_.self());
     target.size = static_cast<uint8_t>(text.copy(target.text.data(), kCellText));
     text.remove_prefix(target.size);
@@ -46,25 +46,26 @@ std::string_view MessageRing::write(std::string_view text) {
   return text;
 }
 
-/// A rank with nothing to do sleeps through the log, so it is woken well before it would hold up a writer.
+/// Finds out how far this rank may write. An idle rank does not read the ring, so it is woken well before it
+/// would hold up a writer.
 void MessageRing::refresh_limit(uint64_t tail) {
   uint64_t slowest = cursor_;
   for (Member& member : host_.segment().members()) {
     if (member.presence == Presence::kLeft) continue;
-    const uint64_t cursor = member.log_cursor.load();
-    if (cursor + kLogCells / 2 < tail) member.doorbell.ring();
+    const uint64_t cursor = member.ring_cursor.load();
+    if (cursor + kRingCells / 2 < tail) member.doorbell.ring();
     slowest = std::min(slowest, cursor);
   }
-  limit_ = slowest + kLogCells;
+  limit_ = slowest + kRingCells;
 }
 
 std::optional<MessageRing::Message> MessageRing::read() {
   while (has_news()) {
-    const LogCell& source = cell(cursor_);
+    const RingCell& source = cell(cursor_);
     const size_t sender = source.sender;
     const bool last = source.last;
     fragments_[sender].append(source.text.data(), source.size);
-    host_.member(host_.self()).log_cursor.store(++cursor_, std::memory_order_release);
+    host_.member(host_.self()).ring_cursor.store(++cursor_, std::memory_order_release);
     if (last) {
       message_.swap(fragments_[sender]);
       fragments_[sender].clear();
@@ -76,7 +77,7 @@ std::optional<MessageRing::Message> MessageRing::read() {
 
 void MessageRing::alert(size_t member) const {
   Member& peer = host_.member(member);
-  if (!peer.doorbell.is_awake() && peer.log_cursor.load() < cursor_) peer.doorbell.ring();
+  if (!peer.doorbell.has_awake_driver() && peer.ring_cursor.load() < cursor_) peer.doorbell.ring();
 }
 
 }  // namespace hvd::ops::shm

@@ -28,19 +28,20 @@ class MessageRing {
   bool has_news() const { return cell(cursor_).written.load() == cursor_ + 1; }
   std::optional<Message> read();
 
-  /// Makes `member` read as far as this rank has.
+  /// Wakes `member` if it has not read as far as this rank. An awake driver is left alone, which keeps
+  /// cache traffic out of tight loops, so use this only for a message that the member is waiting for.
   void alert(size_t member) const;
 
  private:
-  LogCell& cell(uint64_t position) const { return ring_.cells[position % kLogCells]; }
+  RingCell& cell(uint64_t position) const { return ring_.cells[position % kRingCells]; }
   /// Returns the part of `text` that did not fit.
   std::string_view write(std::string_view text);
   void refresh_limit(uint64_t tail);
 
   LocalPeers& host_;
-  LogRing& ring_;
+  Ring& ring_;
   uint64_t cursor_ = 0;
-  uint64_t limit_ = kLogCells;  // Cells below this are known to be free.
+  uint64_t limit_ = kRingCells;  // Cells below this are known to be free.
   std::deque<std::string> unsent_;
   std::vector<std::string> fragments_;  // For each sender, the message that is being put together.
   std::string message_;

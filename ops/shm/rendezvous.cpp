@@ -12,7 +12,7 @@
 #include "ops/rank_set.h"
 #include "ops/shm/segment.h"
 
-// A guest sends "<position> <size> <version>", gets the memory, says that it has entered, and is told when
+// A follower sends "<position> <size> <version>", gets the memory, says that it has entered, and is told when
 // all have. In place of any answer the leader may send a refusal, which is the text of an error.
 namespace hvd::ops::shm {
 namespace {
@@ -58,33 +58,33 @@ void send(const File& socket, std::string_view text, const File& file = File()) 
   sendmsg(socket.get(), &message, MSG_NOSIGNAL);
 }
 
-class Attendee {
+class Rendezvous {
  public:
-  explicit Attendee(const RendezvousOptions& meeting)
-      : meeting_(meeting),
-        address_(cat("hvdcpp.", geteuid(), ".", meeting.job)),
-        patience_(meeting.timeout) {}
+  explicit Rendezvous(const RendezvousOptions& options)
+      : options_(options),
+        address_(cat("hvdcpp.", geteuid(), ".", options.job)),
+        patience_(options.timeout) {}
 
   void lead(const std::function<void(const File&)>& enter) {
-    std::vector<File> guests(meeting_.ranks.size());
+    std::vector<File> followers(options_.ranks.size());
     try {
-      admit(guests);
-      const File memory = Segment::create(static_cast<int>(guests.size()));
+      admit(followers);
+      const File memory = Segment::create(static_cast<int>(followers.size()));
       enter(memory);
-      for (size_t i = 1; i < guests.size(); ++i) send(guests[i], kOk, memory);
-      for (size_t i = 1; i < guests.size(); ++i) expect_ok(guests[i], i);
-      for (size_t i = 1; i < guests.size(); ++i) send(guests[i], kOk);
+      for (size_t i = 1; i < followers.size(); ++i) send(followers[i], kOk, memory);
+      for (size_t i = 1; i < followers.size(); ++i) expect_ok(followers[i], i);
+      for (size_t i = 1; i < followers.size(); ++i) send(followers[i], kOk);
     } catch (const Error& error) {
       const std::string culprit = error.peer() < 0 ? "" : cat(kBlame, error.peer());
-      for (const File& guest : guests) send(guest, error.what() + culprit);
+      for (const File& follower : followers) send(follower, error.what() + culprit);
       throw;
     }
   }
 
   void follow(const std::function<void(const File&)>& enter) {
     const File leader = connect_to_leader();
-    send(leader, cat(meeting_.self, " ", meeting_.ranks.size(), " ", HVDCPP_VERSION));
-    patience_ = meeting_.timeout + 1s;  // The leader knows who is missing, so let it time out first.
+    send(leader, cat(options_.self, " ", options_.ranks.size(), " ", HVDCPP_VERSION));
+    patience_ = options_.timeout + 1s;  // The leader knows who is missing, so let it time out first.
     enter(expect_ok(leader, 0));
     send(leader, kOk);
     expect_ok(leader, 0);
@@ -98,11 +98,11 @@ class Attendee {
     const auto start = Clock::now();
     if (poll(&readable, 1, static_cast<int>(moment.count())) > 0) return true;
     patience_ -= std::min<Duration>(Clock::now() - start, moment);  // A signal ends the moment early.
-    if (meeting_.check) meeting_.check();
+    if (options_.check) options_.check();
     if (patience_ > 0s) return false;
     throw Error(ErrorCode::kPeerLost,
                 cat(awaited.to_string(), " did not reach init() within ",
-                    std::chrono::duration<double>(meeting_.timeout).count(),
+                    std::chrono::duration<double>(options_.timeout).count(),
                     " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "
                     "HOROVOD_START_TIMEOUT."),
                 awaited.first());
@@ -125,7 +125,7 @@ class Attendee {
   }
 
   File expect_ok(const File& socket, size_t position) {
-    const int peer = meeting_.ranks[position];
+    const int peer = options_.ranks[position];
     Packet packet = receive(socket, {peer});
     if (packet.text.empty())
       throw Error(ErrorCode::kPeerLost, cat("rank ", peer, " ended during init()"), peer);
@@ -135,45 +135,45 @@ class Attendee {
     throw Error(ErrorCode::kPeerLost, packet.text.substr(0, blame), static_cast<int>(culprit));
   }
 
-  /// The listener closes before any guest is let go, so a later init() never reaches this one.
-  void admit(std::vector<File>& guests) {
+  /// The listener closes before any follower is let go, so a later init() never reaches this one.
+  void admit(std::vector<File>& followers) {
     const File listener = new_socket();
     if (bind(listener.get(), address_.get(), address_.size()) != 0 ||
         listen(listener.get(), SOMAXCONN) != 0) {
-      fail_system(cat("open the meeting place of job '", meeting_.job, "' (do two processes claim rank ",
-                      meeting_.ranks[0], "?)"));
+      fail_system(cat("open the rendezvous socket of job '", options_.job, "' (do two processes claim rank ",
+                      options_.ranks[0], "?)"));
     }
-    for (RankSet missing(std::span(meeting_.ranks).subspan(1)); !missing.empty();) {
+    for (RankSet missing(std::span(options_.ranks).subspan(1)); !missing.empty();) {
       if (!pause(listener, missing)) continue;
-      File guest(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (!guest.is_open()) fail_system("accept a rank's connection");
-      if (!is_same_user(guest)) continue;
-      const std::string hello = receive(guest, missing).text;
+      File follower(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!follower.is_open()) fail_system("accept a rank's connection");
+      if (!is_same_user(follower)) continue;
+      const std::string hello = receive(follower, missing).text;
       if (hello.empty()) continue;
       const size_t position = std::strtoul(hello.c_str(), nullptr, 10);
-      if (const auto refusal = objection(hello, position, guests)) {
-        send(guest, *refusal);
+      if (const auto refusal = objection(hello, position, followers)) {
+        send(follower, *refusal);
         throw Error(ErrorCode::kMismatch, *refusal);
       }
-      guests[position] = std::move(guest);
-      missing = missing.without({meeting_.ranks[position]});
+      followers[position] = std::move(follower);
+      missing = missing.without({options_.ranks[position]});
     }
   }
 
   std::optional<std::string> objection(const std::string& hello, size_t position,
-                                       const std::vector<File>& guests) const {
+                                       const std::vector<File>& followers) const {
     const auto fields = split(hello, ' ');
-    if (fields.size() != 3 || fields[1] != cat(guests.size()) || position >= guests.size()) {
-      return cat("rank ", meeting_.ranks[0], " expects ", guests.size(),
+    if (fields.size() != 3 || fields[1] != cat(followers.size()) || position >= followers.size()) {
+      return cat("rank ", options_.ranks[0], " expects ", followers.size(),
                  " ranks on this host, but local rank ", position,
                  " expects another number. Start all ranks with one launcher command.");
     }
-    const int rank = meeting_.ranks[position];
+    const int rank = options_.ranks[position];
     if (fields[2] != HVDCPP_VERSION) {
-      return cat("rank ", meeting_.ranks[0], " runs hvdcpp ", HVDCPP_VERSION, ", but rank ", rank, " runs ",
+      return cat("rank ", options_.ranks[0], " runs hvdcpp ", HVDCPP_VERSION, ", but rank ", rank, " runs ",
                  fields[2], ". Install the same version for all ranks.");
     }
-    if (position == 0 || guests[position].is_open()) {
+    if (position == 0 || followers[position].is_open()) {
       return cat("two processes claim rank ", rank, ". A rank's child processes must not call init().");
     }
     return std::nullopt;
@@ -184,26 +184,26 @@ class Attendee {
       File socket = new_socket();
       if (connect(socket.get(), address_.get(), address_.size()) == 0) {
         if (is_same_user(socket)) return socket;
-        fail(ErrorCode::kSystem, "another user holds the meeting place of job '", meeting_.job,
+        fail(ErrorCode::kSystem, "another user holds the rendezvous socket of job '", options_.job,
              "'. Start the job again with hvdrun, which picks a name that cannot be guessed.");
       }
-      pause(File(), {meeting_.ranks[0]}, moment);
+      pause(File(), {options_.ranks[0]}, moment);
     }
   }
 
-  const RendezvousOptions& meeting_;
+  const RendezvousOptions& options_;
   AbstractAddress address_;
   Duration patience_;
 };
 
 }  // namespace
 
-void meet(const RendezvousOptions& meeting, const std::function<void(const File&)>& enter) {
-  Attendee attendee(meeting);
-  if (meeting.self == 0) {
-    attendee.lead(enter);
+void meet(const RendezvousOptions& options, const std::function<void(const File&)>& enter) {
+  Rendezvous rendezvous(options);
+  if (options.self == 0) {
+    rendezvous.lead(enter);
   } else {
-    attendee.follow(enter);
+    rendezvous.follow(enter);
   }
 }
 

@@ -22,6 +22,6 @@ struct RendezvousOptions {
 
 /// Meets the host's other ranks on a Unix socket named after the job, and calls `enter` with the file of
 /// their shared memory. Returns once every rank's `enter` has. Processes of other users are turned away.
-void meet(const RendezvousOptions& meeting, const std::function<void(const File&)>& enter);
+void meet(const RendezvousOptions& options, const std::function<void(const File&)>& enter);
 
 }  // namespace hvd::ops::shm

@@ -7,7 +7,8 @@
 namespace hvd::ops::shm {
 
 size_t Segment::size_for(size_t members) {
-  return members * (kSlotCount * kSlotSize + sizeof(Member)) + sizeof(SharedState);
+  return members * (kSlotCount * kSlotSize + sizeof(Member)) + sizeof(SharedState) +
+         members * members * (sizeof(PipeHeader) + kPipeSize);
 }
 
 File Segment::create(int members) {

@@ -15,14 +15,15 @@ namespace hvd::ops::shm {
 
 inline constexpr size_t kSlotCount = 8;
 inline constexpr size_t kSlotSize = size_t{1} << 20;
-inline constexpr size_t kLogCells = 8192;
+inline constexpr size_t kRingCells = 8192;
+inline constexpr size_t kPipeSize = size_t{32} << 10;
 
 /// Guards one staging buffer. Its owner fills the buffer and stamps it; the last reader clears the stamp.
 struct alignas(64) SlotHeader {
   std::atomic<uint64_t> stamp;
   std::atomic<uint32_t> readers;
-  /// Stands in for the buffer where it is large enough, so that stamp and data cross in one cache line.
-  alignas(16) std::array<std::byte, 48> pocket;
+  /// Takes the place of the buffer for the smallest payloads, so that stamp and data cross in one cache line.
+  alignas(16) std::array<std::byte, 48> inline_data;
 };
 
 enum class Presence : uint32_t { kArriving, kPresent, kLeft, kDead };
@@ -30,31 +31,40 @@ enum class Presence : uint32_t { kArriving, kPresent, kLeft, kDead };
 /// What the others need to know of a rank.
 struct Member {
   Doorbell doorbell;
-  alignas(64) std::atomic<uint64_t> log_cursor;
+  alignas(64) std::atomic<uint64_t> ring_cursor;
   std::array<SlotHeader, kSlotCount> slots;
-  pthread_mutex_t lifeline;
+  /// Set by whoever writes into one of this rank's pipes.
+  alignas(64) std::atomic<bool> has_mail;
+  alignas(64) pthread_mutex_t lifeline;
   std::atomic<Presence> presence;
   cpu_set_t cores;
   int quota;    ///< In cores.
   int threads;  ///< What the user asked for, or 0.
 };
 
-/// One cache line of the log: a fragment of one rank's message.
-struct alignas(64) LogCell {
-  std::atomic<uint64_t> written;  ///< Its position in the log plus one.
+/// One cache line of the MessageRing: a fragment of one rank's message.
+struct alignas(64) RingCell {
+  std::atomic<uint64_t> written;  ///< Its position in the ring plus one.
   uint16_t sender;
   uint8_t size;
   bool last;
   std::array<char, 52> text;
 };
 
-struct LogRing {
+struct Ring {
   alignas(64) std::atomic<uint64_t> tail;
-  std::array<LogCell, kLogCells> cells;
+  std::array<RingCell, kRingCells> cells;
+};
+
+/// A circular buffer of `kPipeSize` bytes from one rank to one other. Both counts are in bytes, and only
+/// grow.
+struct PipeHeader {
+  std::atomic<uint64_t> written;
+  std::atomic<uint64_t> read;
 };
 
 struct SharedState {
-  LogRing log;
+  Ring ring;
   /// The position, plus one, of the first rank found dead. All blame that one, whoever dies later.
   std::atomic<size_t> first_death;
 };
@@ -76,9 +86,18 @@ class Segment {
   std::byte* slot(size_t member, size_t index) const {
     return base_ + (member * kSlotCount + index) * kSlotSize;
   }
+  /// The headers lie apart from the buffers, so that a pipe that is never used takes no page.
+  PipeHeader& pipe_header(size_t from, size_t to) const {
+    return reinterpret_cast<PipeHeader*>(base_ + pipes_offset())[to * count_ + from];
+  }
+  char* pipe_buffer(size_t from, size_t to) const {
+    const size_t headers = count_ * count_ * sizeof(PipeHeader);
+    return reinterpret_cast<char*>(base_ + pipes_offset() + headers + (to * count_ + from) * kPipeSize);
+  }
 
  private:
   static size_t size_for(size_t members);
+  size_t pipes_offset() const { return members_offset() + count_ * sizeof(Member); }
   size_t members_offset() const { return count_ * kSlotCount * kSlotSize + sizeof(SharedState); }
 
   size_t count_;

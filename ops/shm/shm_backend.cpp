@@ -9,10 +9,11 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 
-/// Up to here one round of waiting beats two, although each member then reads everything.
+/// Up to this size, every member reads and reduces all the data itself. That takes one round of waiting for
+/// the others instead of two.
 constexpr size_t kWholeLimit = 8 * kKiB;
 
-/// From here on, in both directions, a second round of waiting costs two members less than more cache
+/// The least that each of two members must send for `swap` to pay. It waits twice, but halves the cache
 /// traffic.
 constexpr size_t kSmallestSwap = 32 * kKiB;
 
@@ -30,8 +31,8 @@ size_t part_size_for(size_t chunk_size, size_t members) {
   return std::min(wanted, kSlotSize / members) / 64 * 64;
 }
 
-/// A line that its reader has written to goes back to its owner in one transfer. Between cores with no common
-/// cache, that takes half as long as taking a clean copy away from the reader.
+/// Writes to each cache line that this rank has read. The buffer's owner can then take the line back in one
+/// transfer. Between cores with no common cache, that takes half as long as invalidating a clean copy.
 void make_dirty(Bytes lines) {
   for (size_t at = 0; at < lines.size(); at += 64) lines[at] = {};
 }
@@ -121,8 +122,8 @@ void ShmBackend::allreduce_whole(const PieceStream& stream, const Reduction& red
   });
 }
 
-/// Each of the two lends half of a chunk to the other, who reduces it right there. A cache line then carries
-/// data both ways, which halves the traffic between the cores.
+/// For two members. Each stages half of a chunk, and the other reduces it right in that buffer. A cache line
+/// then carries data both ways, which halves the traffic between the cores.
 void ShmBackend::allreduce_pair(const PieceStream& stream, const Reduction& reduction) {
   const size_t self = channel_.self();
   const size_t peer = 1 - self;

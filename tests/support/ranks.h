@@ -34,7 +34,7 @@ inline void on_threads(int count, const std::function<void(int)>& body) {
   }
 }
 
-inline ops::shm::RendezvousOptions meeting_of(const std::string& job, int rank, int size) {
+inline ops::shm::RendezvousOptions rendezvous_of(const std::string& job, int rank, int size) {
   return {.job = job, .ranks = ops::RankSet::range(0, size).to_vector(), .self = rank};
 }
 
@@ -45,7 +45,7 @@ inline core::Launch launch_of(const std::string& job, int rank, int size) {
 inline void on_hosts(int size, const std::function<void(ops::shm::LocalPeers&, int)>& body, int threads = 1) {
   const std::string job = unique_job();
   on_threads(size, [&](int rank) {
-    ops::shm::LocalPeers host(meeting_of(job, rank, size), threads);
+    ops::shm::LocalPeers host(rendezvous_of(job, rank, size), threads);
     body(host, rank);
   });
 }

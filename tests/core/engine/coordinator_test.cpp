@@ -46,13 +46,18 @@ struct ScriptedTransport final : Transport {
   }
 
   bool receive(Batch& batch) override {
+    has_note = false;
     batch = std::exchange(decided, {});
+    if (!batch.empty() && sends_late_note.exchange(false)) {
+      has_note = true;
+      doorbell.ring();
+    }
     if (is_flooding()) batch.push_back({key_of(allreduce("foreign", 99))});
     return !batch.empty();
   }
 
   bool is_flooding() const { return Clock::now() < flood_until.load(); }
-  bool has_news() override { return !decided.empty() || is_flooding(); }
+  bool has_news() override { return !decided.empty() || has_note || is_flooding(); }
   Duration sleep_limit(bool /*is_waiting*/) const override { return Duration::max(); }
   bool takes_compute_time() const override { return true; }
   std::unique_ptr<ops::Backend> make_backend(int /*set*/, const RankSet& /*members*/) override {
@@ -69,6 +74,9 @@ struct ScriptedTransport final : Transport {
   std::thread::id caller = std::this_thread::get_id();
   std::atomic<Clock::time_point> flood_until{};
   std::atomic<bool> floods = false;
+  /// A note arrives together with the next decision, just after the driver has looked for notes.
+  std::atomic<bool> sends_late_note = false;
+  std::atomic<bool> has_note = false;
   std::atomic<bool> peer_is_dead = false;
   std::atomic<bool> in_transfer = false;
   std::atomic<bool> abandoned = false;
@@ -118,7 +126,7 @@ TEST_F(Coordination, ShutdownGivesUpAStuckTransfer) {
 TEST_F(Coordination, WorkHeldBackForASpareCoreStartsOnceTheProcessIdles) {
   coordinator.submit(sum_of(values), Schedule::kOnSpareCore);
   EXPECT_TRUE(eventually([&] {
-    std::this_thread::sleep_for(5 * IdleMeter::kWindow);
+    std::this_thread::sleep_for(kCheckInterval);
     return transport->in_transfer.load();
   }));
   transport->peer_is_dead = true;  // Ends the transfer sooner than the shutdown would.
@@ -130,6 +138,30 @@ TEST_F(Coordination, ADeathEndsATransfer) {
   transport->peer_is_dead = true;
   coordinator.wait(*operation, {});
   EXPECT_TRUE(is_error(operation->error, ErrorCode::kPeerLost, "rank 1 has died"));
+}
+
+TEST_F(Coordination, ANoteThatArrivesAsTheLastCallEndsIsStillRead) {
+  transport->sends_late_note = true;
+  const Handle agreement = coordinator.submit({.kind = Kind::kAgreement});
+  coordinator.wait(*agreement, {});
+  EXPECT_TRUE(eventually([&] { return !transport->has_note; }));
+}
+
+// Python submits while it holds the GIL, so a callback that needs the GIL must hold no lock of the runtime.
+TEST(CoordinatorCallbacks, MayWaitForAThreadThatIsSubmitting) {
+  std::atomic<bool> in_callback = false;
+  std::atomic<bool> has_submitted = false;
+  Options options;
+  options.application.is_helper_thread = [&] {
+    in_callback = true;
+    EXPECT_TRUE(eventually([&] { return has_submitted.load(); }));
+    return true;
+  };
+  Coordinator coordinator(std::make_unique<ScriptedTransport>(), options);
+  const std::jthread helper([&] { coordinator.submit({.kind = Kind::kBarrier}); });
+  ASSERT_TRUE(eventually([&] { return in_callback.load(); }));
+  coordinator.submit({.kind = Kind::kBarrier});
+  has_submitted = true;
 }
 
 }  // namespace

@@ -11,14 +11,15 @@ namespace {
 using namespace core;
 
 Handle admit(PendingOperations& pending, const Request& request) {
-  auto operation = std::make_shared<Operation>();
-  operation->key = key_of(request);
-  pending.admit(operation);
-  return operation;
+  return pending.admit(request.set, [&](const RankSet&) { return operation_for(request); });
+}
+
+void complete(PendingOperations& pending, const Handle& operation) {
+  pending.finish({.key = operation->key}, {&operation, 1});
 }
 
 void decide(PendingOperations& pending, const Request& request, int value = 0) {
-  pending.apply({.key = key_of(request), .value = value});
+  pending.finish({.key = key_of(request), .value = value}, {});
 }
 
 TEST(PendingOperations, ANameIsInUseUntilItsOperationIsBothDoneAndReleased) {
@@ -28,7 +29,7 @@ TEST(PendingOperations, ANameIsInUseUntilItsOperationIsBothDoneAndReleased) {
                  [&] { admit(pending, allreduce("a")); });
   };
   const Handle first = admit(pending, allreduce("a"));
-  pending.complete(*first);
+  complete(pending, first);
   EXPECT_TRUE(is_in_use());
   pending.release(*first);
 
@@ -37,17 +38,18 @@ TEST(PendingOperations, ANameIsInUseUntilItsOperationIsBothDoneAndReleased) {
   pending.release(*second);
   EXPECT_TRUE(is_in_use());
   EXPECT_EQ(pending.open_count(), 1U);
-  pending.complete(*second);
+  complete(pending, second);
   EXPECT_FALSE(is_in_use());
 }
 
 TEST(PendingOperations, NumbersUnnamedOperationsBySetAndScopeAndAgainAfterAJoin) {
   PendingOperations pending(1, 2);
+  decide(pending, {.kind = Kind::kAddSet, .members = {1}}, 1);
   std::vector<uint64_t> serials;
   const auto run = [&](const Request& request) {
     const Handle operation = admit(pending, request);
     serials.push_back(operation->key.serial);
-    pending.complete(*operation);
+    complete(pending, operation);
   };
   run(allreduce(""));
   run(allreduce("named"));
@@ -64,9 +66,9 @@ TEST(PendingOperations, HandsOutEachAnnouncementOnce) {
   PendingOperations pending(1, 2);
   admit(pending, allreduce("a"));
   std::vector<Announcement> announcements;
-  pending.take_queued(announcements);
+  pending.take_announcements(announcements);
   EXPECT_EQ(announcements.at(0).ranks.to_string(), "rank 1");
-  pending.take_queued(announcements);
+  pending.take_announcements(announcements);
   EXPECT_TRUE(announcements.empty());
 }
 
@@ -78,6 +80,9 @@ TEST(PendingOperations, FailsOnlyWhatADepartureOrARemovalMakesImpossible) {
   decide(pending, {.kind = Kind::kLeave}, 2);
   ASSERT_TRUE(is_error(on_all->error, ErrorCode::kPeerLost, "rank 2 has left"));
   EXPECT_EQ(on_all->error->peer(), 2);
+  const std::string_view text = on_all->error->what();
+  EXPECT_TRUE(text.starts_with("hvdcpp has shut down: allreduce 'a': rank 2 has left")) << text;
+  EXPECT_TRUE(is_error(on_all->error, ErrorCode::kPeerLost, "Horovod has been shut down"));
   EXPECT_FALSE(on_pair->is_done());
   decide(pending, {.kind = Kind::kRemoveSet, .target = 1});
   EXPECT_TRUE(is_error(on_pair->error, ErrorCode::kInvalidArgument, "process set 1 has been removed"));
@@ -86,8 +91,7 @@ TEST(PendingOperations, FailsOnlyWhatADepartureOrARemovalMakesImpossible) {
 TEST(PendingOperations, RefusesASetThatThisRankIsNotIn) {
   PendingOperations pending(0, 3);
   decide(pending, {.kind = Kind::kAddSet, .members = {1, 2}}, 1);
-  EXPECT_TRUE(fails(ErrorCode::kInvalidArgument, "rank 0 is not a member",
-                    [&] { pending.members_for_submission(1); }));
+  EXPECT_TRUE(fails(ErrorCode::kInvalidArgument, "rank 0 is not a member", [&] { pending.members(1); }));
 }
 
 TEST(PendingOperations, ClosingFailsEverythingWithTheFirstReason) {
@@ -96,7 +100,7 @@ TEST(PendingOperations, ClosingFailsEverythingWithTheFirstReason) {
   pending.close(Error(ErrorCode::kSystem, "first"));
   pending.close(Error(ErrorCode::kNotRunning, "second"));
   EXPECT_TRUE(is_error(operation->error, ErrorCode::kSystem, "allreduce 'a': first"));
-  EXPECT_TRUE(fails(ErrorCode::kSystem, "first", [&] { pending.members_for_submission(kGlobalSet); }));
+  EXPECT_TRUE(fails(ErrorCode::kSystem, "first", [&] { pending.members(kGlobalSet); }));
 }
 
 }  // namespace

@@ -26,10 +26,10 @@ class WatchedJob {
       const auto post = [this, rank](int to, std::string text) {
         notes_.push_back({.from = rank, .to = to, .text = std::move(text)});
       };
-      const auto standing = [this, rank](const Key&) { return Standing{!late_.contains(rank)}; };
+      const auto status = [this, rank](const Key&) { return RequestStatus{!late_.contains(rank)}; };
       const auto hidden_among = [this](const RankSet& silent) { return silent.within(behind_another); };
       dogs_.emplace_back(rank, options,
-                         Watchdog::Surroundings{post, standing, [this] { return all_; }, hidden_among});
+                         Watchdog::Callbacks{post, status, [this] { return all_; }, hidden_among});
     }
   }
 

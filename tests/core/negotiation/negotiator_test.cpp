@@ -174,7 +174,8 @@ TEST(Negotiator, RefusesADuplicateSetAndNeverReusesAnId) {
 Batch block(Negotiator& negotiator, int rank, const Request& request, const std::string& line = "",
             int claims = 2) {
   Batch decided;
-  for (int i = 0; i < claims; ++i) negotiator.receive(claim_wait(rank, key_of(request), line), decided);
+  for (int i = 0; i < claims; ++i)
+    negotiator.receive(blocked_announcement(rank, key_of(request), line), decided);
   return decided;
 }
 
@@ -233,7 +234,7 @@ TEST(Deadlock, AClaimEndsWithItsDecisionOrItsWithdrawal) {
   EXPECT_EQ(announce(negotiator, {1}, allreduce("a")).size(), 1);
   EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("b")).empty());
   Batch decided;
-  negotiator.receive(withdraw_wait(1), decided);
+  negotiator.receive(unblocked_announcement(1), decided);
   EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("c")).empty());
 }
 

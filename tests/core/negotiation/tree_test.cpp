@@ -255,7 +255,8 @@ TEST(Tree, RequestsThatAreHeldBackCauseNoFalseDeadlockAndHideNoTrueOne) {
   SimulatedTree tree(equal_hosts(12, 4));
   const auto block = [&](int rank, const char* name) {
     tree.announce(rank, allreduce(name));
-    for (int claims = 0; claims < 2; ++claims) tree.announce(claim_wait(rank, key_of(allreduce(name)), ""));
+    for (int claims = 0; claims < 2; ++claims)
+      tree.announce(blocked_announcement(rank, key_of(allreduce(name)), ""));
     tree.settle();
   };
   tree.announce(6, allreduce("b"));

@@ -15,12 +15,12 @@ using testing::HasSubstr;
 std::string mismatch_of(const Request& usual, const std::function<void(Request&)>& change) {
   Request odd = usual;
   change(odd);
-  std::vector<Announcement> claims;
-  claims.push_back({key_of(odd), {3}});
-  claims.push_back({key_of(usual), RankSet::range(0, 8).without({3})});
-  std::string text = find_mismatch(claims);
-  std::swap(claims[0], claims[1]);
-  EXPECT_EQ(find_mismatch(claims), text) << "the text depends on the order of arrival";
+  std::vector<Announcement> variants;
+  variants.push_back({key_of(odd), {3}});
+  variants.push_back({key_of(usual), RankSet::range(0, 8).without({3})});
+  std::string text = find_mismatch(variants);
+  std::swap(variants[0], variants[1]);
+  EXPECT_EQ(find_mismatch(variants), text) << "the text depends on the order of arrival";
   return text;
 }
 

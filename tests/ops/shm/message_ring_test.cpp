@@ -11,7 +11,7 @@ namespace {
 using ops::shm::LocalPeers;
 using ops::shm::MessageRing;
 
-constexpr size_t kRingBytes = ops::shm::kLogCells * sizeof(ops::shm::LogCell::text);
+constexpr size_t kRingBytes = ops::shm::kRingCells * sizeof(ops::shm::RingCell::text);
 
 std::string message_of(size_t sender, size_t index, size_t size) {
   std::string text = cat(sender, ":", index, ";");
@@ -71,7 +71,7 @@ TEST(MessageRing, WakesASleepingReaderThatWouldHoldUpTheWriter) {
     }
     const auto give_up = ops::Clock::now() + std::chrono::seconds(15);
     do {
-      host.waiter().doorbell().await_summons(std::chrono::seconds(15));
+      host.waiter().doorbell().sleep_in_background(std::chrono::seconds(15));
       ASSERT_TRUE(ops::Clock::now() < give_up) << "nobody rang";
     } while (!log.read());
   });

@@ -28,20 +28,20 @@ TEST(Rendezvous, ATimeoutNamesTheMissingRanksToAllWhoCame) {
   const std::string job = unique_job();
   on_threads(2, [&](int index) {
     EXPECT_TRUE(fails(ErrorCode::kPeerLost, "ranks 1, 3 did not reach init() within 0.5 s",
-                      [&] { attend(meeting_of(job, index * 2, 4), 500ms); }));
+                      [&] { attend(rendezvous_of(job, index * 2, 4), 500ms); }));
   });
 }
 
 TEST(Rendezvous, ATimeoutNamesAMissingLeader) {
   EXPECT_TRUE(fails(ErrorCode::kPeerLost, "rank 0 did not reach init()",
-                    [] { attend(meeting_of(unique_job(), 1, 2), 20ms); }));
+                    [] { attend(rendezvous_of(unique_job(), 1, 2), 20ms); }));
 }
 
 TEST(Rendezvous, TwoClaimsToOneRankFailEveryone) {
   const std::string job = unique_job();
   on_threads(3, [&](int index) {
     EXPECT_TRUE(fails(index == 0 ? ErrorCode::kMismatch : ErrorCode::kPeerLost, "two processes claim rank 1",
-                      [&] { attend(meeting_of(job, std::min(index, 1), 3)); }));
+                      [&] { attend(rendezvous_of(job, std::min(index, 1), 3)); }));
   });
 }
 
@@ -49,7 +49,7 @@ TEST(Rendezvous, RanksMustAgreeOnTheirNumber) {
   const std::string job = unique_job();
   on_threads(2, [&](int rank) {
     EXPECT_TRUE(fails(rank == 0 ? ErrorCode::kMismatch : ErrorCode::kPeerLost, "rank 0 expects 2 ranks",
-                      [&] { attend(meeting_of(job, rank, 2 + rank)); }));
+                      [&] { attend(rendezvous_of(job, rank, 2 + rank)); }));
   });
 }
 
@@ -57,18 +57,18 @@ TEST(Rendezvous, ARankThatFailsOnEnteringIsNamed) {
   const std::string job = unique_job();
   on_threads(3, [&](int rank) {
     if (rank == 2) {
-      EXPECT_THROW(ops::shm::meet(meeting_of(job, rank, 3), [](const ops::File&) { interrupt(); }),
+      EXPECT_THROW(ops::shm::meet(rendezvous_of(job, rank, 3), [](const ops::File&) { interrupt(); }),
                    Interrupted);
     } else {
       EXPECT_TRUE(fails(ErrorCode::kPeerLost, "rank 2 ended during init()",
-                        [&] { attend(meeting_of(job, rank, 3)); }));
+                        [&] { attend(rendezvous_of(job, rank, 3)); }));
     }
   });
 }
 
 TEST(Rendezvous, TheWaitCanBeInterrupted) {
   for (const int rank : {0, 1}) {
-    ops::shm::RendezvousOptions meeting = meeting_of(unique_job(), rank, 2);
+    ops::shm::RendezvousOptions meeting = rendezvous_of(unique_job(), rank, 2);
     meeting.check = interrupt;
     EXPECT_THROW(attend(meeting), Interrupted);
   }
@@ -81,8 +81,8 @@ TEST(Rendezvous, SignalsDoNotShortenTheTimeout) {
     const std::jthread profiler([waiting = pthread_self()](const std::stop_token& stop) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) pthread_kill(waiting, SIGUSR1);
     });
-    EXPECT_TRUE(
-        fails(ErrorCode::kPeerLost, "did not reach", [] { attend(meeting_of(unique_job(), 0, 2), 300ms); }));
+    EXPECT_TRUE(fails(ErrorCode::kPeerLost, "did not reach",
+                      [] { attend(rendezvous_of(unique_job(), 0, 2), 300ms); }));
   }
   EXPECT_GE((ops::Clock::now() - start) / 1ms, 250);
   std::signal(SIGUSR1, previous);

@@ -1,4 +1,4 @@
-#include "ops/nccl/nccl_carrier.h"
+#include "ops/nccl/nccl_backend.h"
 
 #include <algorithm>
 
@@ -37,9 +37,9 @@ bool are_even(const Parts& parts) {
   return std::ranges::all_of(parts, [&](const auto& part) { return part.size() == parts[0].size(); });
 }
 
-class NcclCarrier final : public Backend {
+class NcclBackend final : public Backend {
  public:
-  NcclCarrier(Communicator& communicator, std::unique_ptr<Backend> fallback)
+  NcclBackend(Communicator& communicator, std::unique_ptr<Backend> fallback)
       : nccl_(communicator), api_(communicator.api()), fallback_(std::move(fallback)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
@@ -104,8 +104,8 @@ class NcclCarrier final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_carrier(Communicator& communicator, std::unique_ptr<Backend> fallback) {
-  return std::make_unique<NcclCarrier>(communicator, std::move(fallback));
+std::unique_ptr<Backend> make_backend(Communicator& communicator, std::unique_ptr<Backend> fallback) {
+  return std::make_unique<NcclBackend>(communicator, std::move(fallback));
 }
 
 }  // namespace hvd::ops::nccl

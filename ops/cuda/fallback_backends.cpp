@@ -1,11 +1,11 @@
-#include "ops/cuda/carriers.h"
+#include "ops/cuda/fallback_backends.h"
 
 namespace hvd::ops::cuda {
 namespace {
 
-class SoloCarrier final : public Backend {
+class CopyBackend final : public Backend {
  public:
-  explicit SoloCarrier(SharedGpu gpu) : gpu_(std::move(gpu)) {}
+  explicit CopyBackend(SharedGpu gpu) : gpu_(std::move(gpu)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& /*reduction*/) override {
     broadcast(pieces, 0);
@@ -76,9 +76,9 @@ class Staging {
   std::vector<std::pair<Bytes, Bytes>> outputs_;
 };
 
-class HostCarrier final : public Backend {
+class StagingBackend final : public Backend {
  public:
-  HostCarrier(SharedGpu gpu, Backend& host, Check check)
+  StagingBackend(SharedGpu gpu, Backend& host, Check check)
       : gpu_(std::move(gpu)), host_(host), check_(std::move(check)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
@@ -113,12 +113,12 @@ class HostCarrier final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_solo_carrier(SharedGpu gpu) {
-  return std::make_unique<SoloCarrier>(std::move(gpu));
+std::unique_ptr<Backend> make_copy_backend(SharedGpu gpu) {
+  return std::make_unique<CopyBackend>(std::move(gpu));
 }
 
-std::unique_ptr<Backend> make_host_carrier(SharedGpu gpu, Backend& host, Check check) {
-  return std::make_unique<HostCarrier>(std::move(gpu), host, std::move(check));
+std::unique_ptr<Backend> make_staging_backend(SharedGpu gpu, Backend& host, Check check) {
+  return std::make_unique<StagingBackend>(std::move(gpu), host, std::move(check));
 }
 
 }  // namespace hvd::ops::cuda

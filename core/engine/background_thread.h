@@ -1,0 +1,53 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "core/engine/driver.h"
+
+namespace hvd::core {
+
+/// Drives while no caller does, and holds the rules for when it must be woken.
+///
+/// It sleeps until the doorbell rings. Only while the driver needs regular checks does it wake on a timer
+/// too.
+class BackgroundThread {
+ public:
+  /// A job of one rank gets no thread, since its callers never have to wait.
+  BackgroundThread(Transport& transport, const PendingOperations& pending, DriverSeat& seat, Driver& driver);
+
+  /// An operation has been queued, and should start now.
+  void wake();
+  /// An operation has been queued, and should start now only if that takes no core from the caller's
+  /// computing. Otherwise it starts when a caller waits or the process falls idle.
+  void wake_when_idle();
+
+  /// A caller has taken the seat.
+  void on_caller_driving() { deferral_.store(kNotDeferred, std::memory_order_relaxed); }
+  /// A caller gives the seat up. This thread is woken if the caller leaves anything behind.
+  void take_over();
+
+  /// Call it once the runtime is closed.
+  void join();
+
+ private:
+  static constexpr uint64_t kNotDeferred = 0;
+
+  void run();
+  /// Drives, and returns how long this thread may sleep afterwards.
+  Duration drive();
+  bool has_work_left(bool was_rung);
+
+  Transport& transport_;
+  const PendingOperations& pending_;
+  DriverSeat& seat_;
+  Driver& driver_;
+  ops::Doorbell& doorbell_;
+  std::atomic<bool> has_timer_ = true;  // It will wake by itself within a check interval.
+  /// While all open operations wait for the process to fall idle, a number that is new each time.
+  std::atomic<uint64_t> deferral_ = kNotDeferred;
+  std::atomic<uint64_t> deferrals_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace hvd::core

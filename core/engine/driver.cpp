@@ -1,0 +1,138 @@
+#include "core/engine/driver.h"
+
+#include "ops/cpu/solo_backend.h"
+
+namespace hvd::core {
+namespace {
+
+/// An interrupt in the middle of a transfer ends the runtime, so it is allowed only in one that is stuck.
+constexpr int kChecksBeforeInterrupt = 10;
+
+}  // namespace
+
+Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& seat, Streams& streams,
+               const Options& options)
+    : transport_(transport),
+      pending_(pending),
+      seat_(seat),
+      waiter_(transport.waiter()),
+      rank_(transport.placement().rank),
+      fusion_threshold_(options.fusion_threshold),
+      device_(streams, transport, options, [this] { check_in_transfer(); }),
+      monitor_(transport, pending, options),
+      shutdown_(transport, pending, seat, device_, monitor_) {
+  waiter_.set_check([this] { check_in_transfer(); });
+}
+
+void Driver::run_for(const Operation& operation, const Check& interrupt) try {
+  interrupt_ = &interrupt;
+  const auto has_work = [this] { return this->has_work(); };
+  std::optional<Clock::time_point> check_at;  // Set late, so that a quick call never reads the clock.
+  for (bool has_spun = false; !operation.is_done();) {
+    const bool is_busy = step() || (!has_spun && waiter_.spin_briefly(has_work));
+    if (operation.is_done()) return;
+    has_spun = !is_busy;
+    // The time counts while busy too: other sets' decisions may never end, and the caller can be interrupted.
+    const auto now = Clock::now();
+    if (!check_at) check_at = now + kCheckInterval;
+    if (now >= *check_at) return check_health();
+    if (is_busy) continue;
+    waiter_.doorbell().sleep_as_driver(has_work,
+                                       std::min<Duration>(*check_at - now, transport_.sleep_limit(true)));
+  }
+} catch (...) {
+  shutdown_.close_after_exception(/*rethrows=*/true);
+}
+
+void Driver::run_until_idle() try {
+  interrupt_ = nullptr;
+  while (step()) continue;
+  if (needs_checks()) check_health();
+} catch (...) {
+  shutdown_.close_after_exception(/*rethrows=*/false);
+}
+
+bool Driver::step() {
+  if (shutdown_.is_closed()) return false;
+  // In this order, a note leaves before any announcement that was queued after it.
+  pending_.take_announcements(announcements_);
+  monitor_.send_notes();
+  if (!announcements_.empty()) transport_.announce(announcements_);
+  if (!transport_.receive(batch_)) return false;
+  if (monitor_.timeline().is_on()) monitor_.timeline().mark_cycle();
+  for (const FusedDecisions& decisions : plan_fusion(batch_, fusion_threshold_)) {
+    if (!shutdown_.is_closed()) run(decisions);
+  }
+  return true;
+}
+
+/// Null if this rank is no member.
+const SetContext* Driver::context_of(int set) {
+  if (const auto known = sets_.find(set); known != sets_.end()) return &known->second;
+  const RankSet* members = pending_.sets().find(set);
+  if (members == nullptr || !members->contains(rank_)) return nullptr;
+  auto backend = members->size() == 1 ? ops::make_solo_backend() : transport_.make_backend(set, *members);
+  return &sets_.emplace(set, SetContext{*members, rank_, std::move(backend)}).first->second;
+}
+
+void Driver::run(const FusedDecisions& decisions) {
+  const Decision& first = *decisions[0];
+  const Request& request = *first.key.request;
+  const SetContext* set = context_of(request.set);
+  if (set == nullptr) return;
+  if (!moves_tensors(request.kind)) device_.apply(first);
+  if (request.kind == Kind::kLeave && first.value == rank_) return shutdown_.close_after_leaving();
+
+  const auto began = monitor_.is_timing() ? std::optional(Clock::now()) : std::nullopt;
+  start_operations(decisions, began);
+  if (first.objection.empty() && moves_tensors(request.kind)) {
+    checks_in_transfer_ = 0;
+    device_.run(tasks_, *set);
+    execute(tasks_, *set, ops::host_memory(), *set->backend);
+  }
+  monitor_.on_progress();
+  if (began) monitor_.record(running_, *began, !first.objection.empty());
+  pending_.finish(first, running_);
+  running_.clear();
+  if (request.kind == Kind::kRemoveSet && first.objection.empty()) sets_.erase(request.target);
+  seat_.notify_waiters();
+}
+
+/// Fills `running_` and `tasks_`, with one entry for each decision.
+void Driver::start_operations(const FusedDecisions& decisions, std::optional<Clock::time_point> began) {
+  const Decision& first = *decisions[0];
+  // Another rank's departure has the same key as this rank's own.
+  if (first.key.request->kind == Kind::kLeave || first.absent.contains(rank_)) {
+    running_.resize(decisions.size());
+  } else {
+    pending_.find_open(decisions, running_);
+  }
+  tasks_.clear();
+  for (size_t i = 0; i < decisions.size(); ++i) {
+    Operation* operation = running_[i].get();
+    // This races with Runtime::detach. If that wins, the operation's tensors may be gone.
+    auto pending = Operation::State::kPending;
+    const bool has_data =
+        operation != nullptr && operation->state.compare_exchange_strong(pending, Operation::State::kRunning);
+    tasks_.push_back({decisions[i], has_data ? operation : nullptr});
+    if (!began || operation == nullptr) continue;
+    operation->began = *began;
+    operation->last_rank = decisions[i]->last_rank();
+  }
+}
+
+void Driver::check_health() {
+  if (shutdown_.is_closed()) return;
+  transport_.check_peers();
+  device_.check_health();
+  monitor_.check();
+  shutdown_.check_deadline();
+}
+
+void Driver::check_in_transfer() {
+  check_health();
+  const bool is_stuck = ++checks_in_transfer_ >= kChecksBeforeInterrupt;
+  if (is_stuck && interrupt_ != nullptr && *interrupt_) (*interrupt_)();
+}
+
+}  // namespace hvd::core
