@@ -1,14 +1,19 @@
 #include "core/options.h"
 
 #include <array>
+#include <concepts>
 #include <cstdlib>
 
 namespace hvd::core {
 namespace {
 
+// Each overload leaves `field` as it is if the variable is unset or empty. hvdrun must accept the same
+// spellings, so change the kinds in bindings/python/hvdcpp/_settings.py together with these.
+
 /// Reads one of the enum's names, from its first value to `last`.
 template <class Enum>
-void read_choice(const char* variable, Enum& field, Enum last) {
+requires std::is_enum_v<Enum>
+void read_variable(const char* variable, Enum& field, Enum last) {
   const std::string text = environment(variable);
   if (text.empty()) return;
   std::string choices;
@@ -20,13 +25,28 @@ void read_choice(const char* variable, Enum& field, Enum last) {
   fail(ErrorCode::kInvalidArgument, variable, " is '", text, "'. Set it to ", choices, ", or unset it.");
 }
 
-bool switch_from_environment(const char* variable, bool fallback) {
+void read_variable(const char* variable, bool& field) {
   const std::string text = upper_case(environment(variable));
-  if (text.empty()) return fallback;
-  if (text == "1" || text == "ON" || text == "TRUE" || text == "YES") return true;
-  if (text == "0" || text == "OFF" || text == "FALSE" || text == "NO") return false;
+  if (text.empty()) return;
+  field = text == "1" || text == "ON" || text == "TRUE" || text == "YES";
+  if (field || text == "0" || text == "OFF" || text == "FALSE" || text == "NO") return;
   fail(ErrorCode::kInvalidArgument, variable, " is '", environment(variable),
        "'. Set it to 1 (on) or 0 (off), or unset it.");
+}
+
+void read_variable(const char* variable, std::string& field) {
+  if (std::string text = environment(variable); !text.empty()) field = std::move(text);
+}
+
+template <std::integral Count>
+void read_variable(const char* variable, Count& field, double highest) {
+  field = static_cast<Count>(number_from_environment(variable, static_cast<double>(field), highest));
+}
+
+void read_variable(const char* variable, Duration& field, double highest_seconds) {
+  using Seconds = std::chrono::duration<double>;
+  const double seconds = number_from_environment(variable, Seconds(field).count(), highest_seconds);
+  field = std::chrono::round<Duration>(Seconds(seconds));
 }
 
 }  // namespace
@@ -50,34 +70,32 @@ double number_from_environment(const char* name, double fallback, double highest
 }
 
 Options Options::from_environment() {
-  const auto read_count = []<class T>(const char* name, T& field, double highest) {
-    field = static_cast<T>(number_from_environment(name, static_cast<double>(field), highest));
-  };
-  const auto read_seconds = [](const char* name, Duration& field) {
-    using Seconds = std::chrono::duration<double>;
-    field = std::chrono::round<Duration>(Seconds(number_from_environment(name, Seconds(field).count(), 1e9)));
-  };
   Options options;
-  read_count("HOROVOD_FUSION_THRESHOLD", options.fusion_threshold, 1e14);
-  read_count("HOROVOD_CACHE_CAPACITY", options.cache_capacity, 1e9);
-  read_seconds("HOROVOD_START_TIMEOUT", options.start_timeout);
-  read_count("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
-  read_choice("HVDCPP_BACKEND", options.backend, BackendChoice::kMpi);
-  options.nccl_library = environment("HVDCPP_NCCL_LIBRARY");
+  // Start of what tools/settings.py writes.
+  read_variable("HVDCPP_BACKEND", options.backend, BackendChoice::kMpi);
+  read_variable("HOROVOD_FUSION_THRESHOLD", options.fusion_threshold, 1e14);
+  read_variable("HOROVOD_CACHE_CAPACITY", options.cache_capacity, 1e9);
+  read_variable("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
+  read_variable("HVDCPP_NCCL_LIBRARY", options.nccl_library);
+  read_variable("HOROVOD_START_TIMEOUT", options.start_timeout, 1e9);
+  read_variable("HOROVOD_STALL_CHECK_TIME_SECONDS", options.stall_warning, 1e9);
+  read_variable("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", options.stall_shutdown, 1e9);
+  bool disables_stall_check = false;
+  read_variable("HOROVOD_STALL_CHECK_DISABLE", disables_stall_check);
+  read_variable("HVDCPP_CHECK_DEADLOCK", options.check_deadlock);
+  read_variable("HVDCPP_CHECK_REPLICAS", options.replica_check, ReplicaCheck::kOff);
+  read_variable("HOROVOD_TIMELINE", options.timeline);
+  read_variable("HVDCPP_REPORT", options.report);
+  read_variable("HOROVOD_LOG_LEVEL", options.log_level, LogLevel::kFatal);
+  bool hides_log_time = true;
+  read_variable("HOROVOD_LOG_HIDE_TIME", hides_log_time);
+  read_variable("HOROVOD_TIMELINE_MARK_CYCLES", options.timeline_marks_cycles);
+  // End of what tools/settings.py writes.
 
-  read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", options.stall_warning);
-  read_seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", options.stall_shutdown);
-  if (switch_from_environment("HOROVOD_STALL_CHECK_DISABLE", false))
-    options.stall_warning = options.stall_shutdown = {};
-  options.check_deadlock = switch_from_environment("HVDCPP_CHECK_DEADLOCK", true);
-  read_choice("HVDCPP_CHECK_REPLICAS", options.replica_check, ReplicaCheck::kOff);
-
-  // In Horovod, DYNAMIC only permits start_timeline().
-  if (environment("HOROVOD_TIMELINE") != "DYNAMIC") options.timeline = environment("HOROVOD_TIMELINE");
-  options.timeline_marks_cycles = switch_from_environment("HOROVOD_TIMELINE_MARK_CYCLES", false);
-  options.report = switch_from_environment("HVDCPP_REPORT", false);
-  read_choice("HOROVOD_LOG_LEVEL", options.log_level, LogLevel::kFatal);
-  options.log = stderr_sink(!switch_from_environment("HOROVOD_LOG_HIDE_TIME", true));
+  if (disables_stall_check) options.stall_warning = options.stall_shutdown = {};
+  // In Horovod this value names no file. It only permits start_timeline(), which always works here.
+  if (options.timeline == "DYNAMIC") options.timeline.clear();
+  options.log = stderr_sink(!hides_log_time);
   return options;
 }
 

@@ -16,51 +16,62 @@ enum class ReplicaCheck : uint8_t { kError, kWarn, kOff };
 std::string_view name_of(BackendChoice choice);
 std::string_view name_of(ReplicaCheck check);
 
-/// Settings of a runtime. `from_environment` reads each from the variable named at its field.
+/// The settings of a runtime. Those that have a variable are declared in bindings/python/hvdcpp/_settings.py.
 struct Options {
-  /// HOROVOD_FUSION_THRESHOLD: the most bytes that are fused into one operation; 0 fuses nothing.
-  size_t fusion_threshold = size_t{128} << 20;
-  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers, to send them as a number; 0 is none.
-  size_t cache_capacity = 1024;
-  /// HOROVOD_START_TIMEOUT, in seconds: how long to wait for the other ranks to start.
-  Duration start_timeout = std::chrono::seconds(30);
-  /// HVDCPP_REDUCE_THREADS: the cores that one large reduction may use; 0 is this rank's share of the host.
-  int reduce_threads = 0;
-  /// HVDCPP_BACKEND: `auto` is shared memory within a host and MPI between hosts; `shm` and `mpi` are one
-  /// alone.
+  // Start of what tools/settings.py writes.
+  /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
+  /// `shm` and `mpi` use one alone.
   BackendChoice backend = BackendChoice::kAuto;
-  /// HVDCPP_NCCL_LIBRARY: the path of NCCL; empty for the copy that the process has loaded, else the
-  /// system's.
+  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
+  /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
+  size_t fusion_threshold = 134217728;
+  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. A rank announces a
+  /// remembered request by a number, in place of its whole description.
+  size_t cache_capacity = 1024;
+  /// HVDCPP_REDUCE_THREADS: how many cores one large reduction may use; 0 is the rank's share of the host. At
+  /// most 8 are used, and more than one needs oneTBB.
+  int reduce_threads = 0;
+  /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
+  /// loaded, such as torch's, or else the system's.
   std::string nccl_library;
-
-  /// HOROVOD_STALL_CHECK_TIME_SECONDS: how long a request may wait for a rank before each warning; 0 is for
-  /// ever. HOROVOD_STALL_CHECK_DISABLE sets this and the next to 0.
-  Duration stall_warning = std::chrono::seconds(60);
-  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: the same, before the job fails.
-  Duration stall_shutdown = std::chrono::minutes(30);
-  /// HVDCPP_CHECK_DEADLOCK: whether ranks that wait for each other fail at once.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. A value of 0 does not lift the
+  /// limit, so the flag refuses it.
+  Duration start_timeout = std::chrono::milliseconds(30'000);
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
+  /// warning repeats at that interval.
+  Duration stall_warning = std::chrono::milliseconds(60'000);
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. A C++
+  /// program then gets a `StallError`.
+  Duration stall_shutdown = std::chrono::milliseconds(1'800'000);
+  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. A C++ program then gets a
+  /// `DeadlockError`.
   bool check_deadlock = true;
-  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ.
+  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. Under `--as-horovod` the default is
+  /// `warn`.
   ReplicaCheck replica_check = ReplicaCheck::kError;
-
-  /// HOROVOD_TIMELINE: the file to which rank 0 writes a trace from the start; empty for none.
+  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes the trace, from the start of
+  /// the job.
   std::string timeline;
-  /// HOROVOD_TIMELINE_MARK_CYCLES: whether that trace marks each round of negotiation.
-  bool timeline_marks_cycles = false;
-  /// HVDCPP_REPORT: whether to tell hvdrun, at shutdown, where the time went.
+  /// HVDCPP_REPORT: end with a table of the time spent in communication. Each rank sends hvdrun its figures
+  /// for the table when it shuts down.
   bool report = false;
-  /// HOROVOD_LOG_LEVEL: the least that reaches `log`.
+  /// HOROVOD_LOG_LEVEL: the lowest level that is logged.
   LogLevel log_level = LogLevel::kWarning;
-  /// HOROVOD_LOG_HIDE_TIME=0 makes the default sink show the time.
-  LogSink log = stderr_sink();
+  /// HOROVOD_TIMELINE_MARK_CYCLES: mark each round of negotiation in the trace.
+  bool timeline_marks_cycles = false;
+  // End of what tools/settings.py writes.
 
-  /// MPI_Init cannot be given up. If this is false, a start that times out there is logged and goes on
-  /// waiting.
+  /// Receives the messages of `log_level` and above.
+  LogSink log = stderr_sink();
+  /// Whether the runtime may end the process when MPI_Init exceeds `start_timeout`, since that call cannot be
+  /// cancelled. If it may not, it logs the timeout and goes on waiting.
   bool may_exit = true;
-  /// Called only on threads that submit or wait. If empty, callers use the default stream.
+  /// Gives the calling thread's CUDA stream. It is called only on threads that submit or wait. If it is
+  /// empty, those threads are taken to use the default stream.
   StreamSource current_stream;
   Application application;
 
+  /// The defaults, overridden by the variables that are set. Throws if one of them holds a bad value.
   static Options from_environment();
 
   void say(LogLevel level, const std::string& text) const {

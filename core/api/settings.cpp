@@ -14,28 +14,30 @@ double checked_number(const c_abi::Setting& setting, double highest) {
 }
 
 void apply(const c_abi::Setting& setting, core::Options& options) {
-  const auto count = [&]<class T>(T& field, auto highest) {
-    const auto limit = static_cast<double>(static_cast<int64_t>(highest));
-    field = static_cast<T>(static_cast<int64_t>(checked_number(setting, limit)));
+  const auto count = [&]<class T>(T& field, double highest) {
+    field = static_cast<T>(static_cast<int64_t>(checked_number(setting, highest)));
   };
-  const auto seconds = [&](core::Duration& field) {
-    field = std::chrono::round<core::Duration>(std::chrono::duration<double>(checked_number(setting, 1e9)));
+  const auto seconds = [&](core::Duration& field, double highest) {
+    field =
+        std::chrono::round<core::Duration>(std::chrono::duration<double>(checked_number(setting, highest)));
   };
   const auto text = [&](std::string& field) { field = to_string(setting.text); };
 
   const std::string_view name = setting.name;
-  if (name == "backend") return count(options.backend, Backend::kMpi);
+  // Start of what tools/settings.py writes.
+  if (name == "backend") return count(options.backend, 2);
   if (name == "fusion_threshold") return count(options.fusion_threshold, 1e14);
   if (name == "cache_capacity") return count(options.cache_capacity, 1e9);
   if (name == "reduce_threads") return count(options.reduce_threads, 1024);
   if (name == "nccl_library") return text(options.nccl_library);
-  if (name == "start_timeout") return seconds(options.start_timeout);
-  if (name == "stall_warning") return seconds(options.stall_warning);
-  if (name == "stall_shutdown") return seconds(options.stall_shutdown);
+  if (name == "start_timeout") return seconds(options.start_timeout, 1e9);
+  if (name == "stall_warning") return seconds(options.stall_warning, 1e9);
+  if (name == "stall_shutdown") return seconds(options.stall_shutdown, 1e9);
   if (name == "check_deadlock") return count(options.check_deadlock, 1);
-  if (name == "replica_check") return count(options.replica_check, ReplicaCheck::kOff);
+  if (name == "replica_check") return count(options.replica_check, 2);
   if (name == "timeline") return text(options.timeline);
-  if (name == "log_level") return count(options.log_level, LogLevel::kFatal);
+  if (name == "log_level") return count(options.log_level, 5);
+  // End of what tools/settings.py writes.
   fail(ErrorCode::kUnsupported, "libhvdcpp ", HVDCPP_VERSION, " does not know Options::", name,
        ". Run this program with the library that it was built with, or a newer one.");
 }

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "core/launch.h"
 #include "core/options.h"
 #include "tests/support/errors.h"
@@ -37,6 +39,46 @@ TEST_F(Settings, OptionsKeepTheirDefaultsUnlessSet) {
   EXPECT_EQ(options.cache_capacity, 0U);
   EXPECT_EQ(options.start_timeout.count(), 250'000'000);
   EXPECT_EQ(options.reduce_threads, 3);
+}
+
+TEST_F(Settings, VariablesAreReadAsTheLauncherReadsThem) {
+  struct Spelling {
+    const char* variable;
+    const char* text;
+    double value;
+  };
+  const std::vector<Spelling> spellings = {
+#include "tests/core/setting_spellings.inc"
+  };
+  const auto value_of = [](const std::string& variable) {
+    const Options options = Options::from_environment();
+    const std::map<std::string, double> values = {
+        {"HVDCPP_BACKEND", static_cast<int>(options.backend)},
+        {"HVDCPP_REPORT", options.report},
+        {"HOROVOD_START_TIMEOUT", std::chrono::duration<double>(options.start_timeout).count()},
+        {"HOROVOD_CACHE_CAPACITY", options.cache_capacity}};
+    return values.at(variable);
+  };
+  for (const auto& [variable, text, value] : spellings) {
+    SCOPED_TRACE(cat(variable, "='", text, "'"));
+    set({{variable, text}});
+    if (value < 0) {
+      EXPECT_TRUE(fails(ErrorCode::kInvalidArgument, cat(variable, " is '"), Options::from_environment));
+    } else {
+      EXPECT_EQ(value_of(variable), value);
+    }
+    unsetenv(variable);
+  }
+}
+
+TEST_F(Settings, DisablingTheStallCheckBeatsItsLimitsAndDynamicNamesNoFile) {
+  set({{"HOROVOD_STALL_CHECK_TIME_SECONDS", "5"},
+       {"HOROVOD_STALL_CHECK_DISABLE", "yes"},
+       {"HOROVOD_TIMELINE", "DYNAMIC"}});
+  const Options options = Options::from_environment();
+  EXPECT_EQ(options.stall_warning.count(), 0);
+  EXPECT_EQ(options.stall_shutdown.count(), 0);
+  EXPECT_EQ(options.timeline, "");
 }
 
 TEST_F(Settings, ABadNumberIsQuoted) {

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from drop_in.surface import HONOURED_SETTINGS, IGNORED_SETTINGS, LAUNCHER_FLAGS, VARIABLES_WITHOUT_FLAG
+from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.command_line.flags import ALL_FLAGS
 from hvdcpp._launcher.command_line.options import parse_options
-from hvdcpp._launcher.errors import UsageError
 from launcher.harness import only_line, sorted_lines
 from support import mpi
 
@@ -131,7 +131,7 @@ def test_a_flag_beats_the_file_which_beats_the_environment(workspace):
 
 @pytest.mark.parametrize(("flags", "backend"), [("", "mpi"), ("--gloo", "auto"), ("--backend shm", "shm")])
 def test_a_flag_beats_the_files_controller(flags, backend):
-    assert parse(flags, config="controller: MPI").backend() == backend
+    assert parse(flags, config="controller: MPI").value("backend") == backend
 
 
 @pytest.mark.parametrize(
@@ -212,10 +212,9 @@ def test_the_help_is_short_and_the_long_one_whole(workspace):
 
 def test_the_table_of_options_has_every_flag_key_and_variable():
     page = (ROOT / "docs" / "options.md").read_text()
-    page += " ".join(f"--{name} --no-{name}" for name in re.findall(r"--\[no-\]([\w-]+)", page))
-    wanted = {
-        word for flag in ALL_FLAGS for word in (*flag.names, *flag.negations, flag.variable, flag.key) if word
-    }
+    wanted = {word for flag in ALL_FLAGS for word in (*flag.names, *flag.negations) if word}
+    for setting in (flag.setting for flag in ALL_FLAGS if flag.setting):
+        wanted.update(filter(None, (setting.variable, setting.key)))
     for source in (ROOT / "core").rglob("*.cpp"):
         wanted.update(re.findall(r'"((?:HOROVOD|HVDCPP)_[A-Z_]+)"', source.read_text()))
     assert wanted <= set(re.findall(r"[\w.-]+", page))

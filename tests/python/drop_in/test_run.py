@@ -14,8 +14,8 @@ import pytest
 
 import hvdcpp
 from hvdcpp import _core
+from hvdcpp._launcher.base import handshake
 from hvdcpp._launcher.call.exchange import Exchange
-from hvdcpp._launcher.starters import handshake
 from launcher.harness import PATIENCE, sorted_lines, wait_until
 from support import mpi
 

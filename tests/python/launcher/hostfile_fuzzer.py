@@ -5,7 +5,7 @@ import random
 import re
 import sys
 
-from hvdcpp._launcher.command_line import hosts
+from hvdcpp._launcher.base import hosts
 
 _PARTS = [
     *["a", "B", "node-1.example", "10.0.0.1", "-oProxyCommand=x", "me@a", "[::1]", "$(x)", "é", "\u212a"],

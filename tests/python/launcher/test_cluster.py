@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import hvdcpp
-from hvdcpp._launcher.starters import handshake
-from hvdcpp._launcher.starters.listener import Listener
+from hvdcpp._launcher.base import handshake
+from hvdcpp._launcher.starters.rendezvous import Listener
 from launcher.harness import PATIENCE, Workspace, last_line, only_line, sorted_lines, wait_until
 from support import mpi
 

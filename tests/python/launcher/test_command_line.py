@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from hvdcpp import __version__
+from hvdcpp._launcher.base.machine import cgroup_quotas, usable_cores
 from hvdcpp._launcher.check_build import format_rows
-from hvdcpp._launcher.cores import cgroup_quotas, usable_cores
 from launcher.harness import only_line, sorted_lines
 from support import mpi
 

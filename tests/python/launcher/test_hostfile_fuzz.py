@@ -1,6 +1,6 @@
 import pytest
 
-from hvdcpp._launcher.command_line.hosts import parse_hostfile
+from hvdcpp._launcher.base.hosts import parse_hostfile
 from launcher.hostfile_fuzzer import babble, check
 
 

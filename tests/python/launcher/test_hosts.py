@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdcpp._launcher.command_line.hosts import fill, parse_host_list, parse_hostfile
-from hvdcpp._launcher.supervision.plan import Host, assign_slots
+from hvdcpp._launcher.base.hosts import Host, fill, parse_host_list, parse_hostfile
+from hvdcpp._launcher.supervision.spec import assign_slots
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 

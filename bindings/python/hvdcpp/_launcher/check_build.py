@@ -8,8 +8,8 @@ import json
 from collections.abc import Sequence
 
 from hvdcpp import __version__
-from hvdcpp._launcher.errors import LaunchError
-from hvdcpp._launcher.starters.mpirun import find_mpirun
+from hvdcpp._launcher.base.errors import LaunchError
+from hvdcpp._launcher.starters.mpi_flavors import find_mpirun
 
 Row = tuple[str, bool, str]  # name, available, what was found or else why not
 
@@ -19,7 +19,7 @@ def build_report() -> str:
 
 
 def main() -> None:
-    """For `mpi_built` and its like: the backends' rows, as a line of JSON."""
+    """The helper process behind `mpi_built` and its like: print the backends' rows as a line of JSON."""
     print(f"\n{json.dumps(_backends())}")
 
 

@@ -9,13 +9,12 @@ import sys
 from collections.abc import Sequence
 
 from hvdcpp import __version__
-from hvdcpp._launcher.command_line.hosts import fill
+from hvdcpp._launcher.base.errors import LaunchError, say
+from hvdcpp._launcher.base.hosts import Host, fill
+from hvdcpp._launcher.command_line.flags import help_text
 from hvdcpp._launcher.command_line.options import Options, parse_options
-from hvdcpp._launcher.command_line.usage import help_text
-from hvdcpp._launcher.errors import LaunchError, say
-from hvdcpp._launcher.supervision.factory import JobFactory
+from hvdcpp._launcher.starters.builder import JobBuilder
 from hvdcpp._launcher.supervision.job import Job
-from hvdcpp._launcher.supervision.plan import Host
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: Options) -> int:
     for notice in options.notices:
         say(notice)
-    jobs = JobFactory(options)
+    jobs = JobBuilder(options)
     if options.elastic:
         from hvdcpp._launcher.elastic.supervisor import Supervisor  # Other jobs do not pay for this import.
 

@@ -1,22 +1,3 @@
-"""Why a job cannot start, and hvdrun's other lines."""
+from hvdcpp._launcher.base.errors import LaunchError, UsageError, say
 
-import sys
-
-
-class LaunchError(Exception):
-    """Its message is one line for the user, with the cause and the way out."""
-
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-
-
-class UsageError(LaunchError):
-    """The command line, or a file that it names, is wrong."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, exit_code=2)
-
-
-def say(message: str) -> None:
-    print(f"hvdrun: {message}", file=sys.stderr, flush=True)
+__all__ = ["LaunchError", "UsageError", "say"]

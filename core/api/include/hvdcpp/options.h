@@ -46,39 +46,51 @@ struct Options {
   /// The job shrinks to the application's communicator, whose members all pass it. The runtime works on a
   /// duplicate. MPI must have been initialised with MPI_THREAD_MULTIPLE.
   std::optional<MpiComm> comm{};
-  /// Or it shrinks to these ranks, numbered in this order.
+  /// In place of `comm`: the job shrinks to these ranks, which are numbered anew in this order.
   std::vector<int> ranks{};
-  /// Sets to add at once, for `Runtime::initial_process_sets`. The same on all ranks.
+  /// Process sets to add at the start, the same on all ranks. `Runtime::initial_process_sets` returns them.
   std::vector<std::vector<int>> process_sets{};
 
-  /// HVDCPP_BACKEND.
+  // Start of what tools/settings.py writes.
+  /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
+  /// `shm` and `mpi` use one alone.
   std::optional<Backend> backend{};
-  /// HOROVOD_FUSION_THRESHOLD: the most bytes in a fused operation. The same on all ranks.
+  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
+  /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
   std::optional<size_t> fusion_threshold{};
-  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers.
+  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. A rank announces a
+  /// remembered request by a number, in place of its whole description.
   std::optional<size_t> cache_capacity{};
-  /// HVDCPP_REDUCE_THREADS: the cores for one large reduction; 0 is this rank's share of the host.
+  /// HVDCPP_REDUCE_THREADS: how many cores one large reduction may use; 0 is the rank's share of the host. At
+  /// most 8 are used, and more than one needs oneTBB.
   std::optional<int> reduce_threads{};
-  /// HVDCPP_NCCL_LIBRARY.
+  /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
+  /// loaded, such as torch's, or else the system's.
   std::optional<std::string> nccl_library{};
-
-  /// HOROVOD_START_TIMEOUT: how long the constructor waits for the other ranks.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. A value of 0 does not lift the
+  /// limit, so the flag refuses it.
   std::optional<Seconds> start_timeout{};
-  /// HOROVOD_STALL_CHECK_TIME_SECONDS: how long a rank may be awaited before a warning; 0 is for ever.
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
+  /// warning repeats at that interval.
   std::optional<Seconds> stall_warning{};
-  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: the same, before a StallError.
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. A C++
+  /// program then gets a `StallError`.
   std::optional<Seconds> stall_shutdown{};
-  /// HVDCPP_CHECK_DEADLOCK: whether ranks that wait for each other get a DeadlockError.
+  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. A C++ program then gets a
+  /// `DeadlockError`.
   std::optional<bool> check_deadlock{};
-  /// HVDCPP_CHECK_REPLICAS.
+  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. Under `--as-horovod` the default is
+  /// `warn`.
   std::optional<ReplicaCheck> replica_check{};
-  /// HOROVOD_TIMELINE: the file to which rank 0 writes a trace.
+  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes the trace, from the start of
+  /// the job.
   std::optional<std::string> timeline{};
-
-  /// HOROVOD_LOG_LEVEL: the least that is logged.
+  /// HOROVOD_LOG_LEVEL: the lowest level that is logged.
   std::optional<LogLevel> log_level{};
-  /// Takes the place of the standard error. It may be called on any thread, and must not call the runtime.
-  /// What it throws is dropped.
+  // End of what tools/settings.py writes.
+
+  /// Receives the runtime's messages, in place of the standard error. It may be called on any thread, and
+  /// must not call the runtime. What it throws is dropped.
   std::function<void(LogLevel, std::string_view)> log{};
   /// Called now and then on a thread that waits. If it throws, this rank leaves the job and the exception
   /// reaches the caller. That is how a flag from the application's own signal handler ends a wait.

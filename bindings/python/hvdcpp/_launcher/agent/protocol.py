@@ -1,7 +1,7 @@
 """What hvdrun and an agent say to each other.
 
-They share two connections. Messages have one to themselves, so that a pager that holds up the
-output delays neither the news of a failure nor a signal. Rank 0 has a third, for commits.
+They share one connection for messages and another for the rank's standard streams. So a pager that holds up
+the output delays neither the news of a failure nor a signal. Rank 0's agent has a third, for commits.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ STDOUT, STDERR = 1, 2
 CHUNK_BYTES = 1 << 16
 
 
-class Start(NamedTuple):
-    """To the agent, first of all: the rank to run."""
+class StartRank(NamedTuple):
+    """The first message to the agent: the rank to run."""
 
     command: list[str]
     directory: str
@@ -33,27 +33,32 @@ class Signal(NamedTuple):
 
 
 class StartFailed(NamedTuple):
+    """To hvdrun: the rank's command could not be run."""
+
     reason: str
     exit_code: int
 
 
 class Reported(NamedTuple):
-    """What the rank's runtime has said. `reports` lists the events."""
+    """To hvdrun: the rank's runtime has reported an event. The module `reports` lists the events."""
 
     event: str
     numbers: list[int]
 
 
 class Exited(NamedTuple):
-    """`returncode` is negative for a signal. `ended_by` is "others" if the agent was signalled too."""
+    """To hvdrun: the rank has ended. `returncode` is negative for a signal.
+
+    `ended_by` is "others" if the agent got SIGTERM or SIGINT too, as when mpirun aborts the job.
+    """
 
     returncode: int
     ended_by: Literal["itself", "hvdrun", "others"] = "itself"
 
 
-Message = Union[Start, Signal, StartFailed, Reported, Exited]
+Message = Union[StartRank, Signal, StartFailed, Reported, Exited]
 
-_MESSAGE_TYPES: tuple[type[Message], ...] = (Start, Signal, StartFailed, Reported, Exited)
+_MESSAGE_TYPES: tuple[type[Message], ...] = (StartRank, Signal, StartFailed, Reported, Exited)
 
 
 class Channel(_ipc.Channel):
@@ -68,10 +73,11 @@ class Channel(_ipc.Channel):
 
 
 class Link(NamedTuple):
-    """`control` carries messages, and its end tells the agent to leave.
+    """The connections between hvdrun and one agent.
 
-    `streams` carries the rank's output one way, in frames of kind STDOUT or STDERR, and its input
-    the other way. `commits` is for `elastic.wire`.
+    `control` carries messages, and closing it tells the agent to exit. `streams` carries the rank's output
+    one way, in frames of kind STDOUT or STDERR, and its input the other way. `commits` carries the commits of
+    elastic training.
     """
 
     control: Channel
@@ -83,5 +89,8 @@ class Link(NamedTuple):
 
 
 def channel_count(rank: int) -> int:
-    """How many of a link's fields this rank's agent fills."""
+    """How many connections this rank's link has."""
     return 3 if rank == 0 else 2
+
+
+Start = StartRank

@@ -11,7 +11,7 @@ import time
 from typing import IO
 
 from hvdcpp._launcher.agent.protocol import CHUNK_BYTES, STDERR, STDOUT, Channel
-from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.base.loop import start_thread
 
 
 class OutputRelay:
@@ -28,7 +28,7 @@ class OutputRelay:
         start_thread(self._run)
 
     def finish(self) -> None:
-        """Stop once the pipes are empty. They may never close: ssh hands them to its master process."""
+        """Stop once the pipes are empty. They may never close, as when ssh hands them to its master."""
         self._finisher.close()
 
     def _run(self) -> None:
@@ -73,4 +73,4 @@ def _read_stdin() -> bytes:
         except OSError as error:
             if error.errno != errno.EIO or not os.isatty(0):
                 return b""
-            time.sleep(0.2)  # The job is in the background, and may come back.
+            time.sleep(0.2)  # The job is in the background, and can read again after `fg`.

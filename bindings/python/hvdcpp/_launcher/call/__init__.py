@@ -1,6 +1,8 @@
 """What is behind `hvdcpp.run`.
 
-The caller starts hvdrun as a child process (`caller`, `supervised`), which leaves its own signals, threads
-and children alone. Each rank (`worker`) fetches the function over a connection of its own and sends the
-result back (`exchange`), so the hosts need no shared disk.
+    caller    starts hvdrun as a child process, and turns its end into results or an exception
+    worker    the program of each rank, which calls the function
+    exchange  carries the function to the ranks and their results back, so that hosts need no shared disk
+
+hvdrun is a child process so that it leaves the caller's signals, threads and children alone.
 """

@@ -10,17 +10,20 @@ import selectors
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import CHUNK_BYTES
+from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.call.exchange import Exchange
 
 _USAGE_EXIT_CODE = 2
 _STOP_SECONDS = 5
 _TAIL_CHARACTERS = 1 << 17
 _OWN_LINE = "hvdrun: "
+_WATCH_SECONDS = 0.5
 
 
 def call_on_ranks(call: bytes, flags: Sequence[str], python: str, spans_hosts: bool) -> list[Any]:
@@ -43,7 +46,7 @@ def call_on_ranks(call: bytes, flags: Sequence[str], python: str, spans_hosts: b
 
 def _run_hvdrun(arguments: Sequence[str], variables: dict[str, str]) -> tuple[int, str]:
     with subprocess.Popen(
-        helper_command("call.supervised", str(os.getpid()), *arguments),
+        helper_command("call.caller", str(os.getpid()), *arguments),
         env={**os.environ, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -68,7 +71,7 @@ def _stop(hvdrun: subprocess.Popen[bytes]) -> None:
 
 
 def _copy_output(hvdrun: subprocess.Popen[bytes]) -> str:
-    """To `sys.stdout` and `sys.stderr`, which in a notebook are no files. Returns the end of stderr."""
+    """Copy to `sys.stdout` and `sys.stderr`, which a notebook replaces. Returns the end of stderr."""
     assert hvdrun.stdout
     assert hvdrun.stderr
     tail = ""
@@ -96,3 +99,17 @@ def _cause(stderr: str) -> str:
     own = [number for number, line in enumerate(earlier) if line.startswith(_OWN_LINE)]
     has_quote = own and earlier[own[-1]].startswith(f"{_OWN_LINE}the end of")
     return "\n".join([verdict.removeprefix(_OWN_LINE), *(earlier[own[-1] + 1 :] if has_quote else [])])
+
+
+def main(caller_pid: str, *arguments: str) -> None:
+    """The child process: hvdrun, which ends the job if the caller dies, as a notebook's kernel may."""
+    from hvdcpp._launcher import cli  # The caller does not need it.
+
+    start_thread(_end_with, int(caller_pid))
+    sys.exit(cli.main(arguments))
+
+
+def _end_with(caller: int) -> None:
+    while os.getppid() == caller:
+        time.sleep(_WATCH_SECONDS)
+    os.kill(os.getpid(), signal.SIGINT)

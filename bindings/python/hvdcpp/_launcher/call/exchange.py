@@ -1,4 +1,4 @@
-"""Carries a pickled call to the ranks, and their pickled results back. Only who knows the secret is heard."""
+"""Carries a pickled call to the ranks and their results back, over connections that a secret guards."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from hvdcpp._launcher.network import interface_addresses
-from hvdcpp._launcher.starters.handshake import CONTROL, admit, greet
-from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.base.handshake import CONTROL, admit, greet
+from hvdcpp._launcher.base.loop import start_thread
+from hvdcpp._launcher.base.machine import interface_addresses
 
-_INVITATION_VARIABLE = "HVDCPP_CALLER"
+_CALLER_VARIABLE = "HVDCPP_CALLER"
 _LOOPBACK = "127.0.0.1"
-_DIAL_SECONDS = 2
+_CONNECT_SECONDS = 2
 
 
 class Exchange:
@@ -37,7 +37,7 @@ class Exchange:
     def variables(self) -> dict[str, str]:
         """What a rank needs in its environment."""
         port = self._listener.getsockname()[1]
-        return {_INVITATION_VARIABLE: json.dumps([self._secret, port, self._addresses])}
+        return {_CALLER_VARIABLE: json.dumps([self._secret, port, self._addresses])}
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
@@ -59,7 +59,7 @@ class Exchange:
                 connection.send_bytes(b"")
 
     def _results_of(self, job: str, size: int) -> list[bytes | None]:
-        """An elastic job starts its ranks again, and only the last ones count."""
+        """The list for this job's results. After an elastic restart, it replaces the earlier one."""
         with self._lock:
             if job != self._job:
                 self._job, self.results = job, [None] * size
@@ -67,12 +67,12 @@ class Exchange:
 
 
 def connect_to_caller() -> Connection:
-    """A rank's side: receive the parts of the call, send the result, and wait for an empty receipt."""
-    secret, port, addresses = json.loads(os.environ.pop(_INVITATION_VARIABLE))
+    """A rank's side. It then receives the call's parts, sends the result, and waits for an empty reply."""
+    secret, port, addresses = json.loads(os.environ.pop(_CALLER_VARIABLE))
     for address in addresses:
         with (
             contextlib.suppress(OSError),
-            socket.create_connection((address, port), _DIAL_SECONDS) as peer,
+            socket.create_connection((address, port), _CONNECT_SECONDS) as peer,
         ):
             greet(peer, secret, int(os.environ["HOROVOD_RANK"]), CONTROL)
             connection: Connection = Connection(peer.detach())

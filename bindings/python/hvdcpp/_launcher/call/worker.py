@@ -10,7 +10,7 @@ from hvdcpp._launcher.call.exchange import connect_to_caller
 
 def main() -> None:
     with connect_to_caller() as caller:
-        # First, because a function of the caller's own modules travels by name.
+        # The search path comes first, because a function from one of the caller's modules is pickled by name.
         search_path = pickle.loads(caller.recv_bytes())
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         function, args, kwargs = pickle.loads(caller.recv_bytes())

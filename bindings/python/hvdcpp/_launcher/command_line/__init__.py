@@ -1,1 +1,7 @@
-"""Reads hvdrun's flags, its config file and its host lists."""
+"""Turns hvdrun's command line into `Options`.
+
+flags        the table of flags, and the help that lists them
+values       the parsers of the flags' values
+config_file  reads horovodrun's YAML file as if its keys were flags
+options      goes through the command line, and puts the result together
+"""

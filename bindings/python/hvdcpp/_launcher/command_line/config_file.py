@@ -7,31 +7,29 @@ from collections.abc import Iterator
 
 import yaml
 
-from hvdcpp._launcher.command_line.flag import Choice
-from hvdcpp._launcher.command_line.flags import ALL_FLAGS, MPI
-from hvdcpp._launcher.command_line.ignored import GLOO
-from hvdcpp._launcher.errors import UsageError
+from hvdcpp._launcher.base.errors import UsageError
+from hvdcpp._launcher.command_line.flags import ALL_FLAGS, GLOO, MPI, FlagValue
 
-_FLAGS_BY_KEY = {flag.key: flag for flag in ALL_FLAGS if flag.key}
+_FLAGS_BY_KEY = {flag.setting.key: flag for flag in ALL_FLAGS if flag.setting and flag.setting.key}
 _SECTIONS = {key.partition(".")[0] for key in _FLAGS_BY_KEY}
 _CONTROLLERS = {"mpi": MPI, "gloo": GLOO}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
-def read_config(path: str) -> tuple[list[Choice], list[str]]:
-    """The file's choices, and a notice for each key that is unknown: horovodrun runs with those too."""
-    choices, notices = [], []
+def read_config(path: str) -> tuple[list[FlagValue], list[str]]:
+    """The file's values, and a notice for each unknown key. That is no error, since horovodrun allows it."""
+    given, notices = [], []
     for key, value in _entries(path):
         if key == "controller" or key in _FLAGS_BY_KEY:
             try:
-                choices.append(_choice(key, value))
+                given.append(_flag_value(key, value))
             except ValueError as error:
                 raise UsageError(f"{path}: {key}: {error}") from None
         else:
             close = difflib.get_close_matches(key, [*_FLAGS_BY_KEY, "controller"], n=1)
             hint = f"; did you mean {close[0]}?" if close else ""
             notices.append(f"{path}: the key {key!r} is unknown and has no effect{hint}")
-    return choices, notices
+    return given, notices
 
 
 def _load(path: str) -> object:
@@ -58,17 +56,17 @@ def _entries(path: str) -> Iterator[tuple[str, object]]:
             yield str(name), content
 
 
-def _choice(key: str, value: object) -> Choice:
+def _flag_value(key: str, value: object) -> FlagValue:
     if isinstance(value, (dict, list)):
         raise ValueError(f"expected one value, got a {'list' if isinstance(value, list) else 'section'}")
     text = str(value)
     if key == "controller":
         if text.lower() not in _CONTROLLERS:
             raise ValueError(f"expected mpi or gloo, got {text!r}")
-        return Choice(_CONTROLLERS[text.lower()], True, f"controller: {text}")
+        return FlagValue(_CONTROLLERS[text.lower()], True, f"controller: {text}")
     flag = _FLAGS_BY_KEY[key]
     if flag.parse:
-        return Choice(flag, flag.parse(text), key)
+        return FlagValue(flag, flag.parse(text), key)
     if text.lower() not in _TRUTH:
         raise ValueError(f"expected true or false, got {text!r}")
-    return Choice(flag, _TRUTH[text.lower()], key)
+    return FlagValue(flag, _TRUTH[text.lower()], key)

@@ -1,46 +1,121 @@
-"""The table of hvdrun's flags."""
+"""hvdrun's flags, and the help that lists them.
+
+A flag that sets a variable comes from a row of `hvdcpp._settings`. The table here has the others, which fill
+the fields of `Options`. After a change to either, `python tools/settings.py` rewrites docs/options.md.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, Callable, NamedTuple, get_args
+
+from hvdcpp._launcher.base.hosts import MAX_SLOTS, parse_host_list, read_hostfile
 from hvdcpp._launcher.command_line import values
-from hvdcpp._launcher.command_line.elastic_flags import EVERYDAY_ELASTIC_FLAGS, FURTHER_ELASTIC_FLAGS
-from hvdcpp._launcher.command_line.flag import Flag
-from hvdcpp._launcher.command_line.hosts import parse_host_list, read_hostfile
-from hvdcpp._launcher.command_line.ignored import IGNORED_FLAGS
+from hvdcpp._settings import IGNORED_SETTINGS, SETTINGS, Group, Number, OneOf, Setting, Switch
+
+EXAMPLE = "hvdrun -np 4 train.py"
+DEFAULT_GRACE_SECONDS = 10
+DEFAULT_SLOTS_PER_HOST = 1
+
+_EVERYDAY_GROUPS: tuple[Group, ...] = ("job", "hosts", "elastic training", "output", "information")
+_HELP_COLUMN = 32
+
+
+class Flag(NamedTuple):
+    """Without `parse` it is a switch, which its `names` turn on and its `negations` turn off."""
+
+    names: tuple[str, ...]
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], object] | None = None  # Raises ValueError with what it expected.
+    default: str = ""  # As the help and the docs show it.
+    details: str = ""  # More sentences, in Markdown, for the docs.
+    words: int = 1  # How many arguments make the value. `parse` gets them joined by spaces.
+    negations: tuple[str, ...] = ()
+    field: str | None = None  # Of `Options`; "elastic.x" is the entry x of `Options.elastic`.
+    repeats: bool = False  # The field is a list, which each use of the flag extends.
+    setting: Setting | None = None  # The ranks get the value in this setting's variable.
+
+    def variables(self, value: object) -> Mapping[str, str]:
+        if self.setting is None:
+            return {}
+        return {self.setting.variable: str(value if self.parse else int(value != self.setting.inverts))}
+
+
+class FlagValue(NamedTuple):
+    """A flag's value, and what the user wrote to give it: one of its names, or its key in the config file."""
+
+    flag: Flag
+    value: Any
+    spelling: str
+
+
+def _flag_for(setting: Setting) -> Flag:
+    """If the setting has no flag, this one has no names, and only the docs show it."""
+    metavar, parse = values.parser_for(setting.flag_kind or setting.kind)
+    kind, default = setting.kind, setting.default
+    if default is not None and isinstance(kind, Switch):
+        default = "on" if default != setting.inverts else "off"
+    elif default is not None and isinstance(kind, Number) and kind.unit == "bytes":
+        default = f"{default / 2**20:g} MiB"
+    return Flag(
+        setting.flags,
+        f"{setting.help}: {', '.join(kind.names)}" if isinstance(kind, OneOf) else setting.help,
+        metavar,
+        parse,
+        "" if default is None else str(default),
+        setting.details,
+        negations=setting.negations,
+        setting=setting,
+    )
+
+
+_parse_size = values.whole_number(1, 1 << 20)
 
 # fmt: off
-MPI = Flag(("--mpi",), "the same as --backend mpi", field="wants_mpi")
+MPI = Flag(("--mpi",), "the same as `--backend mpi`", field="wants_mpi",
+           details="In the config file it is `controller: mpi`.")
+GLOO = Flag(("--gloo",), "shared memory and MPI carry CPU tensors", field="wants_gloo",
+            details="In the config file it is `controller: gloo`.")
 
-EVERYDAY_FLAGS: dict[str, tuple[Flag, ...]] = {
+_FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
     "job": (
-        Flag(("-np", "-n", "--num-proc"), "number of ranks (with hosts: one for each slot)",
-             "N", values.whole_number(1, 1 << 20), field="size"),
-        Flag(("-x",), "give every rank this variable; repeats",
+        Flag(("-np", "-n", "--num-proc"), "the number of ranks",
+             "N", _parse_size, "one for each slot of the hosts", field="size"),
+        Flag(("-x",), "give every rank this variable; may be repeated",
              "NAME[=VALUE]", values.parse_export, field="exports", repeats=True),
-        Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod"),
-        Flag(("--backend",), "auto (MPI only between hosts), shm or mpi",
-             "NAME", values.parse_backend, variable="HVDCPP_BACKEND"),
+        Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod",
+             details="See [Coming from Horovod](from-horovod.md)."),
     ),
     "hosts": (
-        Flag(("-H", "--hosts"), "hosts and their slots, filled in order",
-             "HOST:N,...", parse_host_list, field="hosts"),
-        Flag(("-hostfile", "--hostfile"), "the same from a file, with lines such as 'a slots=2'",
+        Flag(("-H", "--hosts"), "the hosts and their slots, filled in order",
+             "HOST:N,...", parse_host_list, "this host", field="hosts",
+             details="See [Many hosts](hvdrun.md#many-hosts)."),
+        Flag(("-hostfile", "--hostfile"), "read the hosts from a file, with lines such as `a slots=2`",
              "FILE", read_hostfile, field="hostfile_hosts"),
-        Flag(("-p", "--ssh-port"), "ssh port of the hosts",
+        Flag(("-p", "--ssh-port"), "the ssh port of the hosts",
              "PORT", values.whole_number(1, 65535), field="ssh_port"),
-        Flag(("-i", "--ssh-identity-file"), "ssh key for the hosts",
-             "FILE", values.parse_existing_file, field="ssh_identity_file"),
-        Flag(("--network-interface", "--network-interfaces"), "interfaces for traffic between hosts",
-             "NAME,...", values.parse_interfaces, field="interfaces", repeats=True),
+        Flag(("-i", "--ssh-identity-file"), "the ssh key for the hosts",
+             "FILE", values.parse_existing_file, field="ssh_identity_file",
+             details="A path with spaces or quotes needs OpenSSH 8.4."),
+        Flag(("--network-interface", "--network-interfaces"), "the interfaces for traffic between hosts",
+             "NAME,...", values.parse_interfaces, field="interfaces", repeats=True,
+             details="They hold for hvdrun, MPI and `NCCL_SOCKET_IFNAME`, though Hydra takes only the first. "
+                     "The flag may be repeated."),
     ),
-    "elastic training": EVERYDAY_ELASTIC_FLAGS,
-    "watching": (
+    "elastic training": (
+        Flag(("--min-np", "--min-num-proc"), "restart after a failure, on at least N ranks",
+             "N", _parse_size, field="elastic.min_size",
+             details="With a discovery script it defaults to `-np`. See [Elastic training](elastic.md)."),
+        Flag(("--host-discovery-script",), "follow the hosts that it prints, as HOST:N lines",
+             "COMMAND", values.parse_command, field="elastic.discovery_script"),
+        Flag(("--state-dir",), "keep commits on disk, and resume from them",
+             "DIR", values.parse_path, field="elastic.state_directory"),
+    ),
+    "output": (
         Flag(("--output-filename",), "also keep each rank's output in DIR/rank.N/",
-             "DIR", values.parse_path, field="log_directory"),
-        Flag(("--timeline-filename",), "write a trace that Perfetto opens",
-             "FILE", values.parse_path, variable="HOROVOD_TIMELINE", key="timeline.filename"),
-        Flag(("--report",), "end with a table of the time spent in communication", variable="HVDCPP_REPORT"),
-        Flag(("--verbose",), "say what is started where", field="verbose"),
+             "DIR", values.parse_path, field="log_directory", details="See [Output](hvdrun.md#output)."),
+        Flag(("--verbose",), "print where the ranks run, and mpirun's command line", field="verbose"),
     ),
     "information": (
         Flag(("-cb", "--check-build"), "show which backends and libraries are found", field="check_build"),
@@ -48,53 +123,44 @@ EVERYDAY_FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag(("-h", "--help"), "show the everyday flags", field="show_help"),
         Flag(("--help-all",), "also show limits, tuning and legacy flags", field="show_all_help"),
     ),
-}
-
-FURTHER_FLAGS: dict[str, tuple[Flag, ...]] = {
-    "time limits": (
-        Flag(("--start-timeout",), "how long ranks may take to start and meet (30)",
-             "SECONDS", values.parse_timeout, variable="HOROVOD_START_TIMEOUT"),
-        Flag(("--grace-period",), "how long ranks get to end after SIGTERM (10)",
-             "SECONDS", values.parse_seconds, field="grace_seconds"),
-        Flag(("--stall-check",), "watch for ranks that keep the others waiting (on)",
-             negations=("--no-stall-check",), variable="HOROVOD_STALL_CHECK_DISABLE", inverts=True,
-             key="stall_check.enabled"),
-        Flag(("--stall-check-warning-time-seconds",), "warn of a stall after this long (60)",
-             "SECONDS", values.parse_seconds, variable="HOROVOD_STALL_CHECK_TIME_SECONDS",
-             key="stall_check.warning_time_seconds"),
-        Flag(("--stall-check-shutdown-time-seconds",), "fail after a stall this long; 0 is never (1800)",
-             "SECONDS", values.parse_seconds, variable="HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
-             key="stall_check.shutdown_time_seconds"),
+    "time limits and checks": (
+        Flag(("--grace-period",), "how long the ranks get to end after SIGTERM",
+             "SECONDS", values.parse_seconds, str(DEFAULT_GRACE_SECONDS), field="grace_seconds"),
     ),
-    "elastic limits": FURTHER_ELASTIC_FLAGS,
+    "elastic limits": (
+        Flag(("--max-np", "--max-num-proc"), "use at most N slots",
+             "N", _parse_size, "no limit", field="elastic.max_size"),
+        Flag(("--slots-per-host",), "the slots of a discovered host that names none",
+             "N", values.whole_number(1, MAX_SLOTS), str(DEFAULT_SLOTS_PER_HOST),
+             field="elastic.slots_per_host"),
+        Flag(("--reset-limit",), "the most restarts, for failures and changes of hosts",
+             "N", values.whole_number(0), "no limit", field="elastic.reset_limit"),
+        Flag(("--blacklist-cooldown-range",), "the seconds until a failed host is used again",
+             "MIN MAX", values.parse_cooldown_range, "never", words=2, field="elastic.cooldown_range"),
+    ),
     "tuning": (
-        Flag(("--config-file",), "read settings from horovodrun's YAML file; flags beat it",
-             "FILE", values.parse_path, field="config_file"),
-        Flag(("--fusion-threshold-mb",), "largest fused request; 0 is off (128)",
-             "MIB", values.parse_mebibytes, variable="HOROVOD_FUSION_THRESHOLD",
-             key="params.fusion_threshold_mb"),
-        Flag(("--cache-capacity",), "requests that negotiation remembers; 0 is off (1024)",
-             "N", values.whole_number(0), variable="HOROVOD_CACHE_CAPACITY", key="params.cache_capacity"),
+        Flag(("--config-file",), "read settings from horovodrun's YAML file",
+             "FILE", values.parse_path, field="config_file",
+             details="See [The config file](#the-config-file)."),
     ),
     "MPI": (
         MPI,
         Flag(("--mpi-args",), "more arguments for mpirun, as one string",
-             "ARGS", values.parse_words, field="mpi_arguments", repeats=True),
-        Flag(("--binding-args",), "mpirun's arguments for binding ranks to cores, as one string",
-             "ARGS", values.parse_words, field="mpi_arguments", repeats=True),
-        Flag(("--tcp",), "keep MPI and NCCL off InfiniBand and its like", field="wants_tcp"),
+             "ARGS", values.parse_words, field="mpi_arguments", repeats=True,
+             details="The string is split as a shell would split it. On one host the flag needs `--mpi`."),
+        Flag(("--binding-args",), "arguments for mpirun that bind ranks to cores, as one string",
+             "ARGS", values.parse_words, field="mpi_arguments", repeats=True,
+             details="It works as `--mpi-args` does."),
+        Flag(("--tcp",), "keep MPI and NCCL off InfiniBand and its like", field="wants_tcp",
+             details="It keeps MPI on TCP, and sets `NCCL_IB_DISABLE=1`."),
     ),
     "logging": (
         Flag(("-prefix-timestamp", "--prefix-output-with-timestamp"), "start each line with the time",
              field="shows_time"),
-        Flag(("--log-level",), f"{', '.join(values.LOG_LEVELS)} (WARNING)",
-             "LEVEL", values.parse_log_level, variable="HOROVOD_LOG_LEVEL", key="logging.level"),
-        Flag(("--log-with-timestamp", "--no-log-hide-timestamp"), "the time in the runtime's own messages",
-             negations=("--log-without-timestamp", "--log-hide-timestamp"),
-             variable="HOROVOD_LOG_HIDE_TIME", inverts=True, key="logging.with_timestamp"),
-        Flag(("--timeline-mark-cycles",), "mark each round of negotiation in the trace (off)",
-             negations=("--no-timeline-mark-cycles",), variable="HOROVOD_TIMELINE_MARK_CYCLES",
-             key="timeline.mark_cycles"),
+    ),
+    "no effect": (
+        GLOO,
+        Flag(("--disable-cache",), "hosts are checked at every start"),
     ),
 }
 # fmt: on
@@ -103,7 +169,40 @@ REFUSED_FLAGS = {
     "--jsrun": "hvdrun cannot drive jsrun; run `jsrun python train.py` itself, or list the hosts with -H",
 }
 
-ALL_FLAGS = (
-    *(flag for group in (*EVERYDAY_FLAGS.values(), *FURTHER_FLAGS.values()) for flag in group),
-    *IGNORED_FLAGS,
-)
+FLAGS_BY_GROUP: dict[Group, tuple[Flag, ...]] = {
+    group: (
+        *_FLAGS_WITHOUT_VARIABLE.get(group, ()),
+        *(
+            _flag_for(setting)
+            for setting in (*SETTINGS.values(), *IGNORED_SETTINGS)
+            if setting.group == group
+        ),
+    )
+    for group in get_args(Group)
+}
+ALL_FLAGS = tuple(flag for flags in FLAGS_BY_GROUP.values() for flag in flags if flag.names)
+
+
+def help_text(shows_all: bool) -> str:
+    lines = [
+        "usage: hvdrun -np N [flags] COMMAND [ARGUMENT...]",
+        "",
+        "Runs N ranks of a command. A .py file runs under hvdrun's own Python.",
+        "",
+        f"  {EXAMPLE}",
+        "  hvdrun -np 4 -H a:2,b:2 python train.py --epochs 3",
+    ]
+    for group in FLAGS_BY_GROUP if shows_all else _EVERYDAY_GROUPS:
+        title = "legacy flags of horovodrun, accepted with no effect" if group == "no effect" else group
+        lines += ["", f"{title}:", *(_help_entry(flag) for flag in FLAGS_BY_GROUP[group] if flag.names)]
+    if shows_all:
+        lines += ["", "refused:", *(_help_entry(Flag((name,), why)) for name, why in REFUSED_FLAGS.items())]
+    return "\n".join(lines)
+
+
+def _help_entry(flag: Flag) -> str:
+    form = f"  {', '.join((*flag.names, *flag.negations))} {flag.metavar or ''}".rstrip()
+    text = f"{flag.help} ({flag.default})" if flag.default else flag.help
+    if len(form) + 2 > _HELP_COLUMN:
+        return f"{form}\n{' ' * _HELP_COLUMN}{text}"
+    return form.ljust(_HELP_COLUMN) + text

@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hvdcpp._as_horovod import stand_in_variables
-from hvdcpp._launcher.command_line.flag import Choice
-from hvdcpp._launcher.command_line.flags import ALL_FLAGS, REFUSED_FLAGS
-from hvdcpp._launcher.command_line.ignored import IGNORED_FLAGS, ignored_variables, no_effect_notice
-from hvdcpp._launcher.command_line.usage import EXAMPLE
-from hvdcpp._launcher.command_line.values import parse_backend, parse_timeout
-from hvdcpp._launcher.errors import UsageError
-from hvdcpp._launcher.supervision.plan import Host
+from hvdcpp._launcher.base.errors import UsageError
+from hvdcpp._launcher.base.hosts import Host
+from hvdcpp._launcher.command_line.flags import (
+    ALL_FLAGS,
+    DEFAULT_GRACE_SECONDS,
+    EXAMPLE,
+    FLAGS_BY_GROUP,
+    REFUSED_FLAGS,
+    FlagValue,
+)
+from hvdcpp._settings import SETTINGS, ignored_variables, no_effect_notice
 
-_Value = TypeVar("_Value")
-
+_BACKEND_VARIABLE = SETTINGS["backend"].variable
 _FLAGS_BY_NAME = {name: flag for flag in ALL_FLAGS for name in (*flag.names, *flag.negations)}
 _CONTROLLER_FIELDS = ("wants_mpi", "wants_gloo")
-# For NCCL, for Open MPI, and for the two libraries that MPICH and its kin are built on.
+# What --tcp sets: for NCCL, for Open MPI, and for libfabric and UCX, on which MPICH and its kin are built.
 _TCP_VARIABLES = {
     "NCCL_IB_DISABLE": "1",
     "OMPI_MCA_pml": "ob1",
@@ -31,14 +34,16 @@ _TCP_VARIABLES = {
 
 
 class Options(NamedTuple):
+    """What the command line and the config file ask for. A flag fills the field that it names."""
+
     command: Sequence[str]
-    flag_variables: Mapping[str, str]
+    flag_variables: Mapping[str, str]  # From the flags that stand for a setting.
     elastic: Mapping[str, Any]
     notices: Sequence[str]  # Lines to print before the job starts.
     size: int | None = None
     exports: Sequence[tuple[str, str]] = ()
     as_horovod: bool = False
-    grace_seconds: float = 10
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
     config_file: str | None = None
     hosts: Sequence[Host] = ()
     hostfile_hosts: Sequence[Host] = ()
@@ -46,7 +51,7 @@ class Options(NamedTuple):
     ssh_identity_file: str | None = None
     interfaces: Sequence[str] = ()
     mpi_arguments: Sequence[str] = ()
-    mpirun_flags: Sequence[str] = ()  # Those that gave `mpi_arguments`.
+    mpirun_flags: Sequence[str] = ()  # The flags that gave `mpi_arguments`.
     wants_mpi: bool = False
     wants_gloo: bool = False
     wants_tcp: bool = False
@@ -65,7 +70,7 @@ class Options(NamedTuple):
             variables.update(_TCP_VARIABLES)
         variables.update(self.exports)
         if self.wants_mpi:
-            variables["HVDCPP_BACKEND"] = "mpi"
+            variables[_BACKEND_VARIABLE] = "mpi"
         if self.as_horovod:
             variables.update(stand_in_variables({**os.environ, **variables}))
         return {**variables, **self.flag_variables}
@@ -74,17 +79,13 @@ class Options(NamedTuple):
         """A variable as the ranks will see it."""
         return self.variables().get(variable, os.environ.get(variable))
 
-    def backend(self) -> str:
-        return self._parsed_setting("HVDCPP_BACKEND", parse_backend, default="auto")
-
-    def start_seconds(self) -> float:
-        return self._parsed_setting("HOROVOD_START_TIMEOUT", parse_timeout, default="30")
-
-    def _parsed_setting(self, variable: str, parse: Callable[[str], _Value], default: str) -> _Value:
+    def value(self, name: str) -> Any:
+        """The value that the ranks get for a setting in `SETTINGS`. Raises UsageError."""
+        setting = SETTINGS[name]
         try:
-            return parse(self.setting(variable) or default)
+            return setting.read({**os.environ, **self.variables()})
         except ValueError as error:
-            raise UsageError(f"{variable}: {error}") from None
+            raise UsageError(f"{setting.variable}: {error}") from None
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
@@ -93,52 +94,51 @@ def parse_options(arguments: Sequence[str]) -> Options:
     argparse would not do: it refuses values that start with a dash, as those of --mpi-args do.
     """
     words = list(arguments)
-    choices: list[Choice] = []
+    given: list[FlagValue] = []
     while words and words[0].startswith("-"):
         word = words.pop(0)
         if word == "--":
             break
-        choices.append(_take_flag(word, words))
-    options = _assemble(words, choices)
+        given.append(_take_flag(word, words))
+    options = _assemble(words, given)
     if options.show_help or options.show_all_help or options.show_version or options.check_build:
         return options
     if options.config_file:
-        options = _with_config_file(options.config_file, options, choices)
+        options = _with_config_file(options.config_file, options, given)
     _check_job(options)
     return options
 
 
-def _with_config_file(path: str, options: Options, choices: Sequence[Choice]) -> Options:
-    from hvdcpp._launcher.command_line.config_file import (
-        read_config,  # Few jobs have one, and PyYAML is slow to import.
-    )
+def _with_config_file(path: str, options: Options, given: Sequence[FlagValue]) -> Options:
+    # Imported here, because few jobs have a config file and PyYAML is slow to import.
+    from hvdcpp._launcher.command_line.config_file import read_config
 
     from_file, notices = read_config(path)
-    if options.wants_mpi or options.wants_gloo or "HVDCPP_BACKEND" in options.variables():
-        from_file = [choice for choice in from_file if choice.flag.field not in _CONTROLLER_FIELDS]
+    if options.wants_mpi or options.wants_gloo or _BACKEND_VARIABLE in options.variables():
+        from_file = [each for each in from_file if each.flag.field not in _CONTROLLER_FIELDS]
     exported = dict(options.exports)
-    from_file = [choice for choice in from_file if choice.flag.variable not in exported]
-    return _assemble(options.command, [*from_file, *choices], notices)
+    from_file = [each for each in from_file if exported.keys().isdisjoint(each.flag.variables(each.value))]
+    return _assemble(options.command, [*from_file, *given], notices)
 
 
-def _assemble(command: Sequence[str], choices: Sequence[Choice], notices: Sequence[str] = ()) -> Options:
-    """Later choices beat earlier ones."""
+def _assemble(command: Sequence[str], given: Sequence[FlagValue], notices: Sequence[str] = ()) -> Options:
+    """A later value overrides an earlier one of the same flag."""
     fields: dict[str, Any] = {}
     variables: dict[str, str] = {}
-    for flag, value, _ in choices:
+    for flag, value, _ in given:
         variables.update(flag.variables(value))
         if flag.field:
             fields[flag.field] = [*fields.get(flag.field, []), *value] if flag.repeats else value
     elastic = {name.removeprefix("elastic."): fields.pop(name) for name in list(fields) if "." in name}
-    fields["mpirun_flags"] = sorted({name for flag, _, name in choices if flag.field == "mpi_arguments"})
-    ignored = [choice.spelling for choice in choices if choice.flag in IGNORED_FLAGS]
+    fields["mpirun_flags"] = sorted({name for flag, _, name in given if flag.field == "mpi_arguments"})
+    ignored = [each.spelling for each in given if each.flag in FLAGS_BY_GROUP["no effect"]]
     ignored += ignored_variables({**os.environ, **dict(fields.get("exports", ()))})
     if ignored:
         notices = [*notices, no_effect_notice(ignored)]
     return Options(command, variables, elastic, notices, **fields)
 
 
-def _take_flag(word: str, rest: list[str]) -> Choice:
+def _take_flag(word: str, rest: list[str]) -> FlagValue:
     name, texts = _split(word)
     if name in REFUSED_FLAGS:
         raise UsageError(f"{name}: {REFUSED_FLAGS[name]}")
@@ -148,13 +148,13 @@ def _take_flag(word: str, rest: list[str]) -> Choice:
     if flag.parse is None:
         if texts:
             raise UsageError(f"{name} takes no value")
-        return Choice(flag, name in flag.names, name)
+        return FlagValue(flag, name in flag.names, name)
     while len(texts) < flag.words:
         if not rest:
             raise UsageError(f"{name} needs a value: {name} {flag.metavar}")
         texts.append(rest.pop(0))
     try:
-        return Choice(flag, flag.parse(" ".join(texts)), name)
+        return FlagValue(flag, flag.parse(" ".join(texts)), name)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
 
@@ -170,7 +170,7 @@ def _split(word: str) -> tuple[str, list[str]]:
 def _suggestion(name: str) -> str:
     import difflib
 
-    # horovodrun takes the start of a name for the whole. Here that would break with every new flag.
+    # horovodrun accepts abbreviations. Here they are only suggested: a new flag could make one ambiguous.
     close = [known for known in _FLAGS_BY_NAME if known.startswith(name) and len(name) > 3]
     close = close or difflib.get_close_matches(name, _FLAGS_BY_NAME, n=1, cutoff=0.7)
     return f"did you mean {' or '.join(close)}?" if close else "see hvdrun --help"
@@ -185,5 +185,5 @@ def _check_job(options: Options) -> None:
         raise UsageError("give either -H or --hostfile, not both")
     if options.wants_mpi and options.wants_gloo:
         raise UsageError("give either --mpi or --gloo, not both")
-    if options.wants_mpi and options.backend() != "mpi":
-        raise UsageError(f"--mpi contradicts --backend {options.backend()}; give one of them")
+    if options.wants_mpi and options.value("backend") != "mpi":
+        raise UsageError(f"--mpi contradicts --backend {options.value('backend')}; give one of them")

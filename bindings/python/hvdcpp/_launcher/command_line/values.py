@@ -9,8 +9,31 @@ import re
 import shlex
 from typing import Callable
 
-BACKENDS = ("auto", "shm", "mpi")
-LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+from hvdcpp._settings import FilePath, Kind, OneOf, Switch, parse_number
+
+_LARGEST_AMOUNT = 1e9
+_LONGEST_COOLDOWN = 3600
+
+
+def parser_for(kind: Kind) -> tuple[str | None, Callable[[str], object] | None]:
+    """What the help calls the value of a setting's flag, and its parser. A switch has neither.
+
+    A parser returns what the setting's variable is to hold. Whoever reads the variable checks its range.
+    """
+    if isinstance(kind, Switch):
+        return None, None
+    if isinstance(kind, OneOf):
+        return "NAME", kind.parse
+    if isinstance(kind, FilePath):
+        return "FILE", parse_path
+    parsers: dict[str, tuple[str, Callable[[str], object]]] = {
+        "count": ("N", whole_number(0)),
+        "bytes": ("MIB", lambda text: int(_amount(text, "MiB") * 2**20)),
+        "seconds": ("SECONDS", parse_seconds if kind.allows_zero else parse_timeout),
+        "milliseconds": ("MS", lambda text: _amount(text, "milliseconds")),
+        "fraction": ("VALUE", _parse_fraction),
+    }
+    return parsers[kind.unit]
 
 
 def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -24,9 +47,10 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
 
 
 def _amount(text: str, unit: str) -> float:
-    if not re.fullmatch(r"([0-9]{1,9}(\.[0-9]*)?|\.[0-9]+)(e-[0-9]+)?", text):
+    amount = parse_number(text)
+    if not 0 <= amount <= _LARGEST_AMOUNT:
         raise ValueError(f"expected a number of {unit} such as 30 or 0.5, got {text!r}")
-    return float(text)
+    return amount
 
 
 def parse_seconds(text: str) -> float:
@@ -40,31 +64,24 @@ def parse_timeout(text: str) -> float:
     return seconds
 
 
-def parse_mebibytes(text: str) -> int:
-    return int(_amount(text, "MiB") * 2**20)
+def parse_cooldown_range(text: str) -> tuple[float, float]:
+    seconds = [parse_seconds(word) for word in text.split()]
+    if len(seconds) != 2 or not 1 <= seconds[0] <= seconds[1] <= _LONGEST_COOLDOWN:
+        raise ValueError(f"expected seconds with 1 <= MIN <= MAX <= {_LONGEST_COOLDOWN}, got {text!r}")
+    return seconds[0], seconds[1]
 
 
-def parse_milliseconds(text: str) -> float:
-    return _amount(text, "milliseconds")
-
-
-def parse_fraction(text: str) -> float:
+def _parse_fraction(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) <= 1:
             return float(text)
     raise ValueError(f"expected a number from 0 to 1, got {text!r}")
 
 
-def parse_backend(text: str) -> str:
-    if text.lower() not in BACKENDS:
-        raise ValueError(f"expected one of {', '.join(BACKENDS)}, got {text!r}")
-    return text.lower()
-
-
-def parse_log_level(text: str) -> str:
-    if text.upper() not in LOG_LEVELS:
-        raise ValueError(f"expected one of {', '.join(LOG_LEVELS)}, got {text!r}")
-    return text.upper()
+def parse_command(text: str) -> str:
+    if not text.strip():
+        raise ValueError(f"expected a script or a shell command, got {text!r}")
+    return text
 
 
 def parse_path(text: str) -> str:

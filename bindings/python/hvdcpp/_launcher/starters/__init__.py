@@ -1,5 +1,16 @@
-"""Jobs that mpirun starts: those on other hosts, and those whose backend is MPI.
+"""Builds a job from the options, and starts one agent for each of its ranks.
 
-mpirun only ever runs `joining`, with fixed arguments. The user's command, directory and variables
-reach each agent over its link, so no shell sees them.
+    builder        makes the job's `JobSpec`, and chooses one of the two starters
+    local_starter  starts the agents as children of hvdrun
+    mpi_starter    starts them through mpirun: on other hosts, or when the backend is MPI
+
+The MPI starter uses the rest:
+
+    mpi_flavors    finds mpirun, and writes the command line for Open MPI or for Hydra
+    preflight      checks every host over ssh before mpirun runs
+    ssh            the ssh options that the preflight and mpirun share
+    rendezvous     how an agent that mpirun started connects to hvdrun
+
+mpirun only ever runs `rendezvous.main`, with fixed arguments. The user's command, directory and variables
+reach each agent over its connection, so no shell sees them.
 """

@@ -1,28 +1,87 @@
-"""Checks all hosts at once before mpirun runs, since mpirun's own errors are late and name no cause."""
+"""Checks all hosts at once before mpirun runs, since mpirun's own errors come late and name no cause.
+
+hvdrun runs this module over ssh on each host, as a probe that answers one request.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import queue
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from hvdcpp import __version__
 from hvdcpp._helpers import PACKAGE_DIRECTORY, SCRIPT, helper_command
-from hvdcpp._launcher.agent.processes import die_with_parent
-from hvdcpp._launcher.errors import LaunchError
-from hvdcpp._launcher.starters.probe import FACTS_MARK, VERSION_MARK, Facts, Question
+from hvdcpp._launcher.base.errors import LaunchError
+from hvdcpp._launcher.base.loop import start_thread
+from hvdcpp._launcher.base.machine import interface_addresses, usable_cores
+from hvdcpp._launcher.base.processes import die_with_parent
 from hvdcpp._launcher.starters.ssh import Ssh
 
+# Login scripts print too, so the answers are marked. Every version must keep the first mark.
+_VERSION_MARK = "hvdcpp-version:"
+_ANSWER_MARK = "hvdcpp-answer:"
+
+_CONNECT_SECONDS = 2
 _TIMEOUT_SECONDS = 8
 _SSH_FAILED = 255
 _NOT_EXECUTABLE = (126, 127)
+
+
+class ProbeRequest(NamedTuple):
+    paths: Sequence[str]
+    addresses: Sequence[str]
+    port: int
+
+
+class HostInfo(NamedTuple):
+    kernel: str  # The kernel's boot id. Containers that share it also share the machine's cores.
+    network: int  # The network namespace. If it and `kernel` are equal, two names mean one host.
+    cores: int
+    interfaces: Sequence[str]
+    missing_paths: Sequence[str]
+    hvdrun_address: str | None
+
+
+def main() -> None:
+    """The probe, which ssh runs on each host: read a request from stdin, and print the answer."""
+    print(f"\n{_VERSION_MARK}{__version__}", flush=True)
+    print(_ANSWER_MARK + json.dumps(inspect_host(ProbeRequest(*json.load(sys.stdin)))))
+
+
+def inspect_host(request: ProbeRequest) -> HostInfo:
+    return HostInfo(
+        kernel=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        network=os.stat("/proc/self/ns/net").st_ino,
+        cores=usable_cores(),
+        interfaces=list(interface_addresses()),
+        missing_paths=[path for path in request.paths if not os.path.exists(path)],
+        hvdrun_address=_first_to_answer(request.addresses, request.port),
+    )
+
+
+def _first_to_answer(addresses: Sequence[str], port: int) -> str | None:
+    answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def try_address(address: str) -> None:
+        answer = None
+        with contextlib.suppress(OSError), socket.create_connection((address, port), _CONNECT_SECONDS):
+            answer = address
+        answers.put(answer)
+
+    for address in addresses:
+        start_thread(try_address, address)
+    return next(filter(None, (answers.get() for _ in addresses)), None)
 
 
 class _HostError(Exception):
@@ -53,39 +112,39 @@ class Preflight:
         self._ssh = ssh
         self._paths = paths
         self._interfaces = interfaces
-        self._question = Question(list(paths), addresses, port)
+        self._request = ProbeRequest(list(paths), addresses, port)
 
-    def check(self, hosts: Sequence[str]) -> dict[str, Facts]:
-        """The facts of each host, or one BadHostsError that names every bad host."""
+    def check(self, hosts: Sequence[str]) -> dict[str, HostInfo]:
+        """What each host answered. Raises one BadHostsError that names every bad host."""
         if not shutil.which("ssh"):
             raise LaunchError(f"cannot reach {hosts[0]}: there is no ssh on PATH; install an OpenSSH client")
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        facts: dict[str, Facts] = {}
+        found: dict[str, HostInfo] = {}
         problems: dict[str, str] = {}
         with contextlib.ExitStack() as cleanup:
             probes = {host: self._start_probe(host, cleanup) for host in hosts}
             for host, probe in probes.items():
                 try:
-                    facts[host] = self._accept(_read_facts(probe, deadline))
+                    found[host] = self._accept(_read_answer(probe, deadline))
                 except _HostError as error:
                     problems[host] = str(error)
         if problems:
             raise BadHostsError(problems)
-        return facts
+        return found
 
     def _start_probe(self, host: str, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
         # An interpreter from an environment module needs this variable to start at all.
         libraries = os.environ.get("LD_LIBRARY_PATH")
         remote = ["env", f"LD_LIBRARY_PATH={libraries}"] if libraries else []
-        remote += helper_command("starters.probe")
+        remote += helper_command("starters.preflight")
         reader, writer = os.pipe()
-        with open(reader, "rb") as question:
+        with open(reader, "rb") as request:
             with open(writer, "w") as sink:
-                json.dump(self._question, sink)
+                json.dump(self._request, sink)
             probe = subprocess.Popen(
                 ["ssh", *self._ssh.options(), "-T", "--", host, shlex.join(remote)],
                 env={**os.environ, **self._ssh.variables()},
-                stdin=question,
+                stdin=request,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 preexec_fn=die_with_parent(signal.SIGKILL),
@@ -94,35 +153,35 @@ class Preflight:
         cleanup.callback(probe.kill)
         return probe
 
-    def _accept(self, facts: Facts) -> Facts:
-        if facts.missing_paths:
-            path = facts.missing_paths[0]
+    def _accept(self, info: HostInfo) -> HostInfo:
+        if info.missing_paths:
+            path = info.missing_paths[0]
             raise _HostError(f"lacks {self._paths[path]}, {path}; every host needs it at that path")
-        if self._interfaces and not set(self._interfaces) & set(facts.interfaces):
+        if self._interfaces and not set(self._interfaces) & set(info.interfaces):
             raise _HostError(
-                f"has no interface {' or '.join(self._interfaces)}; it has {', '.join(facts.interfaces)}"
+                f"has no interface {' or '.join(self._interfaces)}; it has {', '.join(info.interfaces)}"
             )
-        if facts.hvdrun_address is None:
+        if info.hvdrun_address is None:
             raise _HostError(
-                f"cannot connect back to this host ({', '.join(self._question.addresses)}, port "
-                f"{self._question.port}); allow TCP between the hosts, or give --network-interface"
+                f"cannot connect back to this host ({', '.join(self._request.addresses)}, port "
+                f"{self._request.port}); allow TCP between the hosts, or give --network-interface"
             )
-        return facts
+        return info
 
 
-def _read_facts(probe: subprocess.Popen[bytes], deadline: float) -> Facts:
-    # Once the time is up, only those that have already answered are heard.
+def _read_answer(probe: subprocess.Popen[bytes], deadline: float) -> HostInfo:
+    # Once the deadline has passed, only the probes that have already exited are read.
     timeout = max(deadline - time.monotonic(), 0 if probe.poll() is None else 0.1)
     try:
         stdout, stderr = (output.decode(errors="replace") for output in probe.communicate(timeout=timeout))
     except subprocess.TimeoutExpired:
         raise _HostError(f"is unreachable: no answer over ssh within {_TIMEOUT_SECONDS} s") from None
 
-    version = _marked_line(stdout, VERSION_MARK)
+    version = _marked_line(stdout, _VERSION_MARK)
     if version not in (None, __version__):
         raise _HostError(f"has hvdcpp {version}, and this host has {__version__}; install one version on all")
-    if answer := _marked_line(stdout, FACTS_MARK):
-        return Facts(*json.loads(answer))
+    if answer := _marked_line(stdout, _ANSWER_MARK):
+        return HostInfo(*json.loads(answer))
 
     reason = stderr.strip().splitlines()[-1].strip() if stderr.strip() else f"exit code {probe.returncode}"
     if probe.returncode == _SSH_FAILED:

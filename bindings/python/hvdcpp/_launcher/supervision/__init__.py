@@ -1,1 +1,10 @@
-"""hvdrun's side of a running job: it watches the ranks, shows their output and ends them together."""
+"""hvdrun's side of one running job.
+
+spec         what runs where, and with which variables
+job          waits for the ranks, and ends them all on a failure or a signal
+rank         the connection to one rank's agent
+verdict      finds the rank that failed first, the culprit, and words the last line
+console      merges the ranks' output into whole lines
+logs         the files of --output-filename
+time_report  the table of --report
+"""

@@ -11,7 +11,7 @@ import threading
 from typing import Callable
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
-from hvdcpp._launcher.supervision.logs import FILE_NAMES, Log, Output, timestamp
+from hvdcpp._launcher.supervision.logs import FILE_NAMES, LogFile, Output, timestamp
 
 # Longer lines are broken, so that binary output cannot use up the memory.
 MAX_LINE_BYTES = 64 << 20
@@ -51,7 +51,7 @@ class Console:
         shows_time, folders = self._output
         log = None
         if folders and rank is not None:
-            log = Log(os.path.join(folders[rank], FILE_NAMES[kind]), shows_time, self._warn)
+            log = LogFile(os.path.join(folders[rank], FILE_NAMES[kind]), shows_time, self._warn)
         return Stream(
             self._screens[kind], lambda data: self._write(kind, data), tag.encode(), shows_time, log
         )
@@ -86,7 +86,12 @@ class Stream:
     """
 
     def __init__(
-        self, screen: _Screen, write: Callable[[bytes], None], tag: bytes, shows_time: bool, log: Log | None
+        self,
+        screen: _Screen,
+        write: Callable[[bytes], None],
+        tag: bytes,
+        shows_time: bool,
+        log: LogFile | None,
     ) -> None:
         self._screen = screen
         self._write = write

@@ -8,14 +8,15 @@ import signal
 from collections.abc import Iterable
 from typing import Protocol
 
-from hvdcpp._launcher.agent import processes
-from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, Start, StartFailed
+from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, StartFailed, StartRank
 from hvdcpp._launcher.agent.relay import send_input
+from hvdcpp._launcher.base import processes
+from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.supervision.console import Console
-from hvdcpp._launcher.supervision.loop import Loop
-from hvdcpp._launcher.supervision.plan import Plan, Slot
 from hvdcpp._launcher.supervision.rank import Rank
+from hvdcpp._launcher.supervision.spec import JobSpec, Slot
 from hvdcpp._launcher.supervision.verdict import History, Vanished, Verdict, signal_name
+from hvdcpp._settings import SETTINGS
 
 # A job that must end is gone within two seconds. Survivors get a moment to raise their own errors,
 # then SIGTERM, then SIGKILL; after that hvdrun waits only briefly for their last output.
@@ -23,8 +24,8 @@ _TERMINATE_SECONDS = 0.3
 _KILL_SECONDS = 1.0
 _LAST_OUTPUT_SECONDS = 0.3
 
-# mpirun aborts a job if a rank leaves without MPI_Finalize. It hears of a clean exit this late, so
-# that the runtime's better explanation comes first.
+# The agent of a rank that has finished is kept for this long. Once it exits, mpirun aborts the job if the
+# rank did not call MPI_Finalize. The delay lets the other ranks give their better explanation first.
 _DISMISS_SECONDS = 1.0
 
 Usage = tuple[int, list[int]]  # A rank, and the figures that it reported.
@@ -51,13 +52,13 @@ class Job:
     # How long after a failure the survivors get SIGTERM, and all ranks SIGKILL.
     _failure_seconds = (_TERMINATE_SECONDS, _KILL_SECONDS)
 
-    def __init__(self, plan: Plan, starter: Starter, loop: Loop | None = None) -> None:
+    def __init__(self, spec: JobSpec, starter: Starter, loop: Loop | None = None) -> None:
         self.loop = loop or Loop()
-        self.console = Console(functools.partial(self.loop.post, self._on_output_error), plan.output)
-        self._plan = plan
+        self.console = Console(functools.partial(self.loop.post, self._on_output_error), spec.output)
+        self._spec = self._plan = spec
         self._starter = starter
-        self._ranks = [Rank(slot.rank, plan.tag(slot.rank), self.console) for slot in plan.slots]
-        self._history = History([slot.host for slot in plan.slots])
+        self._ranks = [Rank(slot.rank, spec.tag(slot.rank), self.console) for slot in spec.slots]
+        self._history = History([slot.host for slot in spec.slots])
         self._running: set[Rank] = set()
         self._printing: set[Rank] = set()
         self._unattached = len(self._ranks)
@@ -90,8 +91,11 @@ class Job:
 
     def time_table(self, usages: Iterable[Usage]) -> bytes:
         """What `--report` prints, if it was asked for."""
-        if {**os.environ, **self._start_message(0).variables}.get("HVDCPP_REPORT", "") in ("", "0"):
-            return b""
+        try:
+            if not SETTINGS["report"].read({**os.environ, **self._start_message(0).variables}):
+                return b""
+        except ValueError:
+            return b""  # Each rank's init() has refused that value already.
         from hvdcpp._launcher.supervision.time_report import TimeReport
 
         report = TimeReport()
@@ -119,15 +123,15 @@ class Job:
         )
 
     def unstarted_slots(self) -> list[Slot]:
-        return [slot for slot in self._plan.slots if not self._ranks[slot.rank].is_attached]
+        return [slot for slot in self._spec.slots if not self._ranks[slot.rank].is_attached]
 
     def abort(self, verdict: Verdict) -> None:
         if not self.is_stopping:
             self._verdict = verdict
             self._stop(signal.SIGTERM, kill_after=_KILL_SECONDS)
 
-    def _start_message(self, rank: int) -> Start:
-        return self._plan.start_message(rank, self._starter.relays_stdin)
+    def _start_message(self, rank: int) -> StartRank:
+        return self._spec.start_message(rank, self._starter.relays_stdin)
 
     def _close_links(self) -> None:
         for rank in self._ranks:
@@ -191,7 +195,7 @@ class Job:
         self._is_interrupted = True
         if not self.is_stopping:
             self._verdict = Verdict(128 + number, f"terminated by {signal_name(number)}")
-            self._stop(signal.SIGTERM, kill_after=self._plan.grace_seconds)
+            self._stop(signal.SIGTERM, kill_after=self._spec.grace_seconds)
 
     def _suspend(self) -> None:
         _send_signal(self._ranks, signal.SIGSTOP)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import BinaryIO, Callable, NamedTuple
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
-from hvdcpp._launcher.errors import UsageError
+from hvdcpp._launcher.base.errors import UsageError
 
 FILE_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
@@ -50,7 +50,7 @@ class LogDirectory:
         return folders
 
 
-class Log:
+class LogFile:
     """One stream of one rank. A full disk ends the log with a warning, and the job goes on."""
 
     def __init__(self, path: str, shows_time: bool, warn: Callable[[str], None]) -> None:

@@ -7,10 +7,10 @@ import time
 from typing import Callable
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT, Link, Message, Signal
+from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.supervision.console import Console
-from hvdcpp._launcher.supervision.loop import start_thread
 
-# `print` writes a line in pieces. What stays unfinished for this long is a prompt.
+# `print` writes a line in pieces. A line that stays unfinished for this long is taken for a prompt.
 _PROMPT_SECONDS = 0.2
 
 
@@ -27,7 +27,7 @@ class Rank:
     def attach(
         self, link: Link, on_message: Callable[[Message | None], None], on_output_end: Callable[[], None]
     ) -> None:
-        """The callbacks run on other threads. The last message is None."""
+        """Start reading. The callbacks run on other threads, and `on_message` gets None at the end."""
         self._link = link
         start_thread(self._read_messages, link, on_message)
         start_thread(self._print_output, link, on_output_end)
@@ -37,7 +37,7 @@ class Rank:
             self._link.control.send(Signal(number))
 
     def dismiss(self) -> None:
-        """Let the agent go. It kills whatever is left of the rank."""
+        """Tell the agent to exit. It first kills whatever is left of the rank."""
         if self._link:
             self._link.control.finish_sending()
 

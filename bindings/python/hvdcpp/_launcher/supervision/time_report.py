@@ -35,7 +35,7 @@ def _seconds(nanoseconds: float) -> str:
 
 
 class TimeReport:
-    """Adds up what the ranks tell at each `shutdown()`."""
+    """Adds up the figures that the ranks report at each `shutdown()`."""
 
     def __init__(self) -> None:
         self._ranks: defaultdict[int, _Usage] = defaultdict(_Usage)

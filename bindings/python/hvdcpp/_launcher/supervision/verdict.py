@@ -10,7 +10,7 @@ from hvdcpp._launcher.agent.protocol import Exited, Reported, StartFailed
 
 _LINES_WITHOUT_TRACEBACK = 20
 _MOST_NAMES = 3
-# Open MPI ends a process with this code, and without a word, when a peer's connection breaks.
+# Open MPI ends a process with this code, and prints nothing, when a peer's connection breaks.
 _MPI_ABORT_CODE = 14
 _TRACEBACK_HEADINGS = (b"Traceback (most recent call last)", b"Fatal Python error")
 # Python puts one of these, between blank lines, before each later traceback of a chain.
@@ -19,7 +19,7 @@ _RUNTIME_ERROR = b"HorovodInternalError: "
 
 
 class Vanished(NamedTuple):
-    """The rank's agent went away without a word."""
+    """The connection to the rank's agent ended before the agent had said how the rank ended."""
 
 
 Ending = Union[Exited, StartFailed, Vanished]
@@ -46,7 +46,7 @@ class History:
         self._awaited_in_init: dict[int, list[int]] = {}
         self._stalled: set[int] = set()
         self._on_mpi: set[int] = set()
-        self._meant_exit_codes: dict[int, int] = {}
+        self._reported_exit_codes: dict[int, int] = {}
         self._has_timed_out = False
         self._early_leavers: list[int] = []
         self._first_failed: int | None = None
@@ -55,14 +55,14 @@ class History:
         if report.event == "mpi":
             self._on_mpi.add(rank)
         elif report.event == "exiting" and report.numbers:
-            self._meant_exit_codes[rank] = report.numbers[0]
+            self._reported_exit_codes[rank] = report.numbers[0]
         if self._first_failed is not None:
-            return  # From now on ranks lose each other because hvdrun ends them.
+            return  # After the first failure, ranks lose each other only because hvdrun ends them.
         if report.event == "arrived":
             self._arrivals[rank] += 1
         elif report.event == "timeout":
             self._first_failed, self._has_timed_out = rank, True
-            if absent := self._behind(rank):
+            if absent := self._not_yet_in_init(rank):
                 self._lost_peers[rank], self._awaited_in_init[rank] = absent[0], absent
         elif report.event in ("lost", "stalled") and report.numbers and rank not in self._lost_peers:
             self._note_lost_peer(rank, report.numbers[0], is_stalled=report.event == "stalled")
@@ -74,9 +74,9 @@ class History:
         if is_stalled:
             self._stalled.add(rank)
         elif self._arrivals[peer] < self._arrivals[rank]:
-            self._awaited_in_init[rank] = self._behind(rank)
+            self._awaited_in_init[rank] = self._not_yet_in_init(rank)
 
-    def _behind(self, rank: int) -> list[int]:
+    def _not_yet_in_init(self, rank: int) -> list[int]:
         return [peer for peer, arrivals in enumerate(self._arrivals) if arrivals < self._arrivals[rank]]
 
     def note_ending(self, rank: int, ending: Ending) -> None:
@@ -90,7 +90,7 @@ class History:
 
     def note_exception(self, rank: int) -> None:
         """The rank counts as having exited with 1, however its process ends."""
-        self._meant_exit_codes[rank] = 1
+        self._reported_exit_codes[rank] = 1
         if rank not in self._endings:
             self.note_ending(rank, Exited(1))
 
@@ -98,6 +98,7 @@ class History:
         return self._first_failed is not None
 
     def culprit(self) -> int:
+        """The rank whose failure, exit or absence caused the other failures."""
         return self._chain()[-1]
 
     def was_ended_from_outside(self) -> bool:
@@ -125,7 +126,7 @@ class History:
             assert ending is not None
             return Verdict(_exit_code(ending), f"{self.name(culprit)} {_describe(ending)}", evidence(culprit))
 
-        witness = chain[-2]
+        witness = chain[-2]  # The rank that reported losing the culprit.
         exit_code = _exit_code(self._own_ending(chain[0]) or Exited(1)) or 1
         if isinstance(ending, Exited) and ending.returncode == 0:
             advice = "Ranks that run out of data early should call hvd.join()."
@@ -144,7 +145,10 @@ class History:
         return Verdict(exit_code, summary, evidence(witness) + evidence(culprit))
 
     def _failed_before_runtime_did(self, stderr_tails: Sequence[Sequence[bytes]]) -> Iterator[int]:
-        """Ranks that raised, and then made a call in a `finally` block that failed on all ranks at once."""
+        """The ranks whose own exception came before the runtime's.
+
+        Such a rank ran a collective in a `finally` block, which then failed on all ranks at once.
+        """
         for rank, tail in enumerate(stderr_tails):
             from_runtime = _tracebacks_from_runtime(tail)
             if any(from_runtime) and not from_runtime[0] and _failed_by_itself(self._own_ending(rank)):
@@ -160,8 +164,8 @@ class History:
 
     def _own_ending(self, rank: int) -> Ending | None:
         """How the rank would have ended, had MPI not held it up or aborted it. None if nobody knows."""
-        if rank in self._meant_exit_codes:
-            return Exited(self._meant_exit_codes[rank])
+        if rank in self._reported_exit_codes:
+            return Exited(self._reported_exit_codes[rank])
         ending = self._endings.get(rank)
         return None if rank in self._on_mpi and ending == Exited(_MPI_ABORT_CODE) else ending
 

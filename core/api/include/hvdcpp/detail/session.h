@@ -21,7 +21,8 @@ struct Framework {
   bool (*is_helper_thread)();
 };
 
-/// The library's runtime. All that was made from it shares this, so the order of destruction is free.
+/// Owns the library's runtime. Every object that was made from the runtime shares this owner, so that the
+/// application may destroy them in any order.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   explicit Session(Options options) : options_(std::move(options)) {
@@ -62,7 +63,7 @@ class Session : public std::enable_shared_from_this<Session> {
   int size_in(const std::optional<ProcessSet>& set) const { return set ? set->size() : placement_.size; }
   int rank_in(const std::optional<ProcessSet>& set) const { return set ? set->rank() : placement_.rank; }
 
-  /// `framework` is a constant.
+  /// `framework` must outlive this session, which keeps its address.
   void serve(const Framework& framework) { framework_ = &framework; }
 
   /// The one object that the framework's adapter keeps for this runtime, for as long as it is in use.
@@ -75,6 +76,7 @@ class Session : public std::enable_shared_from_this<Session> {
   }
 
  private:
+  /// The fields that are set. They travel by name, so that a later library can have more of them.
   std::vector<c_abi::Setting> settings() const {
     std::vector<c_abi::Setting> list;
     const auto add = [&]<class T>(const char* name, const std::optional<T>& value) {
@@ -87,6 +89,7 @@ class Session : public std::enable_shared_from_this<Session> {
         list.push_back({name, static_cast<double>(static_cast<int64_t>(*value)), {}});
       }
     };
+    // Start of what tools/settings.py writes.
     add("backend", options_.backend);
     add("fusion_threshold", options_.fusion_threshold);
     add("cache_capacity", options_.cache_capacity);
@@ -99,6 +102,7 @@ class Session : public std::enable_shared_from_this<Session> {
     add("replica_check", options_.replica_check);
     add("timeline", options_.timeline);
     add("log_level", options_.log_level);
+    // End of what tools/settings.py writes.
     return list;
   }
 

@@ -1,10 +1,27 @@
-"""How many cores this process may use."""
+"""This host's network addresses, and the cores that this process may use."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
+import socket
+import struct
 from collections.abc import Iterator
 from pathlib import Path
+
+_SIOCGIFADDR = 0x8915
+
+
+def interface_addresses() -> dict[str, str]:
+    """The IPv4 address of each interface that has one."""
+    addresses = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as query:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(query, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                addresses[name] = socket.inet_ntoa(reply[20:24])
+    return addresses
 
 
 def usable_cores() -> int:

@@ -10,35 +10,35 @@ import struct
 from hvdcpp._ipc import receive_exactly
 
 SECRET_VARIABLE = "HVDCPP_CONTROL_SECRET"
-CONTROL, STREAMS, COMMITS = range(3)  # The fields of a Link.
+CONTROL, STREAMS, COMMITS = range(3)  # The purpose of a connection: which field of a `Link` it fills.
 TIMEOUT_SECONDS = 10
 
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
-_CLAIM = struct.Struct("!IB")  # rank, purpose
+_IDENTITY = struct.Struct("!IB")  # rank, purpose
 
 
 def greet(connection: socket.socket, secret: str, rank: int, purpose: int) -> None:
-    """The agent's side. Raises OSError."""
+    """The side that has connected. Raises OSError if the other side does not know the secret."""
     connection.settimeout(TIMEOUT_SECONDS)
-    greeting = _CLAIM.pack(rank, purpose) + os.urandom(_NONCE_BYTES)
+    greeting = _IDENTITY.pack(rank, purpose) + os.urandom(_NONCE_BYTES)
     connection.sendall(greeting)
     transcript = greeting + receive_exactly(connection, _NONCE_BYTES)
     connection.sendall(_proof(secret, b"agent", transcript))
     _expect(connection, _proof(secret, b"hvdrun", transcript))
-    _settle(connection)
+    _configure(connection)
 
 
 def admit(connection: socket.socket, secret: str) -> tuple[int, int]:
-    """hvdrun's side: the rank and the purpose of the connection. Raises OSError."""
+    """The side that listens. Returns the peer's rank and the connection's purpose, or raises OSError."""
     connection.settimeout(TIMEOUT_SECONDS)
-    greeting = receive_exactly(connection, _CLAIM.size + _NONCE_BYTES)
+    greeting = receive_exactly(connection, _IDENTITY.size + _NONCE_BYTES)
     challenge = os.urandom(_NONCE_BYTES)
     connection.sendall(challenge)
     _expect(connection, _proof(secret, b"agent", greeting + challenge))
     connection.sendall(_proof(secret, b"hvdrun", greeting + challenge))
-    _settle(connection)
-    rank, purpose = _CLAIM.unpack_from(greeting)
+    _configure(connection)
+    rank, purpose = _IDENTITY.unpack_from(greeting)
     return rank, purpose
 
 
@@ -51,7 +51,7 @@ def _expect(connection: socket.socket, proof: bytes) -> None:
         raise ConnectionError("the other side does not know the job's secret")
 
 
-def _settle(connection: socket.socket) -> None:
+def _configure(connection: socket.socket) -> None:
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A host that loses power closes nothing. After half an hour of silence, both sides give up.

@@ -1,4 +1,4 @@
-"""The TCP port on which agents reach hvdrun while a job starts."""
+"""How the agents that mpirun starts connect to hvdrun, which listens on a TCP port until all have come."""
 
 from __future__ import annotations
 
@@ -6,16 +6,22 @@ import contextlib
 import errno
 import os
 import socket
+import sys
 import threading
 import time
 from typing import Callable
 
+from hvdcpp._launcher.agent.main import serve
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
-from hvdcpp._launcher.starters import handshake
-from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.base import handshake
+from hvdcpp._launcher.base.loop import start_thread
+
+_CONNECT_SECONDS = 5
 
 
 class Listener:
+    """hvdrun's side. It admits only connections that know `secret`."""
+
     def __init__(self, address: str, size: int) -> None:
         self.secret = os.urandom(32).hex()
         self._socket = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
@@ -38,9 +44,9 @@ class Listener:
                 try:
                     start_thread(self._admit, self._socket.accept()[0], on_link)
                 except OSError as error:
-                    if error.errno == errno.EINVAL:  # Closed.
+                    if error.errno == errno.EINVAL:  # `close` has been called.
                         return
-                    time.sleep(0.1)  # Out of descriptors until idle strangers time out.
+                    time.sleep(0.1)  # No descriptor is free until some silent connections time out.
 
     def _admit(self, connection: socket.socket, on_link: Callable[[int, Link], None]) -> None:
         try:
@@ -59,3 +65,25 @@ class Listener:
                 on_link(rank, Link(*(channel for _, channel in sorted(channels.items()))))
             if not self._awaited:
                 self.close()
+
+
+def main(rank_variable: str, port: str, *addresses: str) -> None:
+    """What mpirun runs for each rank: connect to hvdrun, and then serve as that rank's agent."""
+    secret = os.environ.pop(handshake.SECRET_VARIABLE)
+    rank = int(os.environ[rank_variable])
+
+    def connect(address: str, purpose: int) -> Channel:
+        connection = socket.create_connection((address, int(port)), _CONNECT_SECONDS)
+        handshake.greet(connection, secret, rank, purpose)
+        return Channel(connection)
+
+    problems = []
+    for address in addresses:
+        try:
+            link = Link(*(connect(address, purpose) for purpose in range(channel_count(rank))))
+        except OSError as error:
+            problems.append(f"{address}:{port}: {error}")
+        else:
+            serve(link)
+            return
+    sys.exit(f"rank {rank} on {socket.gethostname()} cannot reach hvdrun at {'; '.join(problems)}")

@@ -17,12 +17,13 @@ import time
 from collections.abc import Mapping
 
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
-from hvdcpp._launcher.agent import processes
-from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Signal, Start, StartFailed
+from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
+from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Signal, StartFailed, StartRank
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
-from hvdcpp._launcher.cores import usable_cores
-from hvdcpp._launcher.elastic.uploader import Courier
+from hvdcpp._launcher.base import processes
+from hvdcpp._launcher.base.machine import usable_cores
+from hvdcpp._launcher.elastic.uploader import Uploader
 
 THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -30,11 +31,13 @@ THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 # multiprocessing's tracker removes its files.
 _TERMINATE_LEFTOVERS_SECONDS = 0.15
 _KILL_LEFTOVERS_SECONDS = 0.5
-_LINGER_SECONDS = 0.3
+_EXIT_DELAY_SECONDS = 0.3
 
-# The rank's children do not get these: a DataLoader whose worker dies raises in mid-checkpoint.
+# The rank's children do not get these. If a DataLoader's worker died of one, the rank would get an
+# exception while it saves its checkpoint.
 _SIGNALS_FOR_THE_RANK_ALONE = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-# mpirun and batch systems send these to the whole process group, so the rank has them already.
+# The agent survives these and does not pass them on. mpirun and batch systems send them to the whole process
+# group, so the rank has got them too.
 _SIGNALS_TO_OUTLIVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -48,26 +51,26 @@ def main(*fds: str) -> None:
 
 def serve(link: Link) -> None:
     start = link.control.receive()
-    if not isinstance(start, Start):
+    if not isinstance(start, StartRank):
         return
     if start.is_elastic:
         notice_silence(link.control.socket)
     with processes.leaving_nothing_behind():
         signals = _listen_for_signals()
         reports = ReportSocket()
-        courier = Courier(link.commits) if link.commits and start.carries_commits else None
-        sockets = {"HVDCPP_REPORT_SOCKET": reports.name, SOCKET_VARIABLE: courier.name if courier else ""}
+        uploader = Uploader(link.commits) if link.commits and start.carries_commits else None
+        sockets = {REPORT_SOCKET_VARIABLE: reports.name, SOCKET_VARIABLE: uploader.name if uploader else ""}
         try:
             rank = _spawn(start, sockets)
         except OSError as error:
             link.control.send(_explain(error, start))
             link.streams.finish_sending()
-            if courier:
-                courier.finish()
+            if uploader:
+                uploader.finish()
             while link.control.receive() is not None:
                 pass
         else:
-            _Agent(link, rank, reports, signals, courier).run()
+            _Agent(link, rank, reports, signals, uploader).run()
 
 
 def _listen_for_signals() -> socket.socket:
@@ -81,7 +84,7 @@ def _listen_for_signals() -> socket.socket:
     return reader
 
 
-def _spawn(start: Start, sockets: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def _spawn(start: StartRank, sockets: Mapping[str, str]) -> subprocess.Popen[bytes]:
     environment = {**os.environ, **start.variables, **sockets}
     if not any(environment.get(name) for name in THREAD_COUNT_VARIABLES):
         share = usable_cores() // int(environment["HOROVOD_LOCAL_SIZE"])
@@ -98,7 +101,7 @@ def _spawn(start: Start, sockets: Mapping[str, str]) -> subprocess.Popen[bytes]:
     )
 
 
-def _explain(error: OSError, start: Start) -> StartFailed:
+def _explain(error: OSError, start: StartRank) -> StartFailed:
     reason = f"{error.filename or start.command[0]}: {error.strerror}"
     return StartFailed(reason, exit_code=127 if isinstance(error, FileNotFoundError) else 126)
 
@@ -110,7 +113,7 @@ class _Agent:
         rank: subprocess.Popen[bytes],
         reports: ReportSocket,
         signals: socket.socket,
-        courier: Courier | None,
+        uploader: Uploader | None,
     ) -> None:
         assert rank.stdout
         assert rank.stderr
@@ -118,7 +121,7 @@ class _Agent:
         self._rank = rank
         self._reports = reports
         self._signals = signals
-        self._courier = courier
+        self._uploader = uploader
         self._output = OutputRelay(rank.stdout, rank.stderr, link.streams)
         if rank.stdin:
             relay_input(link.streams, rank.stdin)
@@ -129,21 +132,22 @@ class _Agent:
 
     def run(self) -> None:
         with selectors.DefaultSelector() as selector:
-            selector.register(self._control.socket, selectors.EVENT_READ, self._obey)
+            selector.register(self._control.socket, selectors.EVENT_READ, self._handle_message)
             selector.register(self._reports.socket, selectors.EVENT_READ, self._forward_reports)
             selector.register(self._signals, selectors.EVENT_READ, self._reap)
             while not self._is_dismissed:
                 for key, _ in selector.select(self._timers.run(blocking=False)):
                     key.data()
         if self._rank.returncode is None:
-            # hvdrun is gone. When one agent exits mpirun may kill the rest, so let them clear up first.
+            # hvdrun is gone. mpirun may kill the other agents as soon as this one exits, so they get a
+            # moment to clear up after their ranks.
             processes.kill_descendants()
-            time.sleep(_LINGER_SECONDS)
-        elif self._courier:
-            self._courier.finish()
-            self._courier.join()
+            time.sleep(_EXIT_DELAY_SECONDS)
+        elif self._uploader:
+            self._uploader.finish()
+            self._uploader.join()
 
-    def _obey(self) -> None:
+    def _handle_message(self) -> None:
         message = self._control.receive()
         if not isinstance(message, Signal):
             self._is_dismissed = True
@@ -184,8 +188,8 @@ class _Agent:
 
     def _end_leftovers(self) -> None:
         self._timers.enter(_TERMINATE_LEFTOVERS_SECONDS, 0, self._signal_all, (signal.SIGTERM,))
-        # Once hvdrun is ending the job it also sets the deadline. The rank may have been a shell
-        # script whose child still has a checkpoint to save.
+        # If hvdrun is ending the job, it decides when to kill. The rank may have been a shell script
+        # whose child still has a checkpoint to save.
         if not self._passed_on & {signal.SIGTERM, signal.SIGINT}:
             self._timers.enter(_KILL_LEFTOVERS_SECONDS, 0, self._kill_leftovers)
 
@@ -196,8 +200,8 @@ class _Agent:
 
     def _finish_relaying(self) -> None:
         self._output.finish()
-        if self._courier:
-            self._courier.finish()
+        if self._uploader:
+            self._uploader.finish()
 
     def _signal_all(self, number: int) -> None:
         if processes.has_children():

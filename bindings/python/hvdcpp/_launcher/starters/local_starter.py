@@ -9,7 +9,7 @@ import time
 
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
-from hvdcpp._launcher.errors import LaunchError
+from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.verdict import History, Verdict
 
@@ -47,7 +47,7 @@ class LocalStarter:
             for end in agent_ends:
                 closing.enter_context(end).set_inheritable(True)
             agent = subprocess.Popen(
-                helper_command("agent.agent", *(str(end.fileno()) for end in agent_ends)),
+                helper_command("agent.main", *(str(end.fileno()) for end in agent_ends)),
                 close_fds=False,  # The command may name one of hvdrun's, as in `<(...)`.
                 start_new_session=True,  # Signals from the terminal go to hvdrun alone.
             )

@@ -1,0 +1,190 @@
+"""Starts the agents of a job through mpirun, once it has been found and the hosts have been checked."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+
+from hvdcpp._helpers import helper_command
+from hvdcpp._launcher.agent.protocol import STDERR
+from hvdcpp._launcher.base.errors import LaunchError, UsageError
+from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
+from hvdcpp._launcher.base.hosts import Host
+from hvdcpp._launcher.base.loop import start_thread
+from hvdcpp._launcher.base.machine import interface_addresses
+from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
+from hvdcpp._launcher.starters.preflight import HostInfo, Preflight, ProbeRequest, inspect_host
+from hvdcpp._launcher.starters.rendezvous import Listener
+from hvdcpp._launcher.starters.ssh import Ssh
+from hvdcpp._launcher.supervision.job import Job
+from hvdcpp._launcher.supervision.spec import working_directory
+from hvdcpp._launcher.supervision.verdict import History, Verdict, quote
+
+_TAG = "[mpirun] "
+_TAIL_LINES = 60
+# mpirun gets this long to exit before it is killed, since it removes MPI's files as it exits.
+_EXIT_SECONDS = 0.6
+_FORWARDED_NAMES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "MKL_NUM_THREADS")
+_FORWARDED_PREFIXES = ("HOROVOD_", "HVDCPP_", "NCCL_", "CUDA_", "OMP_", "FI_", "UCX_")
+_LOOPBACK = "127.0.0.1"
+
+
+class MpiStarter:
+    relays_stdin = True
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], listener: Listener, start_seconds: float
+    ) -> None:
+        self.command = command
+        self._environment = environment
+        self._listener = listener
+        self._start_seconds = start_seconds
+        self._mpirun: subprocess.Popen[bytes] | None = None
+        self._tail: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
+
+    def start(self, job: Job) -> None:
+        self._mpirun = subprocess.Popen(
+            self.command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            # SIGPIPE stays ignored. If hvdrun is killed, mpirun must survive the broken pipe and tidy up.
+            restore_signals=False,
+        )
+        self._listener.start(functools.partial(job.loop.post, job.attach))
+        start_thread(self._watch, self._mpirun, job)
+        when = f"after {self._start_seconds:g} s; see --start-timeout"
+        job.loop.call_later(self._start_seconds, self._check_started, job, when)
+
+    def finish(self) -> None:
+        self._listener.close()
+        if self._mpirun:
+            try:
+                self._mpirun.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._mpirun.kill()
+                # Open MPI 5 removes this directory last of all, so it is probably still there.
+                shutil.rmtree(f"{tempfile.gettempdir()}/ompi.{self._mpirun.pid}", ignore_errors=True)
+
+    def explain(self, history: History) -> Verdict | None:
+        if not history.was_ended_from_outside():
+            return None
+        summary = f"{history.name(history.culprit())} was ended by mpirun or went down with its host"
+        if leaver := history.first_early_leaver():
+            summary = f"mpirun ended the job after {leaver} exited with code 0, maybe without MPI_Finalize"
+        code = self._mpirun.returncode if self._mpirun else None
+        return Verdict(code if code and code > 0 else 1, summary, self._last_output())
+
+    def _watch(self, mpirun: subprocess.Popen[bytes], job: Job) -> None:
+        reader = start_thread(self._read_output, mpirun, job)
+        code = mpirun.wait()
+        reader.join(0.1)  # An ssh that mpirun started may keep the pipe open.
+        job.loop.post(self._check_started, job, f"when mpirun exited with code {code}")
+
+    def _read_output(self, mpirun: subprocess.Popen[bytes], job: Job) -> None:
+        assert mpirun.stdout
+        stream = job.console.open_stream(STDERR, _TAG)
+        with mpirun.stdout as output:
+            for line in output:
+                self._tail.append(_TAG.encode() + line.rstrip())
+                # Once hvdrun is ending the job, mpirun only complains about that.
+                if not job.is_stopping:
+                    stream.feed(line)
+
+    def _check_started(self, job: Job, when: str) -> None:
+        if slots := job.unstarted_slots():
+            hosts = ", ".join(dict.fromkeys(slot.host for slot in slots))
+            job.abort(Verdict(1, f"ranks on {hosts} had not started {when}", self._last_output()))
+
+    def _last_output(self) -> list[bytes]:
+        return quote("mpirun's output", list(self._tail.copy()))
+
+
+def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environment.items()
+        if name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES)
+    }
+
+
+def prepare_mpi_starter(options: Options, hosts: Sequence[Host], local_name: str | None) -> MpiStarter:
+    """`local_name` is the one among `hosts` that means this host. Raises LaunchError."""
+    mpirun = _require_mpirun()
+    ssh = Ssh(options.ssh_port, options.ssh_identity_file)
+    remote = [host.name for host in hosts if host.name != local_name]
+    listener = Listener("" if remote else _LOOPBACK, size=sum(host.slots for host in hosts))
+
+    found = {local_name: inspect_host(ProbeRequest((), (), 0))} if local_name else {}
+    if remote:
+        paths = {mpirun.path: f"MPI ({mpirun.description})", working_directory(): "the working directory"}
+        preflight = Preflight(
+            ssh, _own_addresses(options.interfaces), listener.port, paths, options.interfaces
+        )
+        try:
+            found |= preflight.check(remote)
+        except LaunchError:
+            listener.close()  # An elastic job goes on, and tries again.
+            raise
+    _refuse_aliases(found)
+
+    addresses = list(dict.fromkeys(host.hvdrun_address for host in found.values() if host.hvdrun_address))
+    where = [str(listener.port), *(addresses or [_LOOPBACK])]
+    environment = {**os.environ, **options.variables(), **ssh.variables(), SECRET_VARIABLE: listener.secret}
+    invocation = mpirun.translate(
+        MpirunRequest(
+            program=helper_command("starters.rendezvous", mpirun.rank_variable, *where),
+            extra_arguments=options.mpi_arguments,
+            hosts=hosts,
+            own_address=addresses[0] if addresses else None,
+            variable_names=[name for name in (SECRET_VARIABLE, "LD_LIBRARY_PATH") if name in environment],
+            ssh_options=ssh.options(),
+            interfaces=options.interfaces if remote else (),
+            is_oversubscribed=_is_oversubscribed(hosts, found),
+        )
+    )
+    command = [mpirun.path, *invocation.arguments]
+    return MpiStarter(
+        command, {**invocation.variables, **environment}, listener, options.value("start_timeout")
+    )
+
+
+def _require_mpirun() -> Mpirun:
+    try:
+        return find_mpirun()
+    except LaunchError as error:
+        raise LaunchError(f"host {socket.gethostname()} lacks the MPI that this job needs: {error}") from None
+
+
+def _own_addresses(interfaces: Sequence[str]) -> list[str]:
+    addresses = interface_addresses()
+    if not interfaces:
+        return [address for address in addresses.values() if not address.startswith("127.")] or [_LOOPBACK]
+    if chosen := [addresses[name] for name in interfaces if name in addresses]:
+        return chosen
+    wanted, present = " or ".join(interfaces), ", ".join(addresses)
+    raise UsageError(f"host {socket.gethostname()} has no interface {wanted}; it has {present}")
+
+
+def _refuse_aliases(found: Mapping[str, HostInfo]) -> None:
+    names: dict[tuple[str, int], str] = {}
+    for name, host in found.items():
+        first = names.setdefault((host.kernel, host.network), name)
+        if first != name:
+            raise UsageError(f"{first} and {name} are the same host; list it once, with all its slots")
+
+
+def _is_oversubscribed(hosts: Sequence[Host], found: Mapping[str, HostInfo]) -> bool:
+    ranks: collections.Counter[str] = collections.Counter()
+    for host in hosts:
+        ranks[found[host.name].kernel] += host.slots
+    return any(ranks[host.kernel] > host.cores for host in found.values())
