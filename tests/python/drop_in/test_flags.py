@@ -11,7 +11,7 @@ from drop_in.surface import HONOURED_SETTINGS, IGNORED_SETTINGS, LAUNCHER_FLAGS,
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.command_line.flags import ALL_FLAGS
 from hvdcpp._launcher.command_line.options import parse_options
-from launcher.harness import only_line, sorted_lines
+from launcher.harness import only_line, run_here, sorted_lines
 from support import mpi
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -115,8 +115,8 @@ def test_negative_numbers_are_errors(flag):
         ("--output-filename ''", "expected a path"),
     ],
 )
-def test_refusals_give_the_reason(workspace, flags, fragment):
-    done = workspace.run("-np", "2", *shlex.split(flags), "true")
+def test_refusals_give_the_reason(flags, fragment):
+    done = run_here("-np", "2", *shlex.split(flags), "true")
     assert fragment in only_line(done)
     assert done.returncode == 2
 
@@ -185,6 +185,7 @@ def test_the_stall_flags_reach_the_runtime(workspace):
     assert re.search(r"(?s)warning.*rank 1.*HorovodInternalError.*rank 1", done.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["openmpi", "mpich"])
 def test_tcp_and_binding_reach_mpi(workspace, kind):
     script = workspace.script("""
@@ -200,8 +201,8 @@ def test_tcp_and_binding_reach_mpi(workspace, kind):
     assert sorted_lines(done) == ["[0] 1 1", "[1] 1 1"]
 
 
-def test_the_help_is_short_and_the_long_one_whole(workspace):
-    short, whole = (workspace.run(flag).stdout for flag in ("--help", "--help-all"))
+def test_the_help_is_short_and_the_long_one_whole():
+    short, whole = (run_here(flag).stdout for flag in ("--help", "--help-all"))
     assert len(short.splitlines()) <= 50
     legacy = whole.partition("accepted with no effect")[2].replace(",", " ").split()
     for flag, _, _ in IGNORED_SETTINGS:

@@ -1,6 +1,7 @@
 """Runs hvdrun as a user would, on small scripts."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -9,8 +10,15 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
+from hvdcpp._launcher import cli
+from support import mpi
+
 HVDRUN = [sys.executable, "-m", "hvdcpp._launcher"]
-PATIENCE = 30
+PATIENCE = 30  # Seconds. It only tells a hang from no hang.
+# The quick tier of tests has one MPI of each launcher family.
+MPI_KINDS = [pytest.param(kind, marks=pytest.mark.slow if kind == "openmpi4" else ()) for kind in mpi.KINDS]
 
 _PRELUDE = """\
 import os, signal, socket, subprocess, sys, time
@@ -68,9 +76,6 @@ class Workspace:
     def await_meeting(self, size):
         wait_until(lambda: len(list(self.directory.glob("ready.*"))) == size)
 
-    def seconds_since_meeting(self):
-        return time.time() - max(path.stat().st_mtime for path in self.directory.glob("ready.*"))
-
     def processes(self):
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
@@ -91,6 +96,16 @@ def finish(process, input=None):
     outputs = process.communicate(input, timeout=PATIENCE)
     stdout, stderr = ((output or b"").decode(errors="surrogateescape") for output in outputs)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run_here(*arguments):
+    """hvdrun within this process, for command lines that start no job."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        exit_code = cli.main(arguments)
+    return subprocess.CompletedProcess(arguments, exit_code, stdout.getvalue(), stderr.getvalue())
 
 
 def sorted_lines(done):

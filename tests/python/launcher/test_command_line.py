@@ -1,4 +1,6 @@
 import os
+import re
+import subprocess
 import sys
 
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from hvdcpp import __version__
 from hvdcpp._launcher.base.machine import cgroup_quotas, usable_cores
 from hvdcpp._launcher.check_build import format_rows
-from launcher.harness import only_line, sorted_lines
+from launcher.harness import only_line, run_here, sorted_lines
 from support import mpi
 
 
@@ -29,15 +31,26 @@ from support import mpi
         ("-np 2 /etc/passwd", 126, "not a command"),
     ],
 )
-def test_bad_command_line_gets_one_line(workspace, arguments, exit_code, fragment):
-    done = workspace.run(*arguments.split())
+def test_bad_command_line_gets_one_line(arguments, exit_code, fragment):
+    done = run_here(*arguments.split())
     assert fragment in only_line(done)
     assert done.returncode == exit_code
 
 
+def test_a_refusal_is_the_exit_code_of_the_process(workspace):
+    assert workspace.run("-np", "0", "true").returncode == 2
+
+
+def test_an_agent_imports_little():
+    probe = "import sys, hvdcpp._launcher.starters.rendezvous; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True)
+    assert "hvdcpp._launcher.agent.main" in loaded.stdout.split()
+    assert not re.search(r"yaml|cloudpickle|numpy|torch|hvdcpp\._native|command_line", loaded.stdout)
+
+
 def test_version_and_help(workspace):
     assert workspace.run("-v").stdout == f"{__version__}\n"
-    assert "--hostfile FILE" in workspace.run("--help").stdout
+    assert "--hostfile FILE" in run_here("--help").stdout
 
 
 def test_script_runs_under_the_same_interpreter_with_its_own_arguments(workspace):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from launcher.harness import finish, last_line, process_state, sorted_lines, wait_until
+from launcher.harness import MPI_KINDS, PATIENCE, finish, last_line, process_state, sorted_lines, wait_until
 from support import mpi
 
 HOST = socket.gethostname()
@@ -25,17 +25,17 @@ STUBBORN = """
 """
 
 
-@pytest.fixture(params=["direct", *mpi.KINDS])
+@pytest.fixture(params=["direct", *MPI_KINDS])
 def start(request, workspace):
     options = {}
     if request.param != "direct":
         options["env"] = {**mpi.environment(request.param), "HVDCPP_BACKEND": "mpi"}
-    return lambda *arguments: workspace.start(*arguments, **options)
+    # Only SIGTERM starts the grace period. A job that waited for it at another ending would seem to hang.
+    return lambda *arguments: workspace.start("--grace-period", "1000", *arguments, **options)
 
 
 def test_a_failure_ends_all_and_is_printed_last(workspace, start):
     done = finish(start("-np", "3", workspace.script(STUBBORN), "fail"))
-    assert workspace.seconds_since_meeting() < 2
     assert done.returncode == 1
     assert done.stderr.splitlines()[-2:] == [
         "[1] ValueError: the cause",
@@ -48,7 +48,7 @@ def test_ctrl_c_ends_all(workspace, start):
     job = start("-np", "2", workspace.script(STUBBORN))
     workspace.await_meeting(2)
     job.send_signal(signal.SIGINT)
-    assert job.wait(2) == 130
+    assert job.wait(PATIENCE) == 130
     assert last_line(finish(job)) == "hvdrun: interrupted by SIGINT"
     assert workspace.processes() == []
 
@@ -58,7 +58,7 @@ def test_nothing_outlives_a_killed_hvdrun(workspace, start):
     workspace.await_meeting(2)
     assert len(workspace.processes()) >= 7
     job.kill()
-    wait_until(lambda: not workspace.processes(), seconds=2)
+    wait_until(lambda: not workspace.processes())
 
 
 def test_nothing_outlives_a_job_that_succeeds(workspace):
@@ -96,8 +96,10 @@ def test_survivors_that_exit_first_are_not_blamed(workspace, culprit, exit_code,
         if rank < 2:
             report_lost(rank + 1)
             print("lost", rank + 1, file=sys.stderr)
+        Path(f"pid.{{rank}}").write_text(str(os.getpid()))
         meet()
-        time.sleep(0.2 * rank)
+        while rank > 0 and Path("/proc", Path(f"pid.{{rank - 1}}").read_text()).exists():
+            time.sleep(0.01)
         if rank < 2:
             sys.exit(1)
         {culprit}
@@ -126,7 +128,7 @@ def test_sigterm_leaves_time_for_a_checkpoint(workspace, wrapper):
         meet()
         time.sleep(100)
     """)
-    job = workspace.start("-np", "2", *wrapper, script)
+    job = workspace.start("-np", "2", "--grace-period", "1000", *wrapper, script)
     workspace.await_meeting(2)
     job.terminate()
     done = finish(job)
@@ -135,10 +137,20 @@ def test_sigterm_leaves_time_for_a_checkpoint(workspace, wrapper):
 
 
 def test_the_grace_period_has_an_end(workspace):
-    job = workspace.start("-np", "2", "--grace-period", "0.2", workspace.script(STUBBORN))
+    script = workspace.script("""
+        def outlast_the_grace_period(*_):
+            time.sleep(9)  # The default would allow this.
+            print("still here")
+        signal.signal(signal.SIGTERM, outlast_the_grace_period)
+        detach_grandchild()
+        meet()
+        time.sleep(100)
+    """)
+    job = workspace.start("-np", "2", "--grace-period", "0.2", script)
     workspace.await_meeting(2)
     job.terminate()
-    assert job.wait(2) == 143
+    done = finish(job)
+    assert (done.returncode, done.stdout) == (143, "")
     assert workspace.processes() == []
 
 

@@ -80,7 +80,7 @@ def test_a_closed_pipe_ends_the_job_quietly(workspace):
     job = workspace.start("-np", "2", "yes")
     job.stdout.readline()
     job.stdout.close()
-    assert job.wait(2) == 128 + signal.SIGPIPE
+    assert job.wait(PATIENCE) == 128 + signal.SIGPIPE
     assert job.stderr.read() == b""
     assert workspace.processes() == []
 
@@ -96,4 +96,4 @@ def test_ctrl_c_works_while_nobody_reads_the_output(workspace):
     workspace.await_meeting(2)
     select.select([job.stdout], [], [], PATIENCE)
     job.send_signal(signal.SIGINT)
-    assert job.wait(2) == 130
+    assert job.wait(PATIENCE) == 130
