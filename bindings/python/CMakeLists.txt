@@ -3,7 +3,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
   OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_native NO_EXTRAS native/capsules.cpp native/module.cpp native/reducer.cpp native/session.cpp)
+pybind11_add_module(_native NO_EXTRAS
+  native/application.cpp native/buffers.cpp native/capsules.cpp native/module.cpp native/reducer.cpp
+  native/session.cpp native/submit.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 hvdcpp_make_self_contained(_native native/exports.map)

@@ -38,6 +38,20 @@ ops::Device device_of(const dlpack::Tensor& tensor) {
        "this tensor's device is not supported. Move it to the CPU or to a CUDA device.");
 }
 
+struct Export {
+  ops::OwnedTensor owned;
+  dlpack::ManagedTensor managed{};
+};
+
+/// A framework that adopts a capsule renames it, and then calls the deleter itself.
+void delete_if_unused(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, kCapsuleName) == 0) return;
+  auto* managed = static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+  managed->deleter(managed);
+}
+
+}  // namespace
+
 ops::Tensor view_capsule(py::handle capsule) {
   const auto* managed =
       static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
@@ -56,20 +70,6 @@ ops::Tensor view_capsule(py::handle capsule) {
           .strides =
               ops::canonical_strides(shape, {tensor.strides, tensor.strides != nullptr ? shape.size() : 0})};
 }
-
-struct Export {
-  ops::OwnedTensor owned;
-  dlpack::ManagedTensor managed{};
-};
-
-/// A consumer renames the capsule and calls the deleter itself.
-void delete_if_unused(PyObject* capsule) {
-  if (PyCapsule_IsValid(capsule, kCapsuleName) == 0) return;
-  auto* managed = static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, kCapsuleName));
-  managed->deleter(managed);
-}
-
-}  // namespace
 
 std::vector<ops::Tensor> view_capsules(const py::list& capsules) {
   std::vector<ops::Tensor> tensors;

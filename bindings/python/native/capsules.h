@@ -10,8 +10,8 @@ namespace hvd::python {
 
 namespace py = pybind11;
 
-/// Views of a list of DLPack capsules. They are valid while the capsules live, which keep their tensors
-/// alive.
+/// A view of a DLPack capsule. It is valid while the capsule lives, which keeps its tensor alive.
+ops::Tensor view_capsule(py::handle capsule);
 std::vector<ops::Tensor> view_capsules(const py::list& capsules);
 
 /// A DLPack capsule that owns `tensor`.

@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 
+#include "bindings/python/native/application.h"
+#include "bindings/python/native/buffers.h"
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/session.h"
 #include "core/check_build.h"
@@ -31,11 +33,6 @@ uint64_t checksum(const py::list& capsules) {
   return sum;
 }
 
-py::object allocate_like(const py::list& capsules) {
-  ops::Tensor model = view_capsules(capsules).at(0);
-  return to_capsule({model.dtype, std::move(model.shape)});
-}
-
 py::list probe_backends() {
   py::list rows;
   for (const core::Finding& finding : core::probe_backends()) {
@@ -49,19 +46,15 @@ py::list probe_backends() {
 
 PYBIND11_MODULE(_native, module) {
   using hvd::core::Compression;
-  using hvd::core::Kind;
   hvd::python::bind_errors(module);
+  hvd::python::bind_application(module);
+  hvd::python::bind_buffers(module);
   hvd::python::bind_session(module);
+  hvd::python::bind_submit(module);
   hvd::python::bind_reducer(module);
-  module.def("allocate_like", &hvd::python::allocate_like);
   module.def("checksum", &hvd::python::checksum);
   module.def("probe_backends", &hvd::python::probe_backends);
   module.attr("AS_IS") = static_cast<int>(Compression::kNone);
   module.attr("AS_FLOAT16") = static_cast<int>(Compression::kFloat16);
   module.attr("AS_BFLOAT16") = static_cast<int>(Compression::kBFloat16);
-  module.attr("ALLREDUCE") = static_cast<int>(Kind::kAllreduce);
-  module.attr("ALLGATHER") = static_cast<int>(Kind::kAllgather);
-  module.attr("BROADCAST") = static_cast<int>(Kind::kBroadcast);
-  module.attr("ALLTOALL") = static_cast<int>(Kind::kAlltoall);
-  module.attr("REDUCESCATTER") = static_cast<int>(Kind::kReducescatter);
 }

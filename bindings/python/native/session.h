@@ -30,7 +30,7 @@ class Session {
   void wait(core::Operation& operation);
   /// Holds `tensors` for as long as the operation uses them.
   void keep_alive(core::Handle operation, py::object tensors);
-  /// Lets go of those that are no longer used.
+  /// Releases the tensors from `keep_alive` whose operations have finished with them.
   void release_orphans();
   void shutdown();
 
@@ -43,6 +43,8 @@ using Terms = std::vector<std::pair<std::string, std::string>>;
 std::vector<core::Term> to_terms(const Terms& pairs);
 
 void bind_session(py::module_& module);
+/// Call it after `bind_session`.
+void bind_submit(py::module_& module);
 void bind_reducer(py::module_& module);
 
 }  // namespace hvd::python

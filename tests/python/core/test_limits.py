@@ -5,29 +5,25 @@ import os
 import numpy as np
 import pytest
 
-from hvdcpp import _core as hvd
-from hvdcpp import _native
+import hvdcpp.numpy as hvd
 from mpi.commands import fails, succeeds
-from mpi.rank import SUM, launched_rank, total
+from mpi.rank import launched_rank, total
 from support.script import alone, hvdrun
 
 
 def submit(name):
-    capsules = [np.ones(1).__dlpack__()]
-    return hvd.session.session().submit(
-        False, _native.ALLREDUCE, capsules, None, name, 0, SUM, 1, 1, 0, None, False
-    )
+    return hvd.allreduce_async_(np.ones(1), name=name, op=hvd.Sum)
 
 
 def pass_the_limits():
     hvd.init()
-    submit("n" * 16384).wait()
+    hvd.synchronize(submit("n" * 16384))
     with pytest.raises(ValueError, match="the name has 16385 bytes, and the limit is 16384"):
         submit("n" * 16385)
     pending = [submit(str(number)) for number in range(200_000)]
     with pytest.raises(ValueError, match="200000 requests are pending, which is the limit"):
         submit("one more")
-    pending.pop().wait()
+    hvd.synchronize(pending.pop())
     assert total(1) == 1
 
 

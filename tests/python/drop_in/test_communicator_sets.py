@@ -4,7 +4,7 @@ import pytest
 
 from hvdcpp import _core as hvd
 from hvdcpp._core import capabilities as _capabilities
-from hvdcpp._core.process_sets import ProcessSet
+from hvdcpp.common.process_sets import ProcessSet
 from mpi.commands import library, mpirun, succeeds
 from mpi.rank import say
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hvdcpp.torch as hvd
-from hvdcpp.torch._collectives import objects as _objects
+from hvdcpp._core import objects as _objects
 from support.job import on_ranks
 
 LIMIT = 1 << 20

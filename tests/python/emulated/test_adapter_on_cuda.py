@@ -12,7 +12,7 @@ import torch
 
 import hvdcpp.torch as hvd
 from hvdcpp import _native
-from hvdcpp.torch._collectives import requests as _requests
+from hvdcpp._core import handles
 from support import emulation
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_equal, assert_runtime_works, mine, reduced, samples
@@ -60,7 +60,7 @@ def test_a_tensor_is_held_while_the_gpu_may_use_it_and_no_stream_waits_for_it():
         del tensor
         while not hvd.poll(handle):
             time.sleep(0.001)
-        del _requests._handles[handle]
+        del handles._pending[handle]
         assert memory() is not None
     assert_runtime_works()
     assert memory() is None

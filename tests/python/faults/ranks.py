@@ -9,15 +9,21 @@ import socket
 import sys
 import threading
 import time
+from array import array
 from pathlib import Path
 
 import hvdcpp
 from hvdcpp import _core as hvd
+from hvdcpp._core.buffers import buffers
 from support import faults
-from support.plain_tensors import Matrix, submit, total
 
 RANK = int(os.environ["HOROVOD_RANK"])
 NOBODY = 65534
+
+
+def total(number, name=None):
+    """The sum over all ranks. A plain buffer lets these ranks start without importing a framework."""
+    return buffers.allreduce_(array("q", [number]), name=name, op=hvd.Sum)[0]
 
 
 def wait_until(condition):
@@ -85,13 +91,14 @@ def save_at_sigterm():
 
 
 def use_fresh_names():
-    matrices = [Matrix("uint8", 1, b"\0") for _ in range(100)]
+    arrays = [bytearray(1) for _ in range(100)]
 
     def kilobytes_after(batches):
         for batch in batches:
-            names = (f"step {batch}, tensor {index}" for index in range(len(matrices)))
-            for pending in [submit("allreduce", [m], wait=False, name=n) for m, n in zip(matrices, names)]:
-                pending.wait()
+            names = (f"step {batch}, tensor {index}" for index in range(len(arrays)))
+            handles = [buffers.allreduce_async_(data, name=name) for data, name in zip(arrays, names)]
+            for handle in handles:
+                hvd.synchronize(handle)
         return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     hvd.init()

@@ -7,48 +7,30 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdcpp import _core as hvd
-from hvdcpp import _native
+import hvdcpp.numpy as hvd
 
-AVERAGE, SUM = 0, 1
-
-
-class _Result:
-    def __init__(self, capsule):
-        self._capsule = capsule
-
-    def __dlpack__(self, **_):
-        return self._capsule
+AVERAGE, SUM = hvd.Average, hvd.Sum
 
 
-def _run(kind, array, *, in_place=False, process_set=hvd.global_process_set, op=SUM, root=0, splits=None):
-    inputs, outputs = [array.__dlpack__()], [array.__dlpack__()] if in_place else None
-    results = hvd.session.session().submit(
-        True, kind, inputs, outputs, "", hvd.id_of(process_set), op, 1.0, 1.0, root, splits, False
-    )
-    return array if in_place else np.from_dlpack(_Result(results[0]))
-
-
-def allreduce(array, **options):
+def allreduce(array, op=SUM, **options):
     """In place."""
-    return _run(_native.ALLREDUCE, array, in_place=True, **options)
+    return hvd.allreduce_(array, op=op, **options)
 
 
 def broadcast(array, root, **options):
     """In place."""
-    return _run(_native.BROADCAST, array, in_place=True, root=root, **options)
+    return hvd.broadcast_(array, root, **options)
 
 
-def allgather(array):
-    return _run(_native.ALLGATHER, array)
+allgather = hvd.allgather
 
 
 def alltoall(array, splits):
-    return _run(_native.ALLTOALL, array, splits=splits)
+    return hvd.alltoall(array, splits)[0]
 
 
-def reducescatter(array, **options):
-    return _run(_native.REDUCESCATTER, array, **options)
+def reducescatter(array, op=SUM, **options):
+    return hvd.reducescatter(array, op=op, **options)
 
 
 def total(number, **options):

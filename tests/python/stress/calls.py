@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import random
 
-from hvdcpp import _core as hvd
+import numpy as np
+
+import hvdcpp.numpy as hvd
+from hvdcpp import _native
+from hvdcpp.numpy._arrays import collectives
 from stress.scenario import Call
-from support.plain_tensors import Matrix, content_of, pack, submit
 
 # An input repeats after so many elements. It is prime, so a chunk in the wrong place is still wrong.
 _PERIOD = 127
 # Small enough for the sum of eight to be exact in every dtype.
 _NOISE = [byte >> 3 for byte in random.Random(0).randbytes(4099 + _PERIOD)]
 _REDUCE = {"sum": sum, "min": min, "max": max}
+OPS = {"sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max}
 
 
 class WrongResultError(AssertionError):
     pass
+
+
+def pack(dtype: str, values: list[int]) -> bytes:
+    return np.array(values, dtype).tobytes()
+
+
+def _matrix(dtype: str, columns: int, content: bytes, step: int) -> np.ndarray:
+    """With a `step` of 2 there is a gap after each element."""
+    values = np.frombuffer(content, dtype).reshape(-1, columns)
+    return values.repeat(step, axis=1)[:, ::step]
 
 
 def _splits(call: Call, rank: int) -> list[int]:
@@ -72,45 +86,50 @@ class _Tensor:
 class Request:
     """A call of this rank. `present` are the members that have not joined."""
 
-    def __init__(self, call: Call, set_id: int, blocking: bool, present: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, call: Call, process_set: hvd.ProcessSet, blocking: bool, present: tuple[int, ...] = ()
+    ) -> None:
         self._call = call
-        self._set_id = set_id
+        self._process_set = process_set
         self._present = present or call.members
         self._tensors = [_Tensor(call, index) for index in range(len(call.tensors))]
         step = 2 if (call.number + hvd.rank()) % 7 == 0 else 1
         contents = [(tensor.dtype, tensor.columns, tensor.input_of(hvd.rank())) for tensor in self._tensors]
-        self._inputs = [Matrix(*content, step) for content in contents]
-        self._keeps_shape = call.kind in ("allreduce", "broadcast")
-        self._outputs = None
-        if self._keeps_shape and not call.in_place:
-            self._outputs = [Matrix(dtype, columns, b"c" * len(data)) for dtype, columns, data in contents]
-        self._pending = None if blocking else self._submit(wait=False)
+        self._inputs = [_matrix(*content, step) for content in contents]
+        self._in_place = call.in_place and call.kind in ("allreduce", "broadcast")
+        self._handle = None if blocking else self._submit(_native.ASYNC)
 
-    def _submit(self, wait: bool):
+    def _submit(self, form: int):
+        # The public functions have no grouped broadcast, so this calls the method beneath them.
         call = self._call
-        splits = _splits(call, hvd.rank()) if call.kind == "alltoall" else None
-        details = {"name": call.name, "op": call.op, "root": call.root, "splits": splits}
-        return submit(call.kind, self._inputs, self._outputs, wait=wait, set_id=self._set_id, **details)
+        return collectives.submit(
+            form | (_native.IN_PLACE if self._in_place else 0),
+            getattr(_native, call.kind.upper()),
+            self._inputs,
+            call.name,
+            self._process_set,
+            OPS[call.op],
+            root=call.root,
+            splits=_splits(call, hvd.rank()) if call.kind == "alltoall" else None,
+        )
 
     def poll(self) -> bool:
-        return self._pending.poll()
+        return hvd.poll(self._handle)
 
     def finish(self) -> None:
         call = self._call
         try:
-            made = self._submit(wait=True) if self._pending is None else self._pending.wait()
+            made = self._submit(_native.WAIT) if self._handle is None else hvd.synchronize(self._handle)
         except hvd.HorovodInternalError as error:
             if call.dissenter is not None and "ranks disagree on the shape" in str(error):
                 return
             raise
         if call.dissenter is not None:
             raise WrongResultError(f"no error for {call}")
-        results = inputs = [matrix.release() for matrix in self._inputs]
-        if self._outputs:
-            results = [matrix.release() for matrix in self._outputs]
-        elif not self._keeps_shape:
-            results = list(map(content_of, made[: len(inputs)]))
+        inputs = [matrix.tobytes() for matrix in self._inputs]
+        # An alltoall's received splits follow its result.
+        results = inputs if self._in_place else [matrix.tobytes() for matrix in made[: len(inputs)]]
         if results != [tensor.right_result(self._present) for tensor in self._tensors]:
             raise WrongResultError(f"a wrong result from {call}")
-        if results is not inputs and inputs != [tensor.input_of(hvd.rank()) for tensor in self._tensors]:
+        if not self._in_place and inputs != [tensor.input_of(hvd.rank()) for tensor in self._tensors]:
             raise WrongResultError(f"an input was changed by {call}")

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from hvdcpp import _core as hvd
+import hvdcpp.numpy as hvd
+from hvdcpp._core.session import session
 from stress.calls import Request, WrongResultError
 from stress.scenario import LONG_PAUSE, Call, Phase, Scenario, scenario_for
 from support import faults
@@ -63,7 +64,7 @@ class Rank:
         return [call for call in calls if self.rank in call.members]
 
     def request(self, call: Call, blocking: bool, present: tuple[int, ...] = ()) -> Request:
-        return Request(call, self.sets[call.members].process_set_id, blocking, present)
+        return Request(call, self.sets[call.members], blocking, present)
 
     def thread_dice(self) -> random.Random:
         return random.Random(self.dice.random())
@@ -136,7 +137,7 @@ class Rank:
         fault = self.scenario.fault
         if fault.kind == "deadlock":
             faults.note_fault()
-            hvd.session.session().agree("a call that no other rank makes", [], 0)
+            session().agree("a call that no other rank makes", [], 0)
         elif fault.delay is None:
             faults.commit(fault.kind)
         else:

@@ -42,7 +42,7 @@ def test_a_random_job_is_right_and_leaves_nothing(seed):
 def test_a_wrong_result_and_leftovers_on_any_host_would_be_noticed():
     seed = first_seed("shm", None)
     scenario = scenario_for(seed)
-    sabotage = "import stress.rank as r, support.plain_tensors as t; t.OPS.update(min=4, max=3); r.main()"
+    sabotage = "import stress.rank as r, stress.calls as c; c.OPS.update(min=4, max=3); r.main()"
     outcome = run_contained(shared_memory(scenario.size), [sys.executable, "-c", sabotage, seed])
     assert "a wrong result" in find_complaints(scenario, outcome)[0]
     assert "it hung" in find_complaints(scenario, dataclasses.replace(outcome, exit_code=None))[-1]

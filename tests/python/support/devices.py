@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-import torch
-
 KIND = os.environ.get("HVDCPP_TEST_DEVICE", "cpu")
 # Under the emulation, torch's tensors stay on the CPU and only the runtime takes them for CUDA tensors.
 DEVICE = "cuda" if KIND == "cuda" else "cpu"
@@ -18,6 +16,8 @@ def prepare(rank: int, size: int) -> None:
 
         emulation.install(gpu=rank)
     if KIND == "cuda":
+        import torch
+
         gpus = torch.cuda.device_count()
         if gpus < size:
             # NCCL lets ranks share a GPU only if it takes them for hosts, which then talk over loopback.

@@ -14,10 +14,16 @@ from collections.abc import Iterator
 from multiprocessing.connection import Client, Connection
 from unittest import mock
 
-import torch
-
-import hvdcpp.torch as hvd
 from support import devices
+
+# The ranks of the NumPy adapter's tests must work where torch is not installed.
+USES_TORCH = os.environ.get("HVDCPP_TEST_ADAPTER") != "numpy"
+if USES_TORCH:
+    import torch
+
+    import hvdcpp.torch as hvd
+else:
+    import hvdcpp.numpy as hvd
 
 
 @contextlib.contextmanager
@@ -33,7 +39,8 @@ def watchdog(seconds: int) -> Iterator[None]:
 def run_call(connection: Connection, call: bytes) -> object:
     try:
         hvd.init()
-        torch.manual_seed(0)
+        if USES_TORCH:
+            torch.manual_seed(0)
         result = pickle.loads(call)()
         hvd.barrier()
         return result
@@ -63,7 +70,8 @@ def serve(connection: Connection) -> None:
 
 def main() -> None:
     faulthandler.enable()
-    torch.set_num_threads(1)
+    if USES_TORCH:
+        torch.set_num_threads(1)
     gc.freeze()
     # The first init() also waits for the slowest rank's imports.
     with watchdog(60):

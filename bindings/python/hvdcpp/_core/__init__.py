@@ -1,4 +1,7 @@
-"""What every adapter shares. Nothing here imports a framework."""
+"""What every adapter shares: the session, process sets, handles, collectives and objects.
+
+Nothing here imports a framework. An adapter subclasses `collectives.Collectives` for its kind of array.
+"""
 
 from hvdcpp._core.capabilities import (
     ccl_built,
@@ -12,32 +15,46 @@ from hvdcpp._core.capabilities import (
     nccl_built,
     rocm_built,
 )
-from hvdcpp._core.process_sets import ProcessSet, global_process_set
-from hvdcpp._core.session import (
+from hvdcpp._core.collectives import Adasum, Average, Max, Min, Product, Sum, check_adasum
+from hvdcpp._core.handles import poll, synchronize
+from hvdcpp._core.lifecycle import init, on_shutdown, shutdown
+from hvdcpp._core.objects import allgather_object, broadcast_object
+from hvdcpp._core.process_sets import (
+    ProcessSet,
     add_process_set,
     barrier,
+    global_process_set,
+    id_of,
+    remove_process_set,
+)
+from hvdcpp._core.session import (
     cross_rank,
     cross_size,
-    id_of,
-    init,
     is_homogeneous,
     is_initialized,
     join,
     local_rank,
     local_size,
-    on_shutdown,
     rank,
-    remove_process_set,
-    shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
-from hvdcpp._core.timeline import start_timeline, stop_timeline
 
 __all__ = [
+    "Adasum",
+    "Average",
+    "Max",
+    "Min",
     "ProcessSet",
+    "Product",
+    "Sum",
     "add_process_set",
+    "allgather_object",
     "barrier",
+    "broadcast_object",
     "ccl_built",
+    "check_adasum",
     "cross_rank",
     "cross_size",
     "cuda_built",
@@ -57,6 +74,7 @@ __all__ = [
     "mpi_threads_supported",
     "nccl_built",
     "on_shutdown",
+    "poll",
     "rank",
     "remove_process_set",
     "rocm_built",
@@ -64,4 +82,5 @@ __all__ = [
     "size",
     "start_timeline",
     "stop_timeline",
+    "synchronize",
 ]

@@ -7,11 +7,18 @@ import sys
 import sysconfig
 import threading
 import traceback
-from types import FrameType
+from types import FrameType, ModuleType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _DEEPEST_STACK = 25
+
+# The folders of hvdcpp and of the frameworks, which may be installed outside `_LIBRARIES`.
+_packages = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
+
+
+def skip_package(package: ModuleType) -> None:
+    """Has `locate` pass over the frames of a framework when it looks for the user's line."""
+    _packages.extend(folder + os.sep for folder in package.__path__)
 
 
 def _printable(text: str) -> str:
@@ -19,10 +26,9 @@ def _printable(text: str) -> str:
 
 
 def _line_of_user(frame: FrameType) -> str:
-    """The innermost line outside all libraries, or else outside hvdcpp and torch."""
+    """The innermost line outside all libraries, or else outside hvdcpp and the frameworks."""
     lines = [(step.f_code.co_filename, number) for step, number in traceback.walk_stack(frame)]
-    torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or __file__) + os.sep
-    for skipped in ((_PACKAGE, torch, "<frozen", *_LIBRARIES), (_PACKAGE, torch)):
+    for skipped in ((*_packages, "<frozen", *_LIBRARIES), tuple(_packages)):
         for file, number in lines:
             if not file.startswith(skipped):
                 return f"{file}:{number}"
@@ -39,7 +45,7 @@ def locate() -> tuple[str, bool]:
     """The user's line that the calling thread is at, and whether other threads are at work."""
     frames = sys._current_frames()
     own = frames.pop(threading.get_ident())
-    # Backward runs on autograd's thread for a GPU, while the user's line is on the main one.
+    # A thread that Python did not start, such as a framework's for backward, works for the main thread.
     is_foreign = all(thread.ident != threading.get_ident() for thread in threading.enumerate())
     caller = frames.pop(threading.main_thread().ident or 0, own) if is_foreign else own
     # Libraries keep daemon threads for their own ends: data loaders, progress bars, notebooks.

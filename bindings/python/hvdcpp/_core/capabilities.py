@@ -12,15 +12,15 @@ from pathlib import Path
 
 from hvdcpp import _native
 from hvdcpp._core.process_sets import global_process_set
-from hvdcpp._launcher.entry import helper_command
+from hvdcpp._helpers import helper_command
 
 
 @functools.cache
 def _findings() -> dict[str, str]:
     """What was found of each library that loads.
 
-    A child process looks. Here, loading MPI would fix the choice of library, and counting GPUs would start
-    CUDA before the script has set CUDA_VISIBLE_DEVICES or forked.
+    A child process does the looking. In this process, loading MPI would fix the choice of library, and
+    counting GPUs would start CUDA before the script has set CUDA_VISIBLE_DEVICES or forked.
     """
     environment = dict(os.environ)
     mapped_nccl = re.search(rb"/.*/libnccl\.so[.0-9]*$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)

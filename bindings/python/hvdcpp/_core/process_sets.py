@@ -1,4 +1,4 @@
-"""Subsets of a job's ranks."""
+"""Subsets of a job's ranks, and their registration with the runtime."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from hvdcpp._core.session import rank, session, session_for_query, size
+
 
 def is_communicator(candidate: object) -> bool:
-    """Without importing mpi4py, which would start MPI."""
+    """Whether it is an mpi4py communicator. This does not import mpi4py, which would start MPI."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and isinstance(candidate, mpi.Comm)
 
@@ -78,4 +80,84 @@ class _GlobalProcessSet(ProcessSet):
         self.mpi_comm = None
 
 
+# A pickle names the module of its object, so that name must be a public one, which never moves.
+ProcessSet.__module__ = _GlobalProcessSet.__module__ = "hvdcpp.common.process_sets"
+
 global_process_set: ProcessSet = _GlobalProcessSet()
+
+_registered: list[ProcessSet] = []
+_parts: dict[ProcessSet, list[int]] = {}  # The ids of all the sets that a split communicator has made.
+
+
+def register_global_set(comm: Any) -> None:
+    """For `init`. `comm` is the job's mpi4py communicator, or None."""
+    global_process_set.ranks = list(range(size()))
+    global_process_set.mpi_comm = comm
+    _register(global_process_set, 0)
+
+
+def unregister_all() -> None:
+    """For `shutdown`."""
+    _parts.clear()
+    while _registered:
+        _registered.pop()._unregister()
+
+
+def _register(process_set: ProcessSet, number: int) -> None:
+    process_set._register(number, rank())
+    _registered.append(process_set)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set of ranks and return it. Every rank calls this, member or not."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    if process_set.mpi_comm is None:
+        _register(process_set, session_for_query().add_process_set(process_set.ranks))
+    else:
+        _add_parts(process_set)
+    return process_set
+
+
+def _add_parts(process_set: ProcessSet) -> None:
+    """Adds a set for each communicator that some rank holds. A rank with a null one is outside the first."""
+    mpi, comm = sys.modules["mpi4py.MPI"], process_set.mpi_comm
+    world = global_process_set.mpi_comm or mpi.COMM_WORLD
+    if (world.rank, world.size) != (rank(), size()):
+        raise ValueError(
+            "a ProcessSet of a communicator needs a job of MPI's ranks. Start it with `hvdrun --mpi` or "
+            "mpirun, and pass init() no list of ranks; or give the ProcessSet a list of ranks."
+        )
+    own = sorted(mpi.Group.Translate_ranks(comm.group, range(comm.size), world.group)) if comm else []
+    parts = sorted({tuple(ranks) for ranks in world.allgather(own) if ranks})
+    if not parts or any(mpi.UNDEFINED in part for part in parts):
+        raise ValueError("a ProcessSet's communicator must hold one rank or more, and only ranks of the job.")
+    numbers = {part: session().add_process_set(part) for part in parts}
+    process_set.ranks = own or list(parts[0])
+    _register(process_set, numbers[tuple(process_set.ranks)])
+    _parts[process_set] = list(numbers.values())
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set; every rank calls this. False for the global set and for an unregistered one."""
+    if not process_set.process_set_id:
+        return False
+    for number in _parts.pop(process_set, [process_set.process_set_id]):
+        session_for_query().remove_process_set(number)
+    _registered[:] = [known for known in _registered if known is not process_set]
+    process_set._unregister()
+    return True
+
+
+def id_of(process_set: ProcessSet) -> int:
+    """The number by which the runtime knows the set."""
+    number = process_set.process_set_id
+    if number is None:
+        session()  # Before `init`, its error is the more helpful one.
+        raise ValueError(f"{process_set} is not registered. Pass it to hvd.init() or hvd.add_process_set().")
+    return number
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every member has called this. It does not wait for earlier asynchronous calls."""
+    session().barrier(id_of(process_set))

@@ -1,8 +1,10 @@
-"""The collectives behind a commit. They travel as tensors, so only a job of several ranks needs torch."""
+"""The collectives behind a commit. They also work before `init`, as on a job of one rank."""
 
 from __future__ import annotations
 
 from hvdcpp import _core
+from hvdcpp._core import objects
+from hvdcpp._core.buffers import buffers
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.memory import allocate
 
@@ -16,27 +18,19 @@ def size() -> int:
 
 
 def broadcast_number(number: int, name: str) -> int:
-    """Rank 0's."""
+    """Returns rank 0's number."""
     if size() == 1:
         return number
-    import torch
-
-    from hvdcpp.torch._collectives import broadcast_
-
-    return int(broadcast_(torch.tensor([number], device="cpu"), 0, name))
+    return objects.broadcast_number(number, 0, name, _core.global_process_set)
 
 
 def broadcast_bytes(data: Bytes, name: str) -> Bytes:
-    """Rank 0's."""
+    """Returns rank 0's data."""
     length = broadcast_number(len(data), f"{name}.length")
     if rank() != 0:
         data = allocate(length)
     if size() > 1 and length:
-        import torch
-
-        from hvdcpp.torch._collectives import broadcast_
-
-        broadcast_(torch.frombuffer(data, dtype=torch.uint8), 0, name)
+        buffers.broadcast_(bytearray(data) if memoryview(data).readonly else data, 0, name)
     return data
 
 
@@ -44,14 +38,5 @@ def gather_bytes(data: bytearray, name: str) -> list[Bytes]:
     """On rank 0 the data of every rank, which must not be empty. The others get none."""
     if size() == 1:
         return [data]
-    import torch
-
-    from hvdcpp.torch._collectives import alltoall
-
-    rows, counts = alltoall(torch.frombuffer(data, dtype=torch.uint8), [len(data)] + [0] * (size() - 1), name)
-    if rank() != 0:
-        return []
-    joined = bytearray(len(rows))
-    torch.frombuffer(joined, dtype=torch.uint8).copy_(rows)
-    ends = counts.cumsum(0).tolist()
-    return [memoryview(joined)[start:end] for start, end in zip([0, *ends], ends)]
+    joined, lengths = buffers.alltoall(data, [len(data)] + [0] * (size() - 1), name)
+    return [*objects.split_bytes(joined, lengths)] if rank() == 0 else []

@@ -15,15 +15,20 @@ if _torch.__version__ < "2.4.0.dev0":
     )
 
 from hvdcpp._core import (
-    ProcessSet,
-    add_process_set,
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+    allgather_object,
     barrier,
+    broadcast_object,
     ccl_built,
     cross_rank,
     cross_size,
     cuda_built,
     ddl_built,
-    global_process_set,
     gloo_built,
     gloo_enabled,
     init,
@@ -36,45 +41,50 @@ from hvdcpp._core import (
     mpi_enabled,
     mpi_threads_supported,
     nccl_built,
+    poll,
     rank,
-    remove_process_set,
     rocm_built,
     shutdown,
     size,
     start_timeline,
     stop_timeline,
+    synchronize,
 )
 from hvdcpp._native import HorovodInternalError
-from hvdcpp.torch._collectives.allreduce import (
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
-)
-from hvdcpp.torch._collectives.alltoall import alltoall, alltoall_async
-from hvdcpp.torch._collectives.broadcast import broadcast, broadcast_, broadcast_async, broadcast_async_
-from hvdcpp.torch._collectives.compression import Compression
-from hvdcpp.torch._collectives.gather_scatter import (
+from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from hvdcpp.torch._collectives.differentiable import (
     allgather,
-    allgather_async,
+    allreduce,
+    alltoall,
+    broadcast,
     grouped_allgather,
-    grouped_allgather_async,
+    grouped_allreduce,
     grouped_reducescatter,
-    grouped_reducescatter_async,
     reducescatter,
-    reducescatter_async,
 )
-from hvdcpp.torch._collectives.objects import allgather_object, broadcast_object
-from hvdcpp.torch._collectives.requests import Adasum, Average, Max, Min, Product, Sum, poll, synchronize
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
+from hvdcpp.torch._collectives.tensors import collectives as _tensors
 from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
+from hvdcpp.torch.compression import Compression
+
+# These forms have no gradient, so they are the same for every framework.
+allgather_async = _tensors.allgather_async
+allreduce_ = _tensors.allreduce_
+allreduce_async = _tensors.allreduce_async
+allreduce_async_ = _tensors.allreduce_async_
+alltoall_async = _tensors.alltoall_async
+broadcast_ = _tensors.broadcast_
+broadcast_async = _tensors.broadcast_async
+broadcast_async_ = _tensors.broadcast_async_
+grouped_allgather_async = _tensors.grouped_allgather_async
+grouped_allreduce_ = _tensors.grouped_allreduce_
+grouped_allreduce_async = _tensors.grouped_allreduce_async
+grouped_allreduce_async_ = _tensors.grouped_allreduce_async_
+grouped_reducescatter_async = _tensors.grouped_reducescatter_async
+reducescatter_async = _tensors.reducescatter_async
 
 __all__ = [
     "Adasum",
@@ -149,4 +159,4 @@ __all__ = [
 ]
 
 # Last, because mpi_ops takes its names from here. Scripts reach these as attributes, with no import.
-from hvdcpp.torch import compression, elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: F401
+from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: E402, F401

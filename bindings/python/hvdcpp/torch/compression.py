@@ -1,11 +1,52 @@
 """The compressors, and the interface for one of your own."""
 
-from hvdcpp.torch._collectives.compression import (
-    BF16Compressor,
-    Compression,
-    Compressor,
-    FP16Compressor,
-    NoneCompressor,
-)
+from __future__ import annotations
+
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from hvdcpp.common.compression import NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+
+class Compressor(Protocol):
+    """What `compression=` takes. The compressed tensors are what is reduced."""
+
+    def compress(self, tensor: Tensor, /) -> tuple[Tensor, Any]: ...
+
+    def decompress(self, tensor: Tensor, ctx: Any, /) -> Tensor: ...
+
+
+class _CastingCompressor:
+    dtype: ClassVar[torch.dtype]
+
+    @classmethod
+    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        return tensor.to(cls.dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
+        return tensor.to(ctx)
+
+
+class FP16Compressor(_CastingCompressor):
+    """Sends floating-point tensors as float16."""
+
+    dtype = torch.float16
+
+
+class BF16Compressor(_CastingCompressor):
+    """Sends floating-point tensors as bfloat16, which keeps float32's range."""
+
+    dtype = torch.bfloat16
+
+
+class Compression:
+    """The built-in compressors."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import hvdcpp.torch as hvd
-from hvdcpp.torch._collectives import requests as _requests
-from hvdcpp.torch._optimizer import wrap as _optimizer
+from hvdcpp._core import collectives
 from support.devices import DEVICE, KIND
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works, digest
@@ -33,7 +32,7 @@ def pair(a, b):
 @contextlib.contextmanager
 def any_number_of_ranks():
     """The runtime takes an uneven tree, so every backend can be tried with the ranks that it has."""
-    with mock.patch.object(_requests, "check_adasum"), mock.patch.object(_optimizer, "check_adasum"):
+    with mock.patch.object(collectives, "check_adasum"):
         yield
 
 

@@ -1,27 +1,29 @@
 """The collectives on torch tensors. The rest of the adapter takes what it needs from here."""
 
-from hvdcpp.torch._collectives.adasum import check_adasum
-from hvdcpp.torch._collectives.allreduce import allreduce, allreduce_, grouped_allreduce_
-from hvdcpp.torch._collectives.alltoall import alltoall
-from hvdcpp.torch._collectives.broadcast import broadcast_
-from hvdcpp.torch._collectives.compression import Compression, Compressor, compressed, kernel_form
-from hvdcpp.torch._collectives.large_objects import broadcast_outlined
-from hvdcpp.torch._collectives.objects import allgather_object, broadcast_object
-from hvdcpp.torch._collectives.requests import (
-    ASYNC,
-    IN_PLACE,
-    WAIT,
+from hvdcpp._core import (
     Adasum,
     Average,
     Max,
     Min,
     Product,
     Sum,
-    resolved,
-    submit_overwriting,
+    allgather_object,
+    broadcast_object,
     synchronize,
 )
+from hvdcpp._core.compression import compressed
+from hvdcpp._native import ASYNC, IN_PLACE, WAIT
+from hvdcpp.torch._collectives.differentiable import allreduce, alltoall
+from hvdcpp.torch._collectives.large_objects import broadcast_outlined
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
+from hvdcpp.torch._collectives.tensors import collectives, kernel_form, resolved, submit
+from hvdcpp.torch.compression import Compression, Compressor
+
+allreduce_ = collectives.allreduce_
+broadcast_ = collectives.broadcast_
+check_adasum = collectives.check_adasum
+grouped_allreduce_ = collectives.grouped_allreduce_
+submit_overwriting = submit
 
 __all__ = [
     "ASYNC",
@@ -48,6 +50,7 @@ __all__ = [
     "kernel_form",
     "resolved",
     "sparse_allreduce_async",
+    "submit",
     "submit_overwriting",
     "synchronize",
 ]

@@ -1,4 +1,4 @@
-"""Broadcasts an object that holds large tensors. Only its outline is pickled; they travel without a copy."""
+"""Broadcasts an object that holds large tensors. The tensors travel beside the pickle, with no copy."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from hvdcpp._core import ProcessSet
+from hvdcpp._core.objects import broadcast_bytes
 from hvdcpp._core.session import session
-from hvdcpp._native import BROADCAST
-from hvdcpp.torch._collectives.objects import broadcast_bytes
-from hvdcpp.torch._collectives.requests import IN_PLACE, WAIT, submit_overwriting
+from hvdcpp._native import BROADCAST, IN_PLACE, WAIT
+from hvdcpp.torch._collectives.tensors import submit
 
 T = TypeVar("T")
 
 
-class _Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorCollectingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles everything but dense tensors, which it collects."""
 
     def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
@@ -35,8 +35,8 @@ class _Outliner(cloudpickle.Pickler):  # type: ignore[misc]
         return tuple(obj.shape), strides, obj.dtype, obj.device.type
 
 
-class _Filler(pickle.Unpickler):
-    """Unpickles an outline, with a new, empty tensor in the place of each."""
+class _TensorAllocatingUnpickler(pickle.Unpickler):
+    """Unpickles that, and makes a new, empty tensor for each one that was left out."""
 
     def __init__(self, data: bytearray, tensors: list[Tensor], devices: dict[str, torch.device]) -> None:
         super().__init__(io.BytesIO(data))
@@ -56,14 +56,16 @@ def broadcast_outlined(
     """A copy of what `make` returns on the root; None there. Tensors land on the devices of `near`."""
     tensors: list[Tensor] = []
 
-    def outline() -> bytes:
+    def dump() -> bytes:
         file = io.BytesIO()
-        _Outliner(file, tensors).dump(make())
+        _TensorCollectingPickler(file, tensors).dump(make())
         return file.getvalue()
 
-    data = broadcast_bytes(outline, root_rank, name, process_set)
+    data = broadcast_bytes(dump, root_rank, name, process_set)
     copy = None
     if session().rank != root_rank:
-        copy = cast(T, _Filler(data, tensors, {t.device.type: t.device for t in near}).load())
-    submit_overwriting(WAIT | IN_PLACE, BROADCAST, tensors, name, process_set, root=root_rank)
+        copy = cast(
+            T, _TensorAllocatingUnpickler(data, tensors, {t.device.type: t.device for t in near}).load()
+        )
+    submit(WAIT | IN_PLACE, BROADCAST, tensors, name, process_set, root=root_rank)
     return copy

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdcpp._core import ProcessSet, global_process_set
-from hvdcpp._native import ALLGATHER
-from hvdcpp.torch._collectives.requests import ASYNC, Average, Sum, adopt, resolved, submit, synchronize
+from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, synchronize
+from hvdcpp._core.handles import with_finish
+from hvdcpp._native import ALLGATHER, ASYNC
+from hvdcpp.torch._collectives.tensors import submit
 
 
 def sparse_allreduce_async(
@@ -29,14 +29,14 @@ def sparse_allreduce_async(
         raise ValueError(f"sparse_allreduce_async: op is {op!r}. Use Average or Sum.")
     shape, dtype, members = tensor.shape, tensor.dtype, len(process_set.ranks)
 
-    def finish(capsules: list[Any]) -> Tensor:
-        indices, values = adopt(capsules[0], torch.int64), adopt(capsules[1], dtype)
+    def finish(gathered: list[Tensor]) -> Tensor:
+        indices, values, _ = gathered
         if op == Average:
             is_whole = not (dtype.is_floating_point or dtype.is_complex)
             values.div_(members, rounding_mode="trunc" if is_whole else None)
         return torch.sparse_coo_tensor(indices.t().contiguous(), values, shape, check_invariants=False)
 
-    # The third tensor is empty. It has the ranks' shapes compared, so that no index is out of range.
-    parts = [tensor._indices().t(), resolved(tensor._values()), tensor._values().new_empty((0, *shape))]
-    handle = submit(ASYNC, finish, ALLGATHER, parts, None, name, process_set, tolerates_join=True)
+    # The third tensor is empty. It makes the runtime compare the ranks' shapes, so no index is out of range.
+    parts = [tensor._indices().t(), tensor._values(), tensor._values().new_empty((0, *shape))]
+    handle = with_finish(submit(ASYNC, ALLGATHER, parts, name, process_set, tolerates_join=True), finish)
     return functools.cache(lambda: synchronize(handle))

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import pickle
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import torch
-from torch import Tensor
 
-from hvdcpp._core import ProcessSet, global_process_set
+from hvdcpp._core.buffers import buffers
+from hvdcpp._core.process_sets import ProcessSet, global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import HorovodInternalError
-from hvdcpp.torch._collectives.broadcast import broadcast_
-from hvdcpp.torch._collectives.gather_scatter import grouped_allgather
 
-# Every rank holds an object and its pickle at once. Beyond this, one was more likely passed by mistake.
+# Every rank holds an object and its pickle at once. A larger one was probably passed by mistake.
 MAX_PICKLED_BYTES = 16 << 30
 
 # Sent in place of a length, so that the other ranks fail too and do not wait.
@@ -30,13 +28,13 @@ class _TooLargeError(ValueError):
 
 def _too_large() -> str:
     return (
-        f"is larger than the limit of {MAX_PICKLED_BYTES / 2**30:g} GiB when pickled. Send its tensors with "
-        "broadcast_parameters() or allgather(), or send it in parts."
+        f"is larger than the limit of {MAX_PICKLED_BYTES / 2**30:g} GiB when pickled. Send its arrays with "
+        "broadcast() or allgather(), or send it in parts."
     )
 
 
 class _Sink:
-    """A file to pickle into, which gives up at the limit and not when the memory is full."""
+    """A file to pickle into, which raises at the limit, before the memory is full."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -55,7 +53,7 @@ def _pickled(obj: Any, name: str) -> bytearray:
     return sink.data
 
 
-def _mark_of(failure: BaseException) -> int:
+def _code_of(failure: BaseException) -> int:
     return _TOO_LARGE if isinstance(failure, _TooLargeError) else _UNPICKLABLE
 
 
@@ -66,12 +64,17 @@ def _check_length(length: int, rank: int, name: str) -> None:
         raise HorovodInternalError(f"{name}: rank {rank} could not pickle its object; its error says why.")
 
 
-def _tensor_over(data: bytearray) -> Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)
+def broadcast_number(number: int, root_rank: int, name: str, process_set: ProcessSet) -> int:
+    """The root's `number`."""
+    holder = array("q", [number])
+    buffers.broadcast_(holder, root_rank, name, process_set)
+    return holder[0]
 
 
-def _length_tensor(length: int) -> Tensor:
-    return torch.tensor([length], device="cpu")
+def split_bytes(joined: memoryview, lengths: list[int]) -> list[memoryview]:
+    """Cuts what a collective has joined back into the ranks' parts, with no copy."""
+    ends = list(itertools.accumulate(lengths))
+    return [joined[start:end] for start, end in zip([0, *ends], ends)]
 
 
 def broadcast_bytes(
@@ -79,22 +82,22 @@ def broadcast_bytes(
 ) -> bytearray:
     """What `dump` returns on the root, which alone calls it."""
 
-    def roots(length: int) -> int:
-        return int(broadcast_(_length_tensor(length), root_rank, f"{name}.length", process_set))
+    def share_length(length: int) -> int:
+        return broadcast_number(length, root_rank, f"{name}.length", process_set)
 
     if session().rank == root_rank:
         try:
             dumped = dump()
             data = dumped if isinstance(dumped, bytearray) else bytearray(dumped)
         except BaseException as failure:
-            roots(_mark_of(failure))
+            share_length(_code_of(failure))
             raise
-        roots(len(data))
+        share_length(len(data))
     else:
-        length = roots(0)
+        length = share_length(0)
         _check_length(length, root_rank, name)
         data = bytearray(length)
-    broadcast_(_tensor_over(data), root_rank, f"{name}.bytes", process_set)
+    buffers.broadcast_(data, root_rank, f"{name}.bytes", process_set)
     return data
 
 
@@ -111,19 +114,17 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Return every rank's `obj`, in rank order. Each may have up to 16 GiB when pickled."""
     name = name or "allgather_object"
 
-    def gather(length: int, data: bytearray) -> list[Tensor]:
-        return grouped_allgather([_length_tensor(length), _tensor_over(data)], name)
+    def gather(length: int, data: bytearray) -> list[Any]:
+        return buffers.grouped_allgather([array("q", [length]), data], name)
 
     try:
         data = _pickled(obj, name)
     except BaseException as failure:
-        gather(_mark_of(failure), bytearray(1))
+        gather(_code_of(failure), bytearray(1))
         raise
     lengths, joined = gather(len(data), data)
     del data
     counts = lengths.tolist()
     for rank, length in enumerate(counts):
         _check_length(length, rank, name)
-    # Without NumPy, a tensor offers pickle no buffer.
-    views = ((ctypes.c_char * len(part)).from_address(part.data_ptr()) for part in joined.split(counts))
-    return [pickle.loads(view) for view in views]
+    return [pickle.loads(part) for part in split_bytes(joined, counts)]

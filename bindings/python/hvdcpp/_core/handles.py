@@ -1,0 +1,56 @@
+"""The handles of asynchronous calls. They are plain ints, from one table that all adapters share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from hvdcpp import _native
+from hvdcpp._core.lifecycle import on_shutdown
+
+_pending: dict[int, _native.Pending] = {}
+_finishes: dict[int, Callable[[Any], Any]] = {}
+_numbers = itertools.count(1)
+on_shutdown(_pending.clear)
+on_shutdown(_finishes.clear)
+
+
+def handle_for(pending: _native.Pending) -> int:
+    handle = next(_numbers)
+    _pending[handle] = pending
+    return handle
+
+
+def with_finish(handle: int, finish: Callable[[Any], Any]) -> int:
+    """Has `synchronize` pass the result through `finish`. Returns the handle."""
+    _finishes[handle] = finish
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize` would return at once. Never blocks."""
+    pending = _pending.get(handle)
+    return pending is None or pending.poll()
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for an asynchronous call and return its result; None if the handle is unknown or spent.
+
+    With CUDA tensors the current stream waits for the GPU's work, and the host does not.
+    """
+    pending = _pending.get(handle)
+    if pending is None:
+        return None
+    try:
+        result = pending.wait()
+    except (_native.HorovodInternalError, ValueError):
+        # A failure spends the handle. An interrupt does not, so that the caller can wait again.
+        _pending.pop(handle, None)
+        _finishes.pop(handle, None)
+        raise
+    _pending.pop(handle, None)
+    # The result is None if another thread has taken it meanwhile.
+    if result is not None and handle in _finishes:
+        return _finishes.pop(handle)(result)
+    return result

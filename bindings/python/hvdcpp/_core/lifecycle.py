@@ -1,0 +1,119 @@
+"""Starts and ends the process's runtime."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util  # noqa: F401  Its exit handler waits for children, so `shutdown` must run before it.
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from hvdcpp import _native
+from hvdcpp._core.process_sets import (
+    ProcessSet,
+    add_process_set,
+    is_communicator,
+    register_global_set,
+    unregister_all,
+)
+from hvdcpp._core.session import is_initialized, session, set_session
+from hvdcpp._settings import ignored_variables, no_effect_notice
+
+_shutdown_callbacks: list[Callable[[], None]] = []
+_lock = threading.RLock()
+
+
+def on_shutdown(callback: Callable[[], None]) -> None:
+    """Has every shutdown call `callback`, to drop what belonged to that runtime."""
+    _shutdown_callbacks.append(callback)
+
+
+def _ranks_or_handle(comm: Any) -> tuple[list[int], int | None]:
+    if is_communicator(comm):
+        mpi = sys.modules["mpi4py.MPI"]
+        if comm == mpi.COMM_NULL or comm.Is_inter():
+            raise ValueError("init: comm is null or an intercommunicator. Pass one that holds this rank.")
+        return [], mpi._handleof(comm)
+    try:
+        return [] if comm is None else [operator.index(rank) for rank in comm], None
+    except TypeError:
+        raise ValueError(f"init: comm is {comm!r}. Pass a list of ranks or an mpi4py communicator.") from None
+
+
+def init(
+    comm: Iterable[int] | object | None = None,
+    process_sets: Iterable[ProcessSet | Iterable[int]] | Literal["dynamic"] | None = None,
+) -> None:
+    """Meet the job's other ranks. With no launcher the job has one rank. A second call does nothing.
+
+    `comm` shrinks the job to a list of ranks, or to an mpi4py communicator, that holds this rank.
+    Where the job uses MPI, the other ranks must start it too: by mpi4py, or with a `comm` of their own.
+    `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
+    """
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f"init: process_sets is {process_sets!r}. Pass a list of ProcessSet, or 'dynamic'.")
+    static_sets = [] if process_sets is None or isinstance(process_sets, str) else list(process_sets)
+    with _lock:
+        if is_initialized():
+            return
+        started = _native.Session(*_ranks_or_handle(comm))
+        set_session(started)
+        register_global_set(comm if is_communicator(comm) else None)
+        try:
+            started.agree("init()", [("the number of process sets", str(len(static_sets)))], 0)
+            for process_set in static_sets:
+                add_process_set(process_set)
+        except BaseException:
+            shutdown()
+            raise
+        if started.rank == 0 and "HVDCPP_JOB_ID" not in os.environ:  # hvdrun has said it already.
+            _mention_ignored_variables()
+
+
+@functools.cache
+def _mention_ignored_variables() -> None:
+    if names := ignored_variables(os.environ):
+        print(f"hvdcpp: {no_effect_notice(names)}", file=sys.stderr)
+
+
+@atexit.register
+def shutdown() -> None:
+    """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it."""
+    with _lock:
+        if not is_initialized():
+            return
+        session().shutdown()
+        set_session(None)
+        for callback in _shutdown_callbacks:
+            callback()
+        unregister_all()
+
+
+def _leave_after_an_uncaught_exception() -> None:
+    """Leaves the job at once if the main thread has raised while other threads still run.
+
+    Python waits for those threads before it runs exit handlers, and the other ranks would wait as long.
+    """
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    if is_initialized() and hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
+        # The session stays set, so that a later call on those threads says that it has been shut down.
+        session().shutdown()
+
+
+# Only this private function runs a callback before that wait. It raises if the main thread has ended.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_leave_after_an_uncaught_exception)  # type: ignore[attr-defined]
+
+
+def _reset_lock() -> None:
+    """A forked child lacks the thread that may have held the lock."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)

@@ -1,0 +1,252 @@
+"""The blocking collectives that return new tensors, with their gradients.
+
+The function for one tensor skips the wrappers for autograd and compression if it needs neither, since they
+would cost more than a small collective does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Union, overload
+
+import torch
+from torch import Tensor
+
+from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
+from hvdcpp._core.collectives import op_from
+from hvdcpp._core.compression import compressed
+from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
+from hvdcpp.torch._collectives.tensors import collectives, submit
+from hvdcpp.torch.compression import Compression, Compressor, NoneCompressor
+
+Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Splits = Union[Sequence[int], Tensor]
+
+
+class _Collective(torch.autograd.Function):
+    """It saves no tensor, so backward may run once for each output of a group."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Step, backward: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.backward_step = backward
+        return tuple(forward(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, None, *ctx.backward_step(gradients))
+
+
+def _differentiable(forward: Step, backward: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`forward(tensors)`, with `backward` as its gradient if any of them needs one."""
+    if torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors):
+        return list(_Collective.apply(forward, backward, *tensors))
+    return list(forward(tensors))
+
+
+def _allreduce_with_gradient(
+    compression: Compressor,
+    tensors: Iterable[Tensor],
+    name: str | None,
+    process_set: ProcessSet,
+    op: int,
+    prescale: float,
+    postscale: float,
+) -> list[Tensor]:
+    def forward(inputs: Sequence[Tensor]) -> Any:
+        return submit(WAIT, ALLREDUCE, inputs, name, process_set, op, prescale, postscale)
+
+    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+        return _allreduce_with_gradient(NoneCompressor, gradients, None, process_set, op, prescale, postscale)
+
+    return compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Return the reduction of `tensor` over the ranks; by default the average. Differentiable.
+
+    Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`.
+    """
+    op = op_from(average, op)
+    if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
+        return _allreduce_with_gradient(
+            compression, [tensor], name, process_set, op, prescale_factor, postscale_factor
+        )[0]
+    result: Tensor = submit(
+        WAIT | SINGLE, ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor
+    )
+    return result
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` of several tensors as one operation. They may differ in dtype."""
+    op = op_from(average, op)
+    return _allreduce_with_gradient(
+        compression, tensors, name, process_set, op, prescale_factor, postscale_factor
+    )
+
+
+def _broadcast_with_gradient(tensor: Tensor, root: int, name: str | None, process_set: ProcessSet) -> Tensor:
+    def forward(inputs: Sequence[Tensor]) -> Any:
+        return submit(WAIT, BROADCAST, inputs, name, process_set, root=root)
+
+    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+        average = allreduce(gradients[0], process_set=process_set)
+        return [average if rank() == root else torch.zeros_like(average)]
+
+    return _differentiable(forward, backward, [tensor])[0]
+
+
+def broadcast(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Return the root's `tensor`. `root_rank` is a global rank, in a process set too.
+
+    The gradient is the ranks' average on the root, and zeros elsewhere.
+    """
+    if getattr(tensor, "requires_grad", False):
+        return _broadcast_with_gradient(tensor, root_rank, name, process_set)
+    result: Tensor = submit(WAIT | SINGLE, BROADCAST, tensor, name, process_set, root=root_rank)
+    return result
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Join the ranks' tensors along dimension 0, in which they may differ.
+
+    The gradient is this rank's rows of the ranks' average.
+    """
+    if getattr(tensor, "requires_grad", False):
+        return grouped_allgather([tensor], name, process_set)[0]
+    result: Tensor = submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set)
+    return result
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Tensor]:
+    """`allgather` of several tensors as one operation."""
+    own_rows: list[int] = []
+
+    def forward(inputs: Sequence[Tensor]) -> Any:
+        results = submit(WAIT, ALLGATHER, inputs, name, process_set)
+        own_rows.extend(tensor.shape[0] for tensor in inputs)
+        return results
+
+    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+        rows = allgather(torch.tensor([own_rows], device="cpu"), process_set=process_set)
+        starts = rows[: process_set.rank()].sum(dim=0).tolist()
+        averages = grouped_allreduce(gradients, process_set=process_set)
+        return [average.narrow(0, start, count) for average, start, count in zip(averages, starts, own_rows)]
+
+    return _differentiable(forward, backward, list(tensors))
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Return this rank's rows of the Average or Sum. Where they do not divide, the first ranks get one more.
+
+    The gradient is the allgather of the ranks' gradients times both factors, and times the size for Sum.
+    """
+    if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
+        return grouped_reducescatter(
+            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
+        )[0]
+    result: Tensor = submit(
+        WAIT | SINGLE, REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor
+    )
+    return result
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """`reducescatter` of several tensors as one operation."""
+
+    def forward(inputs: Sequence[Tensor]) -> Any:
+        return submit(WAIT, REDUCESCATTER, inputs, name, process_set, op, prescale_factor, postscale_factor)
+
+    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+        factor = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Sum else 1)
+        return grouped_allgather([gradient * factor for gradient in gradients], process_set=process_set)
+
+    return compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+
+
+def _alltoall_with_gradient(
+    tensor: Tensor, counts: list[int] | None, name: str | None, process_set: ProcessSet
+) -> tuple[Tensor, list[int]]:
+    rows = tensor.shape[:1]
+    received: list[int] = []
+
+    def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
+        output, received[:] = submit(WAIT | SINGLE, ALLTOALL, inputs[0], name, process_set, splits=counts)
+        return [output]
+
+    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+        sent, _ = alltoall(gradients[0], received, process_set=process_set)
+        unsent = sent.new_zeros((rows[0] - sent.shape[0], *sent.shape[1:]))
+        return [torch.cat([sent, unsent]) if len(unsent) else sent]
+
+    return _differentiable(forward, backward, [tensor])[0], received
+
+
+@overload
+def alltoall(
+    tensor: Tensor, splits: None = None, name: str | None = None, process_set: ProcessSet = ...
+) -> Tensor: ...
+
+
+@overload
+def alltoall(
+    tensor: Tensor, splits: Splits, name: str | None = None, process_set: ProcessSet = ...
+) -> tuple[Tensor, Tensor]: ...
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Splits | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Send `splits[m]` rows to member m, or equal parts, and join what arrives. Differentiable.
+
+    With `splits`, it also returns how many rows came from each member.
+    """
+    counts = None if splits is None else collectives.splits_to_list(splits)
+    if getattr(tensor, "requires_grad", False):
+        output, received = _alltoall_with_gradient(tensor, counts, name, process_set)
+    else:
+        output, received = submit(WAIT | SINGLE, ALLTOALL, tensor, name, process_set, splits=counts)
+    return output if splits is None else (output, collectives.splits_from_list(received, splits))

@@ -1,0 +1,157 @@
+"""What the framework-neutral core needs to know about torch: its array functions, streams and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.utils.dlpack import to_dlpack
+
+from hvdcpp import _native
+from hvdcpp._core import call_sites
+from hvdcpp._core.collectives import Collectives
+from hvdcpp.torch.compression import BF16Compressor, Compressor, FP16Compressor
+
+_FLOAT8 = frozenset(
+    dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
+    if dtype.itemsize == 1
+)  # fmt: skip
+_COMPLEX_OR_FLOAT8 = _FLOAT8 | {torch.complex32, torch.complex64, torch.complex128}
+
+# A result of this many elements or more gets its memory from the runtime, which reuses its blocks. torch
+# would take fresh pages from the system for every call.
+_LARGE_RESULT = 1 << 16
+
+# torch.from_dlpack calls this for a capsule, after checks that double the cost. The tests' CUDA emulation
+# replaces `from_dlpack`, and leaves the other name for host memory.
+from_dlpack = _adopt_capsule = torch._C._from_dlpack
+
+
+def _current_stream(gpu: int) -> int:
+    stream: int = torch.cuda.current_stream(gpu).cuda_stream
+    return stream
+
+
+# Every gradient's hook asks for the stream, and the private function is many times quicker.
+_native.set_stream_source(getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream))
+# These threads run backward for a GPU while the thread that called backward() waits for them.
+_native.add_helper_threads("pt_autograd")
+call_sites.skip_package(torch)
+
+
+def kernel_form(compression: Compressor) -> int:
+    """How the GPU's pack and unpack kernels can do this compressor's work; AS_IS if they cannot."""
+    for compressor, form in ((FP16Compressor, _native.AS_FLOAT16), (BF16Compressor, _native.AS_BFLOAT16)):
+        if compression is compressor or type(compression) is compressor:
+            return form
+    return _native.AS_IS
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is a conjugate or negative view: DLPack would drop that bit in silence."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"expected a tensor, not {type(tensor).__name__}. Use torch.as_tensor().")
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
+
+
+def _mark_each_written(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:
+    """Newer versions of torch mark a whole sequence of tensors in one native call."""
+    try:
+        with torch.inference_mode():
+            torch._C._increment_version([torch.empty(0, device="cpu")])
+    except (AttributeError, TypeError, RuntimeError):
+        return _mark_each_written
+    return torch._C._increment_version
+
+
+def _refusal(tensor: Tensor) -> ValueError:
+    if tensor.layout != torch.strided:
+        return ValueError(
+            f"this collective takes dense tensors, not {tensor.layout}. Use sparse_allreduce_async(), or "
+            "call to_dense() first."
+        )
+    return ValueError(
+        f"cannot send a {tensor.dtype} tensor on {tensor.device}. Cast it or move it to the CPU."
+    )
+
+
+class TensorCollectives(Collectives[Tensor]):
+    """The collectives on torch tensors, without autograd. The base class documents these methods."""
+
+    @staticmethod
+    def export(array: Tensor, reduces: bool) -> Any:
+        if not isinstance(array, Tensor) or array.is_neg():
+            return None
+        if array.dtype in _COMPLEX_OR_FLOAT8:
+            if array.is_conj():
+                return None
+            if array.dtype in _FLOAT8:
+                if reduces:
+                    raise ValueError(f"{array.dtype} cannot be reduced. Cast it to a wider dtype.")
+                array = array.detach().view(torch.uint8)
+        try:
+            return to_dlpack(array)
+        except (RuntimeError, BufferError, ValueError) as error:
+            raise _refusal(array) from (error if array.layout == torch.strided else None)
+
+    @staticmethod
+    def convert(given: Any, in_place: bool) -> Tensor:
+        return resolved(given)
+
+    @staticmethod
+    def allocate(like: Tensor) -> tuple[Tensor, Any]:
+        if like.dtype in _FLOAT8:
+            result = torch.empty_like(like)
+            return result, to_dlpack(result.view(torch.uint8))
+        if type(like) is Tensor and like.numel() >= _LARGE_RESULT and like.is_cpu and like.is_contiguous():
+            result = _adopt_capsule(_native.allocate_like(to_dlpack(like)))
+        else:
+            result = torch.empty_like(like)
+        return result, to_dlpack(result)
+
+    @staticmethod
+    def adopt(memory: Any, like: Tensor) -> Tensor:
+        tensor = from_dlpack(memory)
+        if tensor.is_cuda:
+            # The runtime frees its memory in the order of the current stream. Only memory of torch's own is
+            # safe to use on other streams.
+            tensor = tensor.clone()
+        return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
+
+    # Autograd does not see a write through a pointer, so the version counters are raised here.
+    mark_written = staticmethod(_quickest_way_to_mark())
+
+    @staticmethod
+    def copy_back(given: Tensor, converted: Tensor) -> None:
+        given.detach().copy_(converted)
+
+    def is_on_gpu(self, array: object) -> bool:
+        return isinstance(array, Tensor) and array.is_cuda
+
+    def splits_to_list(self, splits: Any) -> list[int]:
+        if not isinstance(splits, Tensor):
+            return Collectives.splits_to_list(self, splits)
+        if splits.dtype != torch.int32 or splits.dim() != 1:
+            raise ValueError(
+                f"alltoall: splits must be a list or a 1-D int32 tensor, not {splits.dim()}-D {splits.dtype}."
+            )
+        return splits.tolist()
+
+    def splits_from_list(self, counts: list[int], splits: object) -> Tensor:
+        device = splits.device if isinstance(splits, Tensor) else "cpu"
+        return torch.tensor(counts, dtype=torch.int32, device=device)
+
+
+collectives = TensorCollectives()
+submit = collectives.submit
