@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <memory>
 
 #include "core/runtime.h"
-#include "core/training/reducer_group.h"
+#include "core/training/optimizer_registry.h"
 #include "hvdcpp/detail/abi.h"
 
 struct hvd::c_abi::Runtime {
   core::Check interrupt;
   std::unique_ptr<core::Runtime> inner;
-  /// By process set. Ranks wait for one set at a time, so all take them in this order.
-  std::map<int, core::ReducerGroup> groups;
+  std::shared_ptr<core::OptimizerRegistry> optimizers;
 };
 
 /// The library's side of hvdcpp/detail/abi.h.

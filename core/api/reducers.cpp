@@ -28,9 +28,11 @@ class AdapterLoan final : public core::Loan {
 
 class AdapterGradients final : public core::Gradients {
  public:
-  AdapterGradients(const c_abi::Gradients& calls, std::vector<std::string> names)
-      : calls_(calls), names_(std::move(names)) {}
+  AdapterGradients(const c_abi::Gradients* calls, size_t count) : calls_(read_struct(calls)), count_(count) {}
 
+  void hook(core::Indices parameters) override {
+    if (calls_.hook != nullptr) call(calls_.hook, list_of(parameters));
+  }
   std::vector<int> forms(core::Indices parameters) override {
     std::vector<int> forms(parameters.size());
     call(calls_.forms, list_of(parameters), forms.data());
@@ -44,10 +46,13 @@ class AdapterGradients final : public core::Gradients {
   void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) override {
     call(calls_.reduce_sparse, parameter, sparse_dims, c_abi::Text{name.data(), name.size()});
   }
+  void make_sparse(size_t parameter, int sparse_dims) override {
+    call(calls_.make_sparse, parameter, sparse_dims);
+  }
   bool is_final(size_t parameter) override { return ask(calls_.is_final, parameter); }
   std::vector<size_t> replaced() override {
     std::vector<size_t> parameters;
-    for (size_t parameter = 0; parameter < names_.size(); ++parameter) {
+    for (size_t parameter = 0; parameter < count_; ++parameter) {
       if (ask(calls_.is_replaced, parameter)) parameters.push_back(parameter);
     }
     return parameters;
@@ -67,7 +72,6 @@ class AdapterGradients final : public core::Gradients {
   bool is_remembered(size_t parameter) override { return ask(calls_.is_remembered, parameter); }
   std::unique_ptr<core::Loan> lend_weights() override { return show(/*weights=*/true); }
   bool weights_were_edited() override { return ask(calls_.weights_were_edited); }
-  std::string name_of(size_t parameter) override { return names_.at(parameter); }
 
  private:
   static c_abi::Indices list_of(core::Indices indices) { return {indices.data(), indices.size()}; }
@@ -81,21 +85,42 @@ class AdapterGradients final : public core::Gradients {
   }
 
   std::unique_ptr<core::Loan> show(bool weights) const {
-    return std::make_unique<AdapterLoan>(calls_, names_.size(), [&](auto* tensors, auto* loan) {
+    return std::make_unique<AdapterLoan>(calls_, count_, [&](auto* tensors, auto* loan) {
       return calls_.show(calls_.context, weights, tensors, loan);
     });
   }
 
   const c_abi::Gradients calls_;
-  const std::vector<std::string> names_;
+  const size_t count_;
 };
 
-core::ReducerGroup& group_for(c_abi::Runtime& runtime, int set) {
-  if (const auto known = runtime.groups.find(set); known != runtime.groups.end()) return known->second;
-  const auto wait = [&runtime](core::Operation& operation) {
-    runtime.inner->wait(operation, runtime.interrupt);
-  };
-  return runtime.groups.try_emplace(set, core::Poll(*runtime.inner, set, wait)).first->second;
+core::OptimizerInfo checked_info(const c_abi::Optimizer& optimizer) {
+  const core::ReducerOptions options{.op = to_core(optimizer.op),
+                                     .predivide = optimizer.predivide,
+                                     .passes_per_step = optimizer.passes_per_step,
+                                     .compression = to_core(optimizer.compression),
+                                     .sparse_as_dense = optimizer.sparse_as_dense};
+  core::check_options(options);
+  return {options, to_string(optimizer.class_name), std::string(core::name_of(options.compression))};
+}
+
+/// The optimizer is closed when the last copy of the result is gone.
+std::shared_ptr<core::RegisteredOptimizer> open_optimizer(const c_abi::Runtime& runtime, int set,
+                                                          core::OptimizerInfo info) {
+  const auto optimizer =
+      std::make_shared<core::RegisteredOptimizer>(runtime.optimizers, set, std::move(info));
+  const std::shared_ptr<void> closer(nullptr, [optimizer](void* /*null*/) { optimizer->close(); });
+  return {closer, optimizer.get()};
+}
+
+/// A key that no other parameter has. It is odd, which no tensor's address is.
+uintptr_t unique_key() {
+  static std::atomic<uintptr_t> count = 0;
+  return 2 * count++ + 1;
+}
+
+core::TrainingPhase phase_of(bool is_step) {
+  return is_step ? core::TrainingPhase::kStep : core::TrainingPhase::kSynchronize;
 }
 
 }  // namespace
@@ -107,82 +132,114 @@ using api::current_failure;
 
 struct Reducer {
   Runtime* runtime;
-  core::ReducerGroup* group;
-  std::shared_ptr<core::GradientReducer> inner;
+  /// One from hvdcpp_add_reducer shares this with its predecessor, and has made up keys for its parameters.
+  std::shared_ptr<core::RegisteredOptimizer> optimizer;
+  std::vector<uintptr_t> keys{};
 };
 
-Failure* hvdcpp_add_reducer(Runtime* runtime, const Reduction* given, Reducer** added) noexcept try {
-  const Reduction asked = api::read_struct(given);
-  const core::ReducerOptions options{.op = api::to_core(asked.op),
-                                     .predivide = asked.predivide,
-                                     .passes_per_step = asked.passes_per_step,
-                                     .compression = api::to_core(asked.compression)};
-  std::vector<std::string> names;
-  std::vector<size_t> sizes;
-  std::vector<int64_t> previous;
-  for (const Parameter& parameter : asked.parameters) {
-    names.push_back(api::to_string(parameter.name));
-    sizes.push_back(parameter.bytes);
-    previous.push_back(parameter.previous);
-  }
-  auto gradients =
-      std::make_unique<api::AdapterGradients>(api::read_struct(asked.gradients), std::move(names));
-  core::ReducerGroup& group = api::group_for(*runtime, asked.set);
-  const int64_t id = group.agree_on(api::to_core(asked.terms), options, runtime->interrupt);
-  auto reducer = group.add(id, sizes, options, std::move(gradients));
-  if (asked.predecessor != nullptr) reducer->inherit(*asked.predecessor->inner, previous);
-  *added = new Reducer{runtime, &group, std::move(reducer)};
+Failure* hvdcpp_check_optimizer(const Optimizer* given) noexcept try {
+  api::checked_info(api::read_struct(given));
+  return nullptr;
+} catch (...) {
+  return current_failure(nullptr);
+}
+
+Failure* hvdcpp_add_optimizer(Runtime* runtime, const Optimizer* given, Reducer** added) noexcept try {
+  const Optimizer asked = api::read_struct(given);
+  *added = new Reducer{runtime, api::open_optimizer(*runtime, asked.set, api::checked_info(asked))};
   return nullptr;
 } catch (...) {
   return current_failure(runtime);
 }
 
+Failure* hvdcpp_connect_optimizer(Reducer* reducer, List<OptimizerParameter> listed,
+                                  const Gradients* gradients) noexcept try {
+  std::vector<core::ParameterInfo> parameters;
+  for (const OptimizerParameter& parameter : listed) {
+    parameters.push_back({.key = reinterpret_cast<uintptr_t>(parameter.key),
+                          .name = api::to_string(parameter.name),
+                          .bytes = parameter.bytes,
+                          .dtype_and_shape = api::to_string(parameter.dtype_and_shape),
+                          .device = api::to_string(parameter.device),
+                          .group = parameter.group});
+  }
+  reducer->optimizer->connect(parameters, std::make_unique<api::AdapterGradients>(gradients, listed.count));
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
+Failure* hvdcpp_synchronize_optimizer(Reducer* reducer, bool is_step) noexcept try {
+  reducer->optimizer->synchronize(api::phase_of(is_step));
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
 Failure* hvdcpp_tell_reducer(Reducer* reducer, Event event, size_t value) noexcept try {
-  core::GradientReducer& self = *reducer->inner;
+  core::RegisteredOptimizer& optimizer = *reducer->optimizer;
   switch (event) {
-    case Event::kAccumulating:
-      if (self.needs_preparation(value)) self.before_accumulation(value);
-      break;
-    case Event::kAccumulated: self.on_ready(value); break;
-    case Event::kCleared: self.on_zero_grad(); break;
-    case Event::kLoaded: self.restart(); break;
-    case Event::kSyncing: self.set_syncing(value != 0); break;
+    case Event::kAccumulating: optimizer.before_accumulation(value); break;
+    case Event::kAccumulated: optimizer.on_ready(value); break;
+    case Event::kCleared: optimizer.on_zero_grad(); break;
+    case Event::kLoaded: optimizer.restart_pass_count(); break;
+    case Event::kSyncing: optimizer.set_syncing(value != 0); break;
   }
   return nullptr;
 } catch (...) {
   return current_failure(reducer->runtime);
 }
 
-Failure* hvdcpp_synchronize_reducers(List<Reducer*> reducers, bool is_step) noexcept try {
-  core::ReducerGroup& group = *reducers.items[0]->group;
-  std::vector<core::GradientReducer*> in_group;
-  for (const Reducer* reducer : reducers) {
-    if (reducer->group == &group) in_group.push_back(reducer->inner.get());
-  }
-  if (is_step) {
-    group.step(in_group);
-  } else {
-    group.synchronize(in_group);
-  }
-  return nullptr;
-} catch (...) {
-  return current_failure(reducers.items[0]->runtime);
-}
-
 Failure* hvdcpp_end_pass(Runtime* runtime) noexcept try {
-  for (auto& [set, group] : runtime->groups) group.end_pass();
+  runtime->optimizers->end_pass();
   return nullptr;
 } catch (...) {
   return current_failure(runtime);
 }
 
 Failure* hvdcpp_abandon_pass(Runtime* runtime) noexcept try {
-  for (auto& [set, group] : runtime->groups) group.abandon_pass();
+  runtime->optimizers->abandon_pass();
   return nullptr;
 } catch (...) {
   return current_failure(runtime);
 }
 
 void hvdcpp_free_reducer(Reducer* reducer) noexcept { delete reducer; }
+
+Failure* hvdcpp_add_reducer(Runtime* runtime, const Reduction* given, Reducer** added) noexcept try {
+  const Reduction asked = api::read_struct(given);
+  const Reducer* const predecessor = asked.predecessor;
+  const Optimizer options{.op = asked.op,
+                          .predivide = asked.predivide,
+                          .compression = asked.compression,
+                          .passes_per_step = asked.passes_per_step};
+  Reducer reducer{runtime, predecessor != nullptr
+                               ? predecessor->optimizer
+                               : api::open_optimizer(*runtime, asked.set, api::checked_info(options))};
+  // With keys of their own, no parameter counts as shared, so the adapter alone decides who owns it.
+  std::vector<core::ParameterInfo> parameters;
+  for (const Parameter& parameter : asked.parameters) {
+    const bool is_inherited = predecessor != nullptr && parameter.previous >= 0;
+    reducer.keys.push_back(is_inherited ? predecessor->keys.at(parameter.previous) : api::unique_key());
+    parameters.push_back(
+        {.key = reducer.keys.back(), .name = api::to_string(parameter.name), .bytes = parameter.bytes});
+  }
+  reducer.optimizer->connect(parameters,
+                             std::make_unique<api::AdapterGradients>(asked.gradients, parameters.size()),
+                             api::to_core(asked.terms));
+  *added = new Reducer(std::move(reducer));
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_synchronize_reducers(List<Reducer*> reducers, bool is_step) noexcept try {
+  std::vector<core::RegisteredOptimizer*> co_owners;
+  for (size_t i = 1; i < reducers.count; ++i) co_owners.push_back(reducers.items[i]->optimizer.get());
+  reducers.items[0]->optimizer->synchronize(api::phase_of(is_step), co_owners);
+  return nullptr;
+} catch (...) {
+  return current_failure(reducers.items[0]->runtime);
+}
 
 }  // namespace hvd::c_abi

@@ -36,6 +36,8 @@ Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placemen
   // Python's init() does the same, so that ranks of both languages can share a job.
   runtime->inner->agree("init()", {{"the number of process sets", cat(start.process_set_count)}},
                         core::kGlobalSet, runtime->interrupt);
+  runtime->optimizers = std::make_shared<core::OptimizerRegistry>(
+      *runtime->inner, core::Blocking{.interrupt = runtime->interrupt});
   const core::Placement& own = runtime->inner->placement();
   *placement = {own.rank, own.size, own.local_rank, own.local_size, own.cross_rank, own.cross_size};
   *started = runtime.release();

@@ -1,4 +1,8 @@
 target_sources(hvdcpp_core PRIVATE
+  bucket_sender.cpp
   gradient_reducer.cpp
-  reducer_group.cpp
-  replica_check.cpp)
+  gradient_states.cpp
+  optimizer_registry.cpp
+  replica_check.cpp
+  round_scheduler.cpp
+  training_lock.cpp)

@@ -1,49 +1,38 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "core/training/gradient_streams.h"
-#include "core/training/gradients.h"
-#include "core/training/poll.h"
+#include "core/training/bucket_sender.h"
+#include "core/training/gradient_states.h"
+#include "core/training/pass_tracker.h"
 #include "core/training/replica_check.h"
 
 namespace hvd::core {
 
-struct ReducerOptions {
-  ReduceOp op = ReduceOp::kAverage;
-  /// Gradients are divided by this before the sum and multiplied by it after.
-  double predivide = 1.0;
-  int passes_per_step = 1;
-  /// For CUDA gradients, which the adapter then lends as they are.
-  Compression compression = Compression::kNone;
-};
-
-/// Reduces the gradients of one optimizer, in place and in buckets. Not thread-safe.
+/// Decides when each bucket of one optimizer's gradients is sent. Its process set's lock must be held.
 ///
-/// During a pass, a bucket leaves as soon as its gradients are ready. A round completes the work: the ranks
-/// tally which gradients any of them has, and send what has not left yet. A ReducerGroup calls the rounds.
+/// During a pass, a bucket is sent as soon as its gradients are ready. A *round* completes the work: the
+/// ranks tally which gradients any of them has, and send what has not been sent. RoundScheduler starts it.
 class GradientReducer {
  public:
-  /// `id` is the same on all ranks and unique in the job. `sizes` are the parameters' bytes.
-  GradientReducer(Poll poll, int64_t id, std::span<const size_t> sizes, ReducerOptions options,
+  /// `id` is the same on all ranks and unique in the job. `names` and `sizes`, in bytes, are the parameters'.
+  GradientReducer(const TrainingContext& context, int64_t id, std::vector<std::string> names,
+                  std::span<const size_t> sizes, const ReducerOptions& options,
                   std::unique_ptr<Gradients> gradients);
   GradientReducer(const GradientReducer&) = delete;
   GradientReducer& operator=(const GradientReducer&) = delete;
   ~GradientReducer();  // NOLINT(bugprone-exception-escape)
 
   int64_t id() const { return id_; }
-  /// Carries on from a reducer with other parameters; `previous[i]` is parameter i's old position, or -1.
-  void inherit(const GradientReducer& old, std::span<const int64_t> previous);
+  PassTracker& passes() { return passes_; }
+  EditDetector& edits() { return edits_; }
+  ReplicaComparison& replicas() { return replicas_; }
 
-  /// While false, passes only accumulate.
-  void set_syncing(bool syncing) { syncing_ = syncing; }
-  void set_passes_per_step(int passes) { options_.passes_per_step = passes; }
-  /// Starts the count of passes again.
-  void restart() { passes_ = 0; }
-  /// The user has cleared the gradients.
-  void on_zero_grad();
+  /// Takes over from a reducer with other parameters; `previous[i]` is parameter i's old position, or -1.
+  void inherit(const GradientReducer& old, std::span<const int64_t> previous);
+  /// From now on it reduces the gradients of these parameters and no others.
+  void set_owned(Indices parameters);
 
   /// Whether `before_accumulation` has anything to do.
   bool needs_preparation(size_t parameter) const;
@@ -51,89 +40,71 @@ class GradientReducer {
   void before_accumulation(size_t parameter);
   /// Autograd has added to a gradient; on a GPU, in the current stream.
   void on_ready(size_t parameter);
-  /// Backward raised. Returns, without waiting for any rank, once no gradient is in use.
+  /// Backward raised. Returns once no gradient is in use.
   void abandon_pass();
-
-  // The rest is for ReducerGroup.
-
-  /// Ends this reducer's part in a pass. Returns whether a round is due.
-  bool end_pass();
-  /// Whether a gradient must still be reduced before a step. Finds those that were assigned by hand too.
-  bool has_unreduced();
-  void run_round();
+  void on_zero_grad();
   void on_step();
-  ReplicaComparison& replicas() { return replicas_; }
-  /// Another rank has dropped this optimizer, so passes no longer reduce.
-  void retire();
-  bool is_retired() const { return retired_; }
 
-  /// While another rank serves from step(), it misses what the user does to the gradients here.
+  /// Whether a round must run before a step.
+  bool needs_round();
+  /// All members call it together.
+  void run_round();
   void watch_for_edits();
-  bool was_edited();
-  void stop_watching();
+
+  /// Another rank has dropped this optimizer, so passes only accumulate from now on.
+  void retire();
+  bool is_retired() const { return is_retired_; }
 
  private:
+  enum class Reports : uint8_t { kNone, kOnce, kRepeated };
+
   struct Parameter {
     size_t bucket = 0;
-    /// The factor that makes a reduced gradient fit to be reduced again with what is added to it.
-    double carry = 1.0;
-    bool unreduced = false;
-    bool reduced_this_step = false;
-    /// Leaves during the pass, since the last round saw it dense and ready only once.
-    bool early = false;
-    bool aside = false;
-    uint8_t arrivals = 0;
-  };
-
-  /// An all-reduce under way. A stale one belongs to an abandoned pass and has lost its loan.
-  struct Flight {
-    Handle operation;
-    std::unique_ptr<Loan> loan;
+    /// Whether it is sent during the pass. It is if the last round found it dense and reported only once.
+    bool is_early = false;
+    Reports reports = Reports::kNone;
   };
 
   struct Bucket {
     std::vector<size_t> parameters;
+    /// Those that are sent during the pass, and how many of them this pass has yet to report.
     std::vector<size_t> early;
     size_t missing = 0;
-    std::optional<Flight> flight;
+    BucketAllreduce allreduce;
   };
 
-  class Tally;
-
   void begin_pass();
-  bool is_in_flight(const Parameter& parameter) const;
-  void apply_carry(size_t parameter);
-  void set_aside(size_t parameter);
-  Flight send(Indices parameters, const std::string& what, Schedule schedule, bool blank = false);
-  void land(Flight& flight);
-  void give_up(const Flight& flight);
-  Tally vote();
-  void match_early_buckets(const Tally& tally);
-  void send_late(const Tally& tally, bool second_parts);
+  bool is_in_flight(size_t parameter) const;
+  BucketAllreduce send(Indices parameters, const std::string& what, BucketSender::Mode mode);
+  Tally exchange_tally();
+  void finish_early_buckets(const Tally& tally);
+  void reduce_late(const Tally& tally, bool second_parts);
+  void reduce_sparse(size_t parameter, int sparse_dims);
+  void wait_for_late();
   void plan_next_pass(const Tally& tally);
 
-  Poll poll_;
-  int64_t id_;
-  std::string prefix_;
-  ReducerOptions options_;
-  std::unique_ptr<Gradients> gradients_;
-  GradientStreams streams_;
-  ReplicaComparison replicas_;
-  std::vector<Parameter> parameters_;
-  std::vector<size_t> all_;
-  std::vector<Bucket> buckets_;
-  std::vector<Flight> late_;
+  const TrainingContext& context_;
+  const int64_t id_;
+  const std::string prefix_;
+  const std::vector<std::string> names_;
+  const ReducerOptions options_;
+  const std::unique_ptr<Gradients> gradients_;
 
-  bool syncing_ = true;
-  bool retired_ = false;
-  bool in_pass_ = false;
-  bool pass_reduces_ = false;
-  bool abandoned_ = false;  // Since the last round.
-  int passes_ = 0;
+  PassTracker passes_;
+  GradientStates states_;
+  EditDetector edits_;
+  GradientStreams streams_;
+  BucketSender sender_;
+  ReplicaComparison replicas_;
+
+  std::vector<Parameter> parameters_;
+  std::vector<Bucket> buckets_;
+  /// What the round under way has sent after the pass.
+  std::vector<BucketAllreduce> late_;
+  bool is_retired_ = false;
+  /// Runtime::join_count at the time when a bucket was last abandoned, and when the early ones were chosen.
   uint64_t joins_at_abandon_ = 0;
   uint64_t joins_at_plan_ = 0;
-  std::optional<uint64_t> watched_checksum_;
-  bool edited_ = false;
 };
 
 }  // namespace hvd::core

@@ -20,7 +20,7 @@ class GradientStreams {
     if (std::ranges::find(writers_, current) == writers_.end()) writers_.push_back(current);
   }
 
-  /// Makes the current stream wait for all of them, so that it can stand for them in a request.
+  /// Makes the current stream wait for all of them, since a request waits for the current stream only.
   void gather() {
     if (writers_.empty()) return;
     const Stream current = streams_.current();

@@ -7,70 +7,82 @@
 
 #include "core/engine/operation.h"
 
+/// What a framework's adapter provides so that its optimizers can be made data-parallel.
 namespace hvd::core {
 
-/// Parameters, by their position in a reducer's list.
+/// Parameters, by their position in an optimizer's list.
 using Indices = std::span<const size_t>;
 
-/// Gradients lent to the runtime to be reduced in place. Their memory lives as long as the loan.
+/// Gradients that are lent to the runtime to be reduced in place. Their memory lives as long as the loan.
 class Loan {
  public:
   virtual ~Loan() = default;
 
   virtual std::vector<Tensor> tensors() = 0;
-  /// The tensors now hold the result. Those that were stand-ins, compressed ones say, are copied back.
+  /// The tensors hold the result. Those that are copies, such as compressed ones, must be copied back.
   virtual void settle() = 0;
 };
 
-/// A framework's gradients, as its adapter shows them to the reducer. Called only from within the reducer's
-/// own methods, on their caller's thread.
+/// Access to the gradients and weights of a fixed list of parameters. The methods are called by one thread
+/// at a time, and only from within a call that the adapter has made.
 class Gradients {
  public:
-  /// A sparse gradient's form is its number of sparse dimensions.
+  /// The form of a sparse gradient is its number of sparse dimensions.
   enum Form : int { kNone = -1, kDense = 0 };
 
   virtual ~Gradients() = default;
 
-  virtual std::vector<int> forms(Indices parameters) = 0;
-  /// Makes a gradient dense first, and zeros where there is none. `in_pass`: backward is still running, so
-  /// memory that a gradient shares with another tensor may still be read and must not be lent.
-  virtual std::unique_ptr<Loan> lend(Indices parameters, bool in_pass) = 0;
-  /// Runs the collectives that reduce a sparse gradient. This rank may have none.
-  virtual void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) = 0;
-
-  /// Whether nothing else, a later hook say, will touch the gradient that is being reported right now.
-  virtual bool is_final(size_t parameter) = 0;
-  /// The parameters whose gradient is another tensor than the one that was last reduced.
-  virtual std::vector<size_t> replaced() = 0;
-
-  /// From now on, call the reducer's `before_accumulation` for these. It costs a hook, so few get it.
+  /// From now on, report the gradients of these parameters and of no others. When a parameter changes hands,
+  /// its new owner is told first. The last call names no parameters.
+  virtual void hook(Indices parameters) = 0;
+  /// From now on, also call `before_accumulation` for these. That costs a second hook, so few need it.
   virtual void guard(Indices parameters) = 0;
+  /// Whether nothing else, such as a later hook, will touch the gradient that is being reported.
+  virtual bool is_final(size_t parameter) = 0;
+
+  virtual std::vector<int> forms(Indices parameters) = 0;
+  /// Makes each gradient dense first, and creates zeros where there is none. With `in_pass`, backward is
+  /// still running, so memory that a gradient shares with another tensor may be read and must not be lent.
+  virtual std::unique_ptr<Loan> lend(Indices parameters, bool in_pass) = 0;
+  /// Runs the collectives that reduce a sparse gradient as indices and values. This rank may have none.
+  virtual void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) = 0;
+  /// Turns a gradient that `lend` has made dense into a sparse one again.
+  virtual void make_sparse(size_t parameter, int sparse_dims) = 0;
+
   /// Takes the gradient off its parameter, so that autograd starts another.
   virtual void set_aside(size_t parameter) = 0;
-  /// Adds that other one, if any, to the gradient that was set aside, and puts the sum back.
+  /// Adds that other gradient, if there is one, to the one that was set aside, and puts the sum back.
   virtual void put_back(size_t parameter) = 0;
   /// Does nothing where there is no gradient.
   virtual void scale(size_t parameter, double factor) = 0;
 
+  /// The parameters whose gradient is another tensor than the one that was last reduced.
+  virtual std::vector<size_t> replaced() = 0;
   /// A checksum of the values of all gradients.
   virtual uint64_t checksum() = 0;
-  /// Notes each gradient's identity and version, for `is_remembered`.
+  /// Records each gradient's identity and version, for `is_remembered`.
   virtual void remember() = 0;
   virtual bool is_remembered(size_t parameter) = 0;
 
   // An adapter can do without the rest, but then its replicas are not compared.
 
-  /// For errors and the timeline.
-  virtual std::string name_of(size_t parameter) { return cat(parameter); }
   /// One tensor in host memory for each parameter: its weights or, from a GPU, a digest of them. The loan is
   /// only read, and never settled.
   virtual std::unique_ptr<Loan> lend_weights() { return nullptr; }
-  /// Whether something other than the optimizer has written to the weights since its last step. Asked in
-  /// every step, so it must not read them.
+  /// Whether something other than the optimizer has written to the weights since its last step. It is asked
+  /// in every step, so it must not read them.
   virtual bool weights_were_edited() { return false; }
 };
 
-/// Runtime::wait, with whatever an adapter must do around a wait.
-using Wait = std::function<void(Operation&)>;
+/// How an adapter's threads block. Every wait of the training code goes through it, be it for other ranks,
+/// for a transfer or for another thread.
+struct Blocking {
+  using Wait = std::function<void()>;
+
+  /// Calls its argument while this thread holds no lock that other threads need, such as Python's GIL.
+  std::function<void(const Wait&)> run = [](const Wait& wait) { wait(); };
+  /// Called now and then during a wait for other ranks, which it may end by throwing.
+  Check interrupt;
+};
 
 }  // namespace hvd::core

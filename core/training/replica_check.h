@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "core/training/gradients.h"
-#include "core/training/poll.h"
+#include "core/training/control.h"
 
 namespace hvd::core {
 
-/// Counts steps, and is due at the first and then after gaps that grow.
+/// Counts steps. It is due at the first step, and then after gaps that grow.
 class Backoff {
  public:
   static constexpr int64_t kLongestGap = 64;
@@ -15,7 +14,7 @@ class Backoff {
   bool is_due() const { return idle_ >= gap_; }
   void count_step() { ++idle_; }
   void start_gap() {
-    // After a long rest, whatever comes next is news again.
+    // After a long time with no check, the gaps start short again.
     gap_ = idle_ > 2 * kLongestGap ? 1 : std::clamp<int64_t>(4 * gap_, 1, kLongestGap);
     idle_ = 0;
   }
@@ -32,9 +31,11 @@ class Backoff {
 /// any of them finds it due.
 class ReplicaComparison {
  public:
-  ReplicaComparison(const Poll& poll, Gradients& gradients) : poll_(poll), gradients_(gradients) {}
+  ReplicaComparison(const TrainingContext& context, const std::vector<std::string>& names,
+                    Gradients& gradients)
+      : context_(context), names_(names), gradients_(gradients) {}
 
-  /// Carries on from an optimizer's earlier parameters. The next step compares the new ones.
+  /// Takes over from an optimizer's earlier parameters. The next step compares the new ones.
   void inherit(const ReplicaComparison& old);
 
   /// Call it at each step, before the update.
@@ -43,11 +44,12 @@ class ReplicaComparison {
   void on_step(bool compare);
 
  private:
-  /// Empty if there is none.
+  /// The text for the user, or an empty one if the weights are the same.
   std::string find_difference();
-  std::string describe_camps(int64_t checksum);
+  std::string describe_versions(int64_t checksum);
 
-  const Poll& poll_;
+  const TrainingContext& context_;
+  const std::vector<std::string>& names_;
   Gradients& gradients_;
   int64_t steps_ = 0;
   Backoff routine_;
@@ -55,7 +57,8 @@ class ReplicaComparison {
   Backoff after_edits_;
   bool was_edited_ = false;
   bool has_warned_ = false;
-  bool speaks_ = false;  // This is the lowest rank of those compared, which warns for all.
+  /// Whether this is the lowest of the ranks that were compared. That one warns for all.
+  bool warns_ = false;
   uint64_t joins_ = 0;
 };
 

@@ -1,4 +1,4 @@
-#include "core/training/reducer_group.h"
+#include "core/training/optimizer_registry.h"
 #include "tests/cuda/gpu_rank.h"
 
 namespace hvd::test {
@@ -24,6 +24,7 @@ struct GpuGradients final : Gradients {
   }
   bool is_final(size_t /*parameter*/) override { return true; }
   std::vector<size_t> replaced() override { return {}; }
+  void hook(Indices /*parameters*/) override {}
   void guard(Indices /*parameters*/) override {}
   void remember() override {}
   bool is_remembered(size_t /*parameter*/) override { return true; }
@@ -33,6 +34,7 @@ struct GpuGradients final : Gradients {
   void reduce_sparse(size_t /*parameter*/, int /*dims*/, const std::string& name) override {
     throw std::logic_error(name);
   }
+  void make_sparse(size_t /*parameter*/, int /*dims*/) override { throw std::logic_error("make_sparse"); }
   void set_aside(size_t /*parameter*/) override { throw std::logic_error("set_aside"); }
   void put_back(size_t /*parameter*/) override { throw std::logic_error("put_back"); }
   void scale(size_t /*parameter*/, double /*factor*/) override { throw std::logic_error("scale"); }
@@ -44,16 +46,20 @@ struct GpuGradients final : Gradients {
 struct GpuTrainer {
   explicit GpuTrainer(GpuRank& self, const ReducerOptions& options = {})
       : self(self),
-        group(Poll(*self.runtime, kGlobalSet,
-                   [&self](Operation& operation) { self.runtime->wait(operation); })),
-        reducer(group.add(group.agree_on({}, options, {}), std::vector(kParameterCount, sizeof(float)),
-                          options, std::unique_ptr<Gradients>(gradients))) {
+        registry(std::make_shared<OptimizerRegistry>(*self.runtime, Blocking())),
+        optimizer(std::make_shared<RegisteredOptimizer>(registry, kGlobalSet, OptimizerInfo{options})) {
+    std::vector<ParameterInfo> parameters;
+    for (size_t p = 0; p < kParameterCount; ++p) parameters.push_back({.key = p, .bytes = sizeof(float)});
+    optimizer->connect(parameters, std::unique_ptr<Gradients>(gradients));
     gradients->tensors = {view_of(on_host), self.upload({0.0F}), self.upload({0.0F}), self.upload({0.0F})};
     backward(0);
     step();
     values();
     self.trace();
   }
+  GpuTrainer(const GpuTrainer&) = delete;
+  GpuTrainer& operator=(const GpuTrainer&) = delete;
+  ~GpuTrainer() { registry->close(); }  // NOLINT(bugprone-exception-escape)
 
   /// Gradient p averages to `base` + p over two ranks.
   void produce(size_t parameter, float base, CUstream stream) {
@@ -61,19 +67,19 @@ struct GpuTrainer {
     const Floats value{base + parameter + (self.rank == 0 ? 1 : -1)};
     if (parameter == 0) on_host[0] = value[0];
     if (parameter > 0) self.write(gradients->tensors[parameter], value);
-    reducer->on_ready(parameter);
+    optimizer->on_ready(parameter);
     self.current = callers;
   }
 
   /// Parameter 3's gradient comes from `stream`.
   void backward(float base, CUstream stream) {
-    reducer->on_zero_grad();
+    optimizer->on_zero_grad();
     for (size_t parameter = kParameterCount; parameter-- > 0;)
       produce(parameter, base, parameter == 3 ? stream : self.main);
-    group.end_pass();
+    registry->end_pass();
   }
   void backward(float base) { backward(base, self.main); }
-  void step() { group.step(std::array{reducer.get()}); }
+  void step() const { optimizer->synchronize(TrainingPhase::kStep); }
 
   Floats values() {
     Floats found = on_host;
@@ -90,8 +96,8 @@ struct GpuTrainer {
   GpuRank& self;
   Floats on_host{0};
   GpuGradients* gradients = new GpuGradients;
-  ReducerGroup group;
-  std::shared_ptr<GradientReducer> reducer;
+  std::shared_ptr<OptimizerRegistry> registry;
+  std::shared_ptr<RegisteredOptimizer> optimizer;
 };
 
 TEST(GpuReducer, WholeStepsRunWhileTheGpuIsStillBusy) {
@@ -110,11 +116,11 @@ TEST(GpuReducer, WholeStepsRunWhileTheGpuIsStillBusy) {
 TEST(GpuReducer, ABucketLeavesDuringThePassAndCompressedIfAsked) {
   on_gpus(two_per_bucket, [](GpuRank& self) {
     GpuTrainer trainer(self, {.compression = Compression::kBFloat16});
-    trainer.reducer->on_zero_grad();
+    trainer.optimizer->on_zero_grad();
     for (const size_t parameter : {3, 2}) trainer.produce(parameter, 10, self.main);
     EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 4") == 1; }));
     for (const size_t parameter : {1, 0}) trainer.produce(parameter, 10, self.main);
-    trainer.group.end_pass();
+    trainer.registry->end_pass();
     EXPECT_THAT(trainer.values(), ElementsAre(10, 11, 12, 13));
   });
 }
@@ -144,11 +150,11 @@ TEST(GpuReducer, AlsoAfterAPassThatRaised) {
   on_gpus(two_per_bucket, [](GpuRank& self) {
     GpuTrainer trainer(self);
     Gate gate = self.stall(self.main);
-    trainer.reducer->on_zero_grad();
+    trainer.optimizer->on_zero_grad();
     trainer.produce(3, 10, self.side);
     trainer.produce(2, 10, self.main);
     EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 8") == 1; }));
-    trainer.group.abandon_pass();
+    trainer.registry->abandon_pass();
     if (self.rank == 0) trainer.reuse_on_side_stream();
     gate.open();
     EXPECT_EQ(trainer.values()[3], self.rank == 0 ? 100 : 13);

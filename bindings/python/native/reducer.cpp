@@ -2,15 +2,16 @@
 
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/session.h"
-#include "core/training/reducer_group.h"
+#include "core/training/optimizer_registry.h"
 
-// The reducer runs with the GIL held, which serialises its callers, and lets go of it only while it waits.
+// The training code is called with the GIL held, and releases it whenever it waits. Its state is guarded by a
+// lock of its own, whose rules are in core/training/training_lock.h.
 namespace hvd::python {
 namespace {
 
-using core::GradientReducer;
 using core::Indices;
-using core::ReducerGroup;
+using core::OptimizerRegistry;
+using core::RegisteredOptimizer;
 
 py::list to_list(Indices indices) {
   py::list list(indices.size());
@@ -33,6 +34,7 @@ class PythonGradients final : public core::Gradients {
  public:
   explicit PythonGradients(py::object self) : self_(std::move(self)) {}
 
+  void hook(Indices parameters) override { self_.attr("hook")(to_list(parameters)); }
   std::vector<int> forms(Indices parameters) override {
     return self_.attr("forms")(to_list(parameters)).cast<std::vector<int>>();
   }
@@ -41,6 +43,9 @@ class PythonGradients final : public core::Gradients {
   }
   void reduce_sparse(size_t parameter, int sparse_dims, const std::string& name) override {
     self_.attr("reduce_sparse")(parameter, sparse_dims, name);
+  }
+  void make_sparse(size_t parameter, int sparse_dims) override {
+    self_.attr("make_sparse")(parameter, sparse_dims);
   }
   bool is_final(size_t parameter) override { return self_.attr("is_final")(parameter).cast<bool>(); }
   std::vector<size_t> replaced() override { return self_.attr("replaced")().cast<std::vector<size_t>>(); }
@@ -57,9 +62,6 @@ class PythonGradients final : public core::Gradients {
     return std::make_unique<PythonLoan>(self_.attr("lend_weights")());
   }
   bool weights_were_edited() override { return self_.attr("weights_were_edited")().cast<bool>(); }
-  std::string name_of(size_t parameter) override {
-    return self_.attr("name_of")(parameter).cast<std::string>();
-  }
 
  private:
   py::object self_;
@@ -68,71 +70,101 @@ class PythonGradients final : public core::Gradients {
 /// The autograd hook that reports one gradient. It runs for every parameter in every pass, so it is a bare C
 /// function: a Python frame and pybind11's dispatch would double what a hook costs.
 struct ReadyHook {
-  std::shared_ptr<GradientReducer> reducer;
+  std::shared_ptr<RegisteredOptimizer> optimizer;
   size_t parameter;
   py::object passes;
 
   static PyObject* call(PyObject* capsule, PyObject* /*parameter*/) try {
     static PyObject* const kIsWatched = PyUnicode_InternFromString("is_watched");
     const auto& self = *static_cast<ReadyHook*>(PyCapsule_GetPointer(capsule, nullptr));
-    if (self.passes.attr(kIsWatched).ptr() != Py_True) self.passes.attr("watch")();
-    self.reducer->on_ready(self.parameter);
+    if (py::getattr(self.passes, kIsWatched).ptr() != Py_True) self.passes.attr("watch")();
+    self.optimizer->on_ready(self.parameter);
     Py_RETURN_NONE;
   } catch (...) {
     py::detail::try_translate_exceptions();
     return nullptr;
   }
 
-  static py::object make(std::shared_ptr<GradientReducer> reducer, size_t parameter, py::object passes) {
+  static py::object make(std::shared_ptr<RegisteredOptimizer> optimizer, size_t parameter,
+                         py::object passes) {
     static PyMethodDef definition{"report_gradient", call, METH_O, nullptr};
-    const py::capsule state(new ReadyHook{std::move(reducer), parameter, std::move(passes)},
+    const py::capsule state(new ReadyHook{std::move(optimizer), parameter, std::move(passes)},
                             [](void* hook) { delete static_cast<ReadyHook*>(hook); });
     return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, state.ptr()));
   }
 };
 
-std::unique_ptr<ReducerGroup> make_group(const std::shared_ptr<Session>& session, int set) {
-  // Every copy of the poll shares the session, and so keeps the runtime that it refers to.
-  const auto wait = [session](core::Operation& operation) { session->wait(operation); };
-  return std::make_unique<ReducerGroup>(core::Poll(session->runtime(), set, wait));
+std::shared_ptr<OptimizerRegistry> make_registry(const std::shared_ptr<Session>& session) {
+  // The function holds the session, which keeps the runtime alive for as long as the registry lives.
+  const auto without_gil = [session](const core::Blocking::Wait& wait) {
+    const py::gil_scoped_release no_gil;
+    wait();
+  };
+  return std::make_shared<OptimizerRegistry>(session->runtime(),
+                                             core::Blocking{without_gil, check_signals()});
 }
 
-std::shared_ptr<GradientReducer> add_reducer(ReducerGroup& group, const Terms& terms,
-                                             const std::vector<size_t>& sizes, int op, double predivide,
-                                             int compression, py::object gradients) {
+void check_optimizer_options(int op, double predivide, int passes_per_step) {
+  core::check_options(
+      {.op = static_cast<core::ReduceOp>(op), .predivide = predivide, .passes_per_step = passes_per_step});
+}
+
+std::shared_ptr<RegisteredOptimizer> register_optimizer(std::shared_ptr<OptimizerRegistry> registry, int set,
+                                                        int op, double predivide, int passes_per_step,
+                                                        int compression, bool sparse_as_dense,
+                                                        std::string class_name, std::string compression_name,
+                                                        bool is_sharded) {
   const core::ReducerOptions options{.op = static_cast<core::ReduceOp>(op),
                                      .predivide = predivide,
-                                     .compression = static_cast<core::Compression>(compression)};
-  int64_t id = 0;
-  {
-    const py::gil_scoped_release no_gil;
-    id = group.agree_on(to_terms(terms), options, check_signals());
+                                     .passes_per_step = passes_per_step,
+                                     .compression = static_cast<core::Compression>(compression),
+                                     .sparse_as_dense = sparse_as_dense};
+  return std::make_shared<RegisteredOptimizer>(
+      std::move(registry), set,
+      core::OptimizerInfo{options, std::move(class_name), std::move(compression_name), is_sharded});
+}
+
+/// The fields of core::ParameterInfo, in their order.
+using ParameterRow = std::tuple<uintptr_t, std::string, size_t, std::string, std::string, int>;
+
+void connect_optimizer(RegisteredOptimizer& optimizer, const std::vector<ParameterRow>& rows,
+                       py::object gradients) {
+  std::vector<core::ParameterInfo> parameters;
+  parameters.reserve(rows.size());
+  for (const auto& [key, name, bytes, dtype_and_shape, device, group] : rows) {
+    parameters.push_back({key, name, bytes, dtype_and_shape, device, group});
   }
-  return group.add(id, sizes, options, std::make_unique<PythonGradients>(std::move(gradients)));
+  optimizer.connect(parameters, std::make_unique<PythonGradients>(std::move(gradients)));
 }
 
 }  // namespace
 
 void bind_reducer(py::module_& module) {
-  py::class_<GradientReducer, std::shared_ptr<GradientReducer>>(module, "Reducer")
-      .def("inherit", [](GradientReducer& self, const GradientReducer& old,
-                         const std::vector<int64_t>& previous) { self.inherit(old, previous); })
-      .def("set_syncing", &GradientReducer::set_syncing)
-      .def("set_passes_per_step", &GradientReducer::set_passes_per_step)
-      .def("restart", &GradientReducer::restart)
-      .def("on_zero_grad", &GradientReducer::on_zero_grad)
-      .def("needs_preparation", &GradientReducer::needs_preparation)
-      .def("before_accumulation", &GradientReducer::before_accumulation)
-      .def("ready_hook", &ReadyHook::make);
+  using core::TrainingPhase;
+  using py::arg;
+  module.def("check_optimizer_options", &check_optimizer_options);
 
-  using Reducers = const std::vector<GradientReducer*>&;
-  py::class_<ReducerGroup>(module, "ReducerGroup")
-      .def(py::init(&make_group))
-      .def("add", &add_reducer)
-      .def("end_pass", &ReducerGroup::end_pass)
-      .def("abandon_pass", &ReducerGroup::abandon_pass)
-      .def("synchronize", [](ReducerGroup& self, Reducers reducers) { self.synchronize(reducers); })
-      .def("step", [](ReducerGroup& self, Reducers reducers) { self.step(reducers); });
+  py::class_<OptimizerRegistry, std::shared_ptr<OptimizerRegistry>>(module, "OptimizerRegistry")
+      .def(py::init(&make_registry))
+      .def("end_pass", &OptimizerRegistry::end_pass)
+      .def("abandon_pass", &OptimizerRegistry::abandon_pass)
+      .def("close", &OptimizerRegistry::close);
+
+  py::class_<RegisteredOptimizer, std::shared_ptr<RegisteredOptimizer>>(module, "RegisteredOptimizer")
+      .def(py::init(&register_optimizer), arg("registry"), arg("process_set"), py::kw_only(), arg("op"),
+           arg("predivide"), arg("passes_per_step"), arg("compression"), arg("sparse_as_dense"),
+           arg("class_name"), arg("compression_name"), arg("is_sharded"))
+      .def("connect", &connect_optimizer)
+      .def("close", &RegisteredOptimizer::close)
+      .def("ready_hook", &ReadyHook::make)
+      .def("needs_preparation", &RegisteredOptimizer::needs_preparation)
+      .def("before_accumulation", &RegisteredOptimizer::before_accumulation)
+      .def("set_syncing", &RegisteredOptimizer::set_syncing)
+      .def("set_passes_per_step", &RegisteredOptimizer::set_passes_per_step)
+      .def("restart_pass_count", &RegisteredOptimizer::restart_pass_count)
+      .def("on_zero_grad", &RegisteredOptimizer::on_zero_grad)
+      .def("synchronize", [](RegisteredOptimizer& self) { self.synchronize(TrainingPhase::kSynchronize); })
+      .def("prepare_step", [](RegisteredOptimizer& self) { self.synchronize(TrainingPhase::kStep); });
 }
 
 }  // namespace hvd::python

@@ -272,6 +272,59 @@ TEST_F(Training, SparseGradientsStaySparse) {
   }
 }
 
+/// The dense form of the reduced gradient of a table of two rows, whose first row has `value` on every rank.
+std::vector<double> sparse_as_dense_gradient(Runtime& runtime, at::ScalarType dtype, double value,
+                                             DistributedOptions options) {
+  options.sparse_as_dense = true;
+  const at::Tensor table = torch::zeros({2, 1}, dtype).requires_grad_();
+  const DistributedOptimizer optimizer(runtime, SGD({table}, 1), options);
+  torch::embedding(table, torch::tensor({0}), -1, false, /*sparse=*/true)
+      .backward(torch::full({1, 1}, value, dtype));
+  EXPECT_TRUE(table.grad().is_sparse());
+  return values(table.grad());
+}
+
+TEST_F(Training, SparseAsDenseAppliesCompressionAndThePredivideFactor) {
+  EXPECT_THAT(sparse_as_dense_gradient(runtime, at::kFloat, 1.001, {.compression = Compression::kBFloat16}),
+              ElementsAre(1, 0));
+  // A quarter of the smallest float16 is zero.
+  EXPECT_THAT(sparse_as_dense_gradient(runtime, at::kHalf, 0x1p-24, {}), ElementsAre(0x1p-24, 0));
+  EXPECT_THAT(sparse_as_dense_gradient(runtime, at::kHalf, 0x1p-24, {.gradient_predivide_factor = 4}),
+              ElementsAre(0, 0));
+}
+
+TEST_F(Training, TheGroupOfEachParameterIsCompared) {
+  const Model model;
+  SGD plain(rank == 1 ? std::vector{model.weight("first")}
+                      : std::vector{model.weight("first"), model.weight("second")},
+            1);
+  if (rank == 1) plain.add_param_group({{model.weight("second")}});
+  const auto wrap = [&] {
+    DistributedOptimizer(runtime, plain, {.named_parameters = model.named_parameters()}).zero_grad();
+  };
+  EXPECT_THAT(message_of<MismatchError>(wrap), HasSubstr("'second' float64 [4, 4] on cpu, in group 1"));
+}
+
+TEST(Digest, TellsWeightsApartWhateverTheirLayout) {
+  const auto digest = [](const at::Tensor& weight) { return values(detail::digest(weight, 200)); };
+  const at::Tensor weight = torch::randn({16, 32});
+  EXPECT_EQ(digest(weight).size(), 3);
+  EXPECT_EQ(digest(weight), digest(weight.t().contiguous().t()));
+  EXPECT_NE(digest(weight), digest(weight.flip(0)));
+  EXPECT_NE(digest(torch::ones({512}, at::kBFloat16)), digest(torch::zeros({512}, at::kBFloat16)));
+}
+
+/// test_embedding.py compares what it records with the digests of Python's adapter.
+TEST(Digest, HasOneSumForEachChunk) {
+  const at::Tensor weight = torch::arange((1 << 22) + 8).remainder(251).sub(100).div(8);
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kComplexFloat}) {
+    const at::Tensor sums = detail::digest(weight.to(dtype));
+    EXPECT_EQ(sums.numel(), dtype == at::kComplexFloat ? 3 : 2);
+    RecordProperty(detail::find_dtype(weight.to(dtype))->name,
+                   c10::str(at::IntArrayRef(sums.data_ptr<int64_t>(), sums.numel())));
+  }
+}
+
 TEST_F(Training, CompressionRoundsToSixteenBits) {
   const at::Tensor weight = torch::zeros({1}).requires_grad_();
   const DistributedOptimizer optimizer(runtime, SGD({weight}, 1), {.compression = Compression::kBFloat16});

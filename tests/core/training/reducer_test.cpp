@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/training/reducer_group.h"
+#include "core/training/optimizer_registry.h"
 #include "tests/support/errors.h"
 #include "tests/support/ranks.h"
 
@@ -50,6 +50,8 @@ struct FakeGradients final : Gradients {
   void reduce_sparse(size_t /*parameter*/, int /*sparse_dims*/, const std::string& name) override {
     ADD_FAILURE() << name;
   }
+  void make_sparse(size_t parameter, int /*sparse_dims*/) override { ADD_FAILURE() << parameter; }
+  void hook(Indices parameters) override { hooked.assign(parameters.begin(), parameters.end()); }
   bool is_final(size_t /*parameter*/) override { return true; }
   std::vector<size_t> replaced() override { return {}; }
   void guard(Indices parameters) override { guarded.insert(parameters.begin(), parameters.end()); }
@@ -75,33 +77,50 @@ struct FakeGradients final : Gradients {
   std::array<Gradient, kParameters> aside;
   std::array<Gradient, kParameters> remembered;
   std::set<size_t> guarded;
+  std::vector<size_t> hooked;
 };
+
+using Keys = std::array<uintptr_t, kParameters>;
+
+FakeGradients* connect_fake(RegisteredOptimizer& optimizer, const Keys& keys) {
+  std::vector<ParameterInfo> parameters;
+  for (const uintptr_t key : keys) parameters.push_back({.key = key, .bytes = sizeof(float)});
+  auto gradients = std::make_unique<FakeGradients>();
+  FakeGradients* const fake = gradients.get();
+  optimizer.connect(parameters, std::move(gradients));
+  return fake;
+}
 
 /// Plays autograd and the optimizer.
 struct Trainer {
   Trainer(Runtime& rank_runtime, const ReducerOptions& options)
       : runtime(rank_runtime),
-        group(Poll(runtime, kGlobalSet, [this](Operation& operation) { runtime.wait(operation); })),
-        reducer(group.add(group.agree_on({}, options, {}), std::vector(kParameters, sizeof(float)), options,
-                          std::unique_ptr<Gradients>(gradients))) {}
+        optimizer(std::make_shared<RegisteredOptimizer>(registry, kGlobalSet, OptimizerInfo{options})) {
+    connect({1, 2, 3});
+  }
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer() { registry->close(); }  // NOLINT(bugprone-exception-escape)
+
+  void connect(const Keys& keys) { gradients = connect_fake(*optimizer, keys); }
 
   void accumulate(size_t parameter, int value) const {
-    if (gradients->guarded.contains(parameter) && reducer->needs_preparation(parameter))
-      reducer->before_accumulation(parameter);
+    if (gradients->guarded.contains(parameter) && optimizer->needs_preparation(parameter))
+      optimizer->before_accumulation(parameter);
     gradients->add(parameter, static_cast<float>(value));
-    reducer->on_ready(parameter);
+    optimizer->on_ready(parameter);
   }
-  void backward(int value) {
+  void backward(int value) const {
     for (size_t parameter = kParameters; parameter-- > 0;) accumulate(parameter, value);
-    group.end_pass();
+    registry->end_pass();
   }
-  void step() { group.step(std::array{reducer.get()}); }
+  void step() const { optimizer->synchronize(TrainingPhase::kStep); }
   void zero_grad() const {
     gradients->current = {};
-    reducer->on_zero_grad();
+    optimizer->on_zero_grad();
   }
   /// A first step, after which buckets leave during the pass.
-  void warm_up() {
+  void warm_up() const {
     backward(1);
     step();
     zero_grad();
@@ -109,9 +128,9 @@ struct Trainer {
   Floats values() const { return gradients->values(); }
 
   Runtime& runtime;
-  ReducerGroup group;
-  FakeGradients* gradients = new FakeGradients();
-  std::shared_ptr<GradientReducer> reducer;
+  std::shared_ptr<OptimizerRegistry> registry = std::make_shared<OptimizerRegistry>(runtime, Blocking());
+  std::shared_ptr<RegisteredOptimizer> optimizer;
+  FakeGradients* gradients = nullptr;
 };
 
 /// Two ranks, with a bucket for each parameter.
@@ -131,7 +150,7 @@ TEST(Reducer, ABucketIsReducedWhileThePassRunsFromTheSecondPassOn) {
       EXPECT_EQ(trainer.values()[2], pass == 0 ? 10 * rank : 5) << pass;
       trainer.accumulate(1, 20 * rank);
       trainer.accumulate(0, 30 * rank);
-      trainer.group.end_pass();
+      trainer.registry->end_pass();
       EXPECT_EQ(trainer.values(), Floats({15, 10, 5}));
       trainer.step();
       trainer.zero_grad();
@@ -145,7 +164,7 @@ TEST(Reducer, ASecondArrivalIsSetAsideAndSentToo) {
     trainer.accumulate(2, 10 * rank);
     if (rank == 0) trainer.accumulate(2, 200);
     EXPECT_EQ(trainer.gradients->aside[2] != nullptr, rank == 0);
-    trainer.group.end_pass();
+    trainer.registry->end_pass();
     EXPECT_EQ(trainer.values(), Floats({kNoGradient, kNoGradient, 105}));
   });
 }
@@ -154,7 +173,7 @@ TEST(Reducer, AGradientThatOnlyOneRankHasIsAveragedWithZeros) {
   on_trainers([](Trainer& trainer, int rank) {
     for (int pass = 0; pass < 2; ++pass) {
       trainer.accumulate(1 + rank, 8 + 8 * rank);
-      trainer.group.end_pass();
+      trainer.registry->end_pass();
       EXPECT_EQ(trainer.values(), Floats({kNoGradient, 4, 8}));
       trainer.zero_grad();
     }
@@ -166,7 +185,7 @@ TEST(Reducer, APassThatAllAbandonLeavesNoTrace) {
     on_trainers([&](Trainer& trainer, int rank) {
       trainer.warm_up();
       trainer.accumulate(rank < senders ? 2 : 0, 1000);
-      trainer.group.abandon_pass();
+      trainer.registry->abandon_pass();
       for (int pass = 0; pass < 2; ++pass) {
         trainer.zero_grad();
         trainer.backward(10 * rank);
@@ -181,7 +200,7 @@ TEST(Reducer, APassThatOneRankAbandonsHalfwayIsAnErrorOnAll) {
     trainer.warm_up();
     if (rank == 0) {
       trainer.accumulate(2, 1000);
-      trainer.group.abandon_pass();
+      trainer.registry->abandon_pass();
       trainer.zero_grad();
     }
     EXPECT_TRUE(fails(ErrorCode::kMismatch, "backward() raised on rank 0", [&] { trainer.backward(1); }));
@@ -208,7 +227,7 @@ TEST(Reducer, OnlyEveryNthPassReduces) {
 TEST(Reducer, StepReducesWhatPassesWithoutSyncLeft) {
   on_trainers([](Trainer& trainer, int rank) {
     trainer.warm_up();
-    trainer.reducer->set_syncing(false);
+    trainer.optimizer->set_syncing(false);
     trainer.backward(10 * rank);
     EXPECT_EQ(trainer.values(), Floats(3, static_cast<float>(10 * rank)));
     trainer.step();
@@ -226,7 +245,7 @@ TEST(Reducer, ASumIsNotCountedTwiceWhenAPassAddsToIt) {
   on_trainers(train, {.op = ReduceOp::kSum});
 }
 
-TEST(Reducer, ARankWithFewerPassesServesTheOthersFromStep) {
+TEST(Reducer, ARankWithFewerPassesTakesPartFromStep) {
   on_trainers([](Trainer& trainer, int rank) {
     for (int pass = 0; pass < 3 * rank; ++pass) trainer.backward(4);
     trainer.step();
@@ -234,7 +253,7 @@ TEST(Reducer, ARankWithFewerPassesServesTheOthersFromStep) {
   });
 }
 
-TEST(Reducer, AnEditThatAServingRankMissedIsAnError) {
+TEST(Reducer, AnEditThatARankInStepMissedIsAnError) {
   on_trainers([](Trainer& trainer, int rank) {
     if (rank == 1) {
       trainer.backward(4);
@@ -267,6 +286,71 @@ TEST(Reducer, RanksAgreeOnTheBucketsAfterOneMissedRoundsInJoin) {
       trainer.zero_grad();
     }
   });
+}
+
+TEST(Reducer, ASharedParameterBelongsToTheOptimizerThatWasConnectedLast) {
+  using Hooked = std::vector<size_t>;
+  on_trainers([](Trainer& trainer, int /*rank*/) {
+    const auto newer = std::make_shared<RegisteredOptimizer>(trainer.registry, kGlobalSet, OptimizerInfo());
+    const FakeGradients* newers = connect_fake(*newer, {3, 4, 1});
+    EXPECT_EQ(trainer.gradients->hooked, Hooked({1}));
+    EXPECT_EQ(newers->hooked, Hooked({0, 1, 2}));
+    trainer.connect({1, 2, 5});
+    EXPECT_EQ(trainer.gradients->hooked, Hooked({0, 1, 2}));
+    EXPECT_EQ(newers->hooked, Hooked({0, 1}));
+    trainer.optimizer->close();
+    EXPECT_EQ(newers->hooked, Hooked({0, 1, 2}));
+  });
+}
+
+TEST(Reducer, HooksMayRunOnSeveralThreadsAtOnce) {
+  on_trainers([](Trainer& trainer, int rank) {
+    for (int pass = 0; pass < 20; ++pass) {
+      on_threads(kParameters, [&](int parameter) { trainer.accumulate(parameter, 10 * rank); });
+      trainer.registry->end_pass();
+      EXPECT_EQ(trainer.values(), Floats(3, 5));
+      trainer.zero_grad();
+    }
+  });
+}
+
+TEST(TrainingLock, AThreadWaitsForItOnlyThroughTheAdapter) {
+  std::atomic<bool> is_blocking = false;
+  const Blocking blocking{.run = [&](const Blocking::Wait& wait) {
+    is_blocking = true;
+    wait();
+  }};
+  TrainingLock lock(blocking);
+  auto guard = lock.lock();
+  std::atomic<bool> has_entered = false;
+  std::jthread other([&] { has_entered = lock.lock() != nullptr; });
+  EXPECT_TRUE(eventually([&] { return is_blocking.load(); }));
+  EXPECT_FALSE(has_entered);
+  guard.reset();
+  other.join();
+  EXPECT_TRUE(has_entered);
+}
+
+TEST(TrainingLock, NoThreadWaitsForItselfOrForAHolderThatWaitsForOtherRanks) {
+  const Blocking blocking;
+  TrainingLock lock(blocking);
+  const auto enter = [&] { lock.lock().reset(); };
+  const auto guard = lock.lock();
+  EXPECT_TRUE(fails(ErrorCode::kUnsupported, "signal handler", enter));
+  const std::jthread other([&] { EXPECT_TRUE(fails(ErrorCode::kUnsupported, "two threads", enter)); });
+  lock.begin_collective();
+}
+
+TEST(TrainingLock, DeferredActionsRunInOrderWhenTheHolderLetsGo) {
+  const Blocking blocking;
+  TrainingLock lock(blocking);
+  std::vector<int> order;
+  auto guard = lock.lock();
+  lock.run_or_defer([&] { order.push_back(1); });
+  on_threads(1, [&](int /*index*/) { lock.run_or_defer([&] { order.push_back(2); }); });
+  order.push_back(0);
+  guard.reset();
+  EXPECT_EQ(order, std::vector({0, 1, 2}));
 }
 
 }  // namespace

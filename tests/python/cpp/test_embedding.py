@@ -1,11 +1,14 @@
 """C++ programs, built against the installed package, as the ranks of real jobs."""
 
+import json
 import re
 import sys
 
 import pytest
+import torch
 
 from cpp.building import PROGRAMS, compile_by_hand, lines_with, may_build, pi_on, run
+from hvdcpp.torch._optimizer.gradients import _digest
 from mpi.commands import either_abi, mpirun
 from support import mpi
 from support.setups import mpi_alone, shared_memory
@@ -49,6 +52,15 @@ def test_the_googletest_suites(built, program, setup, cases):
     flags = [f"--gtest_filter={cases}", "--gtest_brief=1"]
     output = run(*setup.launcher, built.tests / program, *flags, environment=setup.environment)
     assert len(re.findall(r"PASSED  \] [1-9]\d+ tests", output)) == 3
+
+
+def test_both_adapters_compute_the_same_digest_of_a_weight(built, tmp_path):
+    report = tmp_path / "report.json"
+    run(built.tests / "torch_tests", "--gtest_filter=Digest.HasOneSum*", f"--gtest_output=json:{report}")
+    (recorded,) = json.loads(report.read_text())["testsuites"][0]["testsuite"]
+    weight = (torch.arange((1 << 22) + 8) % 251 - 100) / 8
+    for dtype in ("float32", "float64", "float16", "bfloat16", "complex64"):
+        assert json.loads(recorded[dtype]) == _digest(weight.to(getattr(torch, dtype))).tolist()
 
 
 PYTHON_RANK = """

@@ -12,7 +12,7 @@ from hvdcpp._core import global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import BROADCAST
 from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_object, broadcast_outlined, submit_overwriting
-from hvdcpp.torch._optimizer.reduction import describe
+from hvdcpp.torch._optimizer.registration import describe
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
 
@@ -65,7 +65,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         optimizer.load_state_dict(state_dict)
         _undo_casts(optimizer, parameters, state_dict.get("state", {}))
     elif shards is not None:
-        shards.deal(is_loaded=True)
+        shards.partition(is_loaded=True)
 
 
 def _undo_casts(optimizer: Optimizer, parameters: list[Tensor], received: dict[Any, Any]) -> None:

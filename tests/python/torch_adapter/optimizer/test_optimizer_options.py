@@ -158,6 +158,22 @@ def test_the_predivide_factor_applies_before_the_sum(groups):
     assert weight.tolist() == [0, -1]
 
 
+@on_ranks
+def test_sparse_as_dense_applies_compression_and_the_predivide_factor():
+    def reduced(dtype, value, **options):
+        table = nn.Embedding(2, 1, sparse=True, dtype=dtype)
+        optimizer = wrap(table, sparse_as_dense=True, **options)
+        table(torch.tensor([0])).backward(torch.full((1, 1), value, dtype=dtype))
+        optimizer.synchronize()
+        assert table.weight.grad.is_sparse
+        return table.weight.grad.to_dense().flatten().tolist()
+
+    assert reduced(torch.float32, 1.001, compression=hvd.Compression.bf16) == [1, 0]
+    # A quarter of the smallest float16 is zero.
+    assert reduced(torch.float16, 2**-24, op=hvd.Sum) == [hvd.size() * 2**-24, 0]
+    assert reduced(torch.float16, 2**-24, gradient_predivide_factor=4.0) == [0, 0]
+
+
 @with_both_bucket_sizes
 @on_ranks
 def test_members_of_a_process_set_train_together_and_an_outsider_alone():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import hvdcpp.torch as hvd
-from hvdcpp.torch._optimizer import weights as _weights
+from hvdcpp.torch._optimizer import gradients as _gradients
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works
 from support.training import FEATURES, Run, momentum_sgd, network
@@ -26,7 +26,7 @@ def spoil(parameter, rank=1):
 
 def counting_checks():
     return mock.patch.object(
-        _weights.Weights, "lend_weights", autospec=True, side_effect=_weights.Weights.lend_weights
+        _gradients.Gradients, "lend_weights", autospec=True, side_effect=_gradients.Gradients.lend_weights
     )
 
 
@@ -173,8 +173,11 @@ def test_the_check_can_be_a_single_warning_or_off(job, capsys, mode, checks):
 
 def test_a_gpus_digest_tells_weights_apart_whatever_their_layout():
     weight = torch.randn(16, 32)
-    with mock.patch.object(torch.Tensor, "is_cuda", True), mock.patch.object(_weights, "_DIGEST_CHUNK", 200):
-        digest = _weights._fingerprint
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(_gradients, "_DIGEST_CHUNK", 200),
+    ):
+        digest = _gradients._fingerprint
         assert digest(weight).shape == (3,)
         assert torch.equal(digest(weight), digest(weight.t().contiguous().t()))
         assert not torch.equal(digest(weight), digest(weight.flip(0)))

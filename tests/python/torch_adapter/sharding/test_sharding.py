@@ -361,7 +361,7 @@ def test_an_optimizer_that_reads_names_and_needs_no_gradient(run):
 
 
 @on_ranks
-def test_a_step_that_pools_its_share_gets_one_warning():
+def test_a_step_that_takes_a_global_norm_gets_one_warning():
     def clip(parameters, foreach):
         nn.utils.clip_grad_norm_(parameters, 0.1, foreach=foreach)
 

@@ -24,7 +24,7 @@ class AdasumOptimizer(WrappedOptimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        if not self._reduction.is_alone:
+        if not self._registration.is_alone:
             raise AssertionError(
                 "Skipping synchronization is not supported when using Adasum optimizer: step() is what "
                 "combines the updates. Call it outside skip_synchronize()."
@@ -35,16 +35,16 @@ class AdasumOptimizer(WrappedOptimizer):
         return closure
 
     def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
-        if self._reduction.is_alone:
+        if self._registration.is_alone:
             return plain_step() if self._unscale() else None
-        self._reduction.close_step()
+        self._registration.prepare_step()
         starts: dict[Tensor, Tensor] = {}
         if not self._unscale():
             self._combine(starts)
             return None
 
         def keep_weights() -> None:
-            for parameter in self._reduction.parameters:
+            for parameter in self._registration.parameters:
                 if parameter.grad is not None or (has_closure and parameter.requires_grad):
                     starts[parameter] = parameter.detach().clone()
 
@@ -60,7 +60,7 @@ class AdasumOptimizer(WrappedOptimizer):
         if found_inf:
             return False
         if scale is not None:
-            for gradient in (p.grad for p in self._reduction.parameters if p.grad is not None):
+            for gradient in (p.grad for p in self._registration.parameters if p.grad is not None):
                 values = gradient._values() if gradient.is_sparse else gradient
                 values.detach().div_(scale.to(values.device))
         # torch's optimizers that are not fused insist on this. The scaler deletes both afterwards.
@@ -69,9 +69,9 @@ class AdasumOptimizer(WrappedOptimizer):
 
     def _combine(self, starts: dict[Tensor, Tensor]) -> None:
         """`starts` has the weights from before this rank's step, where it may have moved them."""
-        parameters = self._reduction.parameters
-        votes = [p in starts and p.grad is not None for p in parameters]
-        moved = allreduce_(torch.tensor(votes, dtype=torch.bool, device="cpu"), name="hvdcpp.moved", op=Max)
+        parameters = self._registration.parameters
+        flags = [p in starts and p.grad is not None for p in parameters]
+        moved = allreduce_(torch.tensor(flags, dtype=torch.bool, device="cpu"), name="hvdcpp.moved", op=Max)
         by_device: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for parameter, has_moved in zip(parameters, moved.tolist()):
             if has_moved:
@@ -83,6 +83,6 @@ class AdasumOptimizer(WrappedOptimizer):
         for pairs in by_device.values():
             weights, updates = zip(*pairs)
             for weight, update in zip(
-                weights, compressed(self._reduction.settings.compression, updates, adasum)
+                weights, compressed(self._registration.settings.compression, updates, adasum)
             ):
                 weight.add_(update)

@@ -1,33 +1,38 @@
-"""Shows an optimizer's gradients to the reducer. core/training/gradients.h documents the methods."""
+"""Connects autograd to the gradient reducer: the hooks, the end of a backward pass, and access to tensors."""
 
 from __future__ import annotations
 
 import contextlib
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack
 from torch.utils.hooks import RemovableHandle
 
 from hvdcpp import _native
-from hvdcpp._core import ProcessSet
+from hvdcpp._core import ProcessSet, on_shutdown
+from hvdcpp._core.session import session
 from hvdcpp.torch._collectives import (
     Compression,
     Compressor,
-    allreduce,
     kernel_form,
     resolved,
     sparse_allreduce_async,
 )
-from hvdcpp.torch._optimizer.backward import passes
-from hvdcpp.torch._optimizer.weights import Weights
 
+# The form of a gradient that is not sparse.
 _NONE, _DENSE = -1, 0
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# torch widens what it sums, so this bounds the memory that a digest takes.
+_DIGEST_CHUNK = 1 << 22
+_version_of = operator.attrgetter("_version")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,100 @@ class Settings:
     compression: Compressor
     sparse_as_dense: bool
     process_set: ProcessSet
+    # As given when the optimizer was wrapped. The ranks compare these three.
+    passes_per_step: int
+    class_name: str
+    is_sharded: bool
+
+
+class _EndOfGraph:
+    """The callback that autograd runs when a graph ends. If backward raises, autograd drops it uncalled."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._on_drop = weakref.finalize(self, passes.abandon)
+        self._on_drop.atexit = False
+
+    def __call__(self) -> None:
+        if self._on_drop.detach() is not None:
+            self._passes.on_end_of_graph()
+
+    def cancel(self) -> None:
+        self._on_drop.detach()
+
+
+class Passes:
+    """Notices when a backward pass ends or raises, and tells the runtime's optimizers."""
+
+    # The native hook reads `is_watched` for every gradient, and a slot is the quickest to read.
+    __slots__ = ("_callback", "_registry", "_relays", "is_watched")
+
+    def __init__(self) -> None:
+        self.is_watched = False
+        self._callback: weakref.ref[_EndOfGraph] | None = None
+        self._registry: _native.OptimizerRegistry | None = None
+        self._relays: list[RemovableHandle] = []
+
+    def registry(self) -> _native.OptimizerRegistry:
+        if self._registry is None:
+            self._registry = _native.OptimizerRegistry(session())
+        return self._registry
+
+    def watch(self, *_: Any) -> None:
+        """Asks autograd to report the end of the graph. Call it from within backward."""
+        if self.is_watched:
+            return
+        self.is_watched = True
+        callback = _EndOfGraph(self)
+        self._callback = weakref.ref(callback)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def on_end_of_graph(self) -> None:
+        self._stop_watching()
+        enclosing = torch._C._current_autograd_node()
+        if enclosing is not None:
+            # A reentrant checkpoint's inner graph has ended. Watch again from a node of the outer one: old
+            # versions of torch do not call a hook that is put on the running node.
+            following = (node for node, _ in enclosing.next_functions if node is not None)
+            self._relays = [
+                enclosing.register_hook(self.watch),
+                *(n.register_prehook(self.watch) for n in following),
+            ]
+            return
+        try:
+            if self._registry is not None:
+                self._registry.end_pass()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        self._stop_watching()
+        if self._registry is not None:
+            self._registry.abandon_pass()
+
+    def abandon_if_over(self) -> None:
+        """Catches a pass that raised while autograd held no callback to drop, or has not dropped it yet."""
+        if (self.is_watched or self._relays) and torch._C._current_graph_task_id() == -1:
+            self.abandon()
+
+    def _stop_watching(self) -> None:
+        self.is_watched = False
+        callback = None if self._callback is None else self._callback()
+        if callback is not None:
+            callback.cancel()
+        while self._relays:
+            self._relays.pop().remove()
+
+    def reset(self) -> None:
+        self._stop_watching()
+        registry, self._registry = self._registry, None
+        if registry is not None:
+            registry.close()
+
+
+passes = Passes()
+on_shutdown(passes.reset)
 
 
 def _address_of_storage_object(tensor: Tensor) -> int:
@@ -70,7 +169,11 @@ def _hookable(parameter: Tensor) -> Iterator[Tensor]:
 
 
 class _Loan:
-    def __init__(self, gradients: list[Tensor], compression: Compressor, in_use: Container[int]) -> None:
+    """Gradients that the runtime reduces in place, or copies of them, such as compressed ones."""
+
+    def __init__(
+        self, gradients: list[Tensor], compression: Compressor = Compression.none, in_use: Container[int] = ()
+    ) -> None:
         """The memory of the gradients at the positions `in_use` must stay as it is until `settle`."""
         self._stand_ins: list[tuple[Tensor, Tensor, Compressor, Any]] = []
         if compression is not Compression.none or in_use:
@@ -95,48 +198,38 @@ class _Loan:
             gradient.detach().copy_(compression.decompress(stand_in, ctx))
 
 
-class Gradients(Weights):
-    """The gradients of a fixed list of parameters, and the autograd hooks that report them."""
+class Gradients:
+    """The hooks and tensors of a fixed list of parameters. core/training/gradients.h has the methods."""
 
-    def __init__(self, parameters: Sequence[Tensor], names: Sequence[str], settings: Settings) -> None:
-        super().__init__(parameters, names)
+    def __init__(
+        self, optimizer: _native.RegisteredOptimizer, parameters: Sequence[Tensor], settings: Settings
+    ) -> None:
+        self.parameters = parameters
         self.settings = settings
-        self._reducer: _native.Reducer | None = None
+        # This makes a cycle through C++ that the collector cannot see. Closing the optimizer ends it.
+        self._optimizer = optimizer
         self._hooks: dict[int, RemovableHandle] = {}
         self._guards: dict[int, RemovableHandle] = {}
         self._wants_guard: set[int] = set()
-        self._owned = [False] * len(parameters)
         self._aside: dict[int, Tensor | None] = {}
         self._reduced: dict[int, weakref.ref[Tensor]] = {}
         self._remembered: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._writes = self._count_writes()
 
-    def report_to(self, reducer: _native.Reducer, owns: Callable[[Tensor], bool]) -> None:
-        """Hooks the parameters that `owns` accepts, and ignores the others from now on."""
-        self._reducer = reducer
-        self._owned = [owns(parameter) for parameter in self.parameters]
-        for index, parameter in enumerate(self.parameters):
-            if not self._owned[index]:
-                self._unhook(index)
-            elif index not in self._hooks and parameter.is_leaf:
-                hook = reducer.ready_hook(index, passes)
-                with _hookable(parameter):
+    def hook(self, indices: list[int]) -> None:
+        for handles in (self._hooks, self._guards):
+            for index in handles.keys() - indices:
+                handles.pop(index).remove()
+        for index in indices:
+            if index not in self._hooks and self.parameters[index].is_leaf:
+                hook = self._optimizer.ready_hook(index, passes)
+                with _hookable(self.parameters[index]) as parameter:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
         self.guard(list(self._wants_guard))
 
-    def close(self) -> None:
-        """Removes the hooks, and with them cycles through C++ that the collector cannot see."""
-        for index in list(self._hooks):
-            self._unhook(index)
-        self._reducer = None
-
-    def _unhook(self, index: int) -> None:
-        for handles in (self._hooks, self._guards):
-            if index in handles:
-                handles.pop(index).remove()
-
     def forms(self, indices: list[int]) -> list[int]:
-        parameters, owned = self.parameters, self._owned
-        gradients = [parameters[i].grad if owned[i] else None for i in indices]
+        parameters = self.parameters
+        gradients = [parameters[i].grad for i in indices]
         return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
 
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
@@ -147,7 +240,8 @@ class Gradients(Weights):
             parameter = self.parameters[index]
             gradient = parameter.grad
             if gradient is None:
-                gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+                zeros = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+                gradient = parameter.grad = zeros.to_dense()
             elif gradient.is_sparse:
                 gradient = parameter.grad = gradient.to_dense()
             elif gradient.is_conj() or gradient.is_neg():
@@ -159,7 +253,7 @@ class Gradients(Weights):
                     # Autograd may hand one block of memory to several gradients, whose results can differ.
                     gradient = parameter.grad = gradient.clone()
                 elif in_pass:
-                    # Part of the user's flat buffer, where it must stay, or of one that backward still reads.
+                    # It is part of the user's buffer, where it must stay, or of one that backward reads.
                     in_use.add(len(gradients))
             gradients.append(gradient)
         self._reduced.update(zip(indices, map(weakref.ref, gradients)))
@@ -172,7 +266,7 @@ class Gradients(Weights):
 
     def is_final(self, index: int) -> bool:
         hooks: dict[int, object] = self.parameters[index]._post_accumulate_grad_hooks or {}
-        return max(hooks) == self._hooks[index].id
+        return index in self._hooks and max(hooks) == self._hooks[index].id
 
     def replaced(self) -> list[int]:
         parameters = self.parameters
@@ -185,43 +279,33 @@ class Gradients(Weights):
             indices = parameter.new_empty((sparse_dims, 0), dtype=torch.int64)
             values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
             gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
-        if settings.sparse_as_dense:
-            dense = allreduce(
-                gradient.detach().to_dense(),
-                name=name,
-                compression=settings.compression,
-                op=settings.op,
-                prescale_factor=1 / settings.predivide,
-                postscale_factor=settings.predivide,
-                process_set=settings.process_set,
-            )
-            parameter.grad = dense.to_sparse(sparse_dims)
-        else:
-            wait = sparse_allreduce_async(
-                gradient.detach().coalesce(), name, settings.op, settings.process_set
-            )
-            parameter.grad = wait().coalesce()
-        self._reduced[index] = weakref.ref(parameter.grad)
+        wait = sparse_allreduce_async(gradient.detach().coalesce(), name, settings.op, settings.process_set)
+        self._set_reduced(index, wait().coalesce())
+
+    def make_sparse(self, index: int, sparse_dims: int) -> None:
+        self._set_reduced(index, cast(Tensor, self.parameters[index].grad).detach().to_sparse(sparse_dims))
+
+    def _set_reduced(self, index: int, gradient: Tensor) -> None:
+        self.parameters[index].grad = gradient
+        self._reduced[index] = weakref.ref(gradient)
 
     def guard(self, indices: list[int]) -> None:
         self._wants_guard.update(indices)
         for index in indices:
-            if self._reducer is not None and index in self._hooks and index not in self._guards:
+            if index in self._hooks and index not in self._guards:
                 with _hookable(self.parameters[index]) as parameter:
-                    self._guards[index] = parameter.register_hook(_guard(self._reducer, index))
+                    self._guards[index] = parameter.register_hook(_guard(self._optimizer, index))
 
     def set_aside(self, index: int) -> None:
         parameter = self.parameters[index]
         self._aside[index], parameter.grad = parameter.grad, None
 
     def put_back(self, index: int) -> None:
-        parameter = self.parameters[index]
-        first, second = self._aside.pop(index), parameter.grad
+        first, second = self._aside.pop(index), self.parameters[index].grad
         if first is not None:
             if second is not None:
                 first.detach().add_(second.detach())
-            parameter.grad = first
-            self._reduced[index] = weakref.ref(first)
+            self._set_reduced(index, first)
 
     def scale(self, index: int, factor: float) -> None:
         gradient = self.parameters[index].grad
@@ -244,19 +328,57 @@ class Gradients(Weights):
         reference, version = self._remembered[index]
         return reference() is gradient and version == gradient._version
 
+    def lend_weights(self) -> _Loan:
+        return _Loan([_fingerprint(parameter) for parameter in self.parameters])
+
+    def note_weights(self) -> None:
+        """The optimizer has ended a step."""
+        self._writes = self._count_writes()
+
+    def weights_were_edited(self) -> bool:
+        return self._count_writes() != self._writes
+
+    def _count_writes(self) -> int:
+        return sum(map(_version_of, self.parameters))
+
+
+def _fingerprint(parameter: Tensor) -> Tensor:
+    """A CPU tensor that tells these weights from others, whatever their layout."""
+    is_ordinary = type(parameter) is nn.Parameter and parameter.dtype in _COMMON_DTYPES
+    if is_ordinary and parameter.layout == torch.strided and parameter.is_cpu:
+        return resolved(parameter)
+    weight = resolved(parameter.detach())
+    if weight.is_sparse:
+        weight = weight.coalesce().values()
+    if type(weight) is not Tensor or weight.layout != torch.strided or weight.is_meta:
+        return torch.empty(0, device="cpu")  # It has no plain memory to compare.
+    return _digest(weight).cpu() if weight.is_cuda else _bits(weight).cpu()
+
+
+def _bits(weight: Tensor) -> Tensor:
+    if weight.is_complex():
+        weight = torch.view_as_real(weight)
+    return weight.view(_INTEGERS[weight.element_size()])
+
+
+def _digest(weight: Tensor) -> Tensor:
+    """A few sums of the weights' bits, computed on the device so that little is copied to the host."""
+    chunks = _bits(weight).reshape(-1).split(_DIGEST_CHUNK)
+    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in chunks])
+
 
 def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def _guard(reducer: _native.Reducer, index: int) -> Callable[[Tensor], None]:
+def _guard(optimizer: _native.RegisteredOptimizer, index: int) -> Callable[[Tensor], None]:
     def hook(_: Tensor) -> None:
-        if not reducer.needs_preparation(index):
+        if not optimizer.needs_preparation(index):
             return
 
         def prepare(_: object) -> None:
             handle.remove()
-            reducer.before_accumulation(index)
+            optimizer.before_accumulation(index)
 
         # A tensor's hook fires under autograd.grad too; its node's fires only if the gradient is accumulated.
         handle = torch._C._current_autograd_node().register_prehook(prepare)

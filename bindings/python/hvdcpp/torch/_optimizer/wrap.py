@@ -1,9 +1,8 @@
-"""DistributedOptimizer."""
+"""`DistributedOptimizer`, which checks its arguments and changes an optimizer's class in place."""
 
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 import weakref
 from collections import Counter
@@ -19,16 +18,12 @@ from hvdcpp.torch._collectives import (
     Average,
     Compression,
     Compressor,
-    Max,
-    Min,
-    Product,
-    Sum,
     check_adasum,
 )
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
 from hvdcpp.torch._optimizer.gradients import Settings
-from hvdcpp.torch._optimizer.reduction import Reduction
-from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, checked_passes
+from hvdcpp.torch._optimizer.registration import Registration, class_name
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, check_options
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer, check_shardable
 
 __all__ = ["DistributedOptimizer", "WrappedOptimizer"]
@@ -77,15 +72,6 @@ def _checked_names(
     return names
 
 
-def _check_op(op: int, predivide: float) -> None:
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise ValueError(f"op is {op!r}. Use Average, Sum, Adasum, Min, Max or Product.")
-    if predivide != 1.0 and op != Average:
-        raise ValueError("gradient_predivide_factor is not supported with op != Average. Leave it at 1.")
-    if not 0 < predivide < math.inf:
-        raise ValueError(f"gradient_predivide_factor is {predivide!r}. Pass a number above 0.")
-
-
 def _check_groups(num_groups: int, groups: int | Sequence[Sequence[Tensor]] | None) -> None:
     if num_groups != 0:
         warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=3)
@@ -117,10 +103,6 @@ def _checked_mixin(optimizer: Optimizer, op: int, shard: bool, process_set: Proc
     return WrappedOptimizer
 
 
-def _class_name(value: object) -> str:
-    return (value if isinstance(value, type) else type(value)).__name__
-
-
 def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
@@ -149,34 +131,33 @@ def DistributedOptimizer(
         raise ValueError(
             f"DistributedOptimizer takes a torch.optim.Optimizer, not {type(optimizer).__name__}."
         )
-    _check_op(op, gradient_predivide_factor)
+    check_options(op, gradient_predivide_factor, backward_passes_per_step)
     _check_groups(num_groups, groups)
     mixin = _checked_mixin(optimizer, op, shard, process_set)
-    reduction = Reduction(
-        Settings(op, gradient_predivide_factor, compression, sparse_as_dense, process_set),
-        _checked_names(optimizer, named_parameters),
-        checked_passes(backward_passes_per_step),
-        terms=[
-            ("the optimizer's class", _class_name(optimizer)),
-            ("compression", _class_name(compression)),
-            ("backward_passes_per_step", str(backward_passes_per_step)),
-            ("sparse_as_dense", str(bool(sparse_as_dense))),
-            ("shard", str(shard)),
-        ],
+    settings = Settings(
+        op=op,
+        predivide=gradient_predivide_factor,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        process_set=process_set,
+        passes_per_step=backward_passes_per_step,
+        class_name=class_name(optimizer),
+        is_sharded=shard,
     )
+    registration = Registration(settings, _checked_names(optimizer, named_parameters))
     if isinstance(optimizer, WrappedOptimizer):
         optimizer._on_unwrap()
-    reduction.follow(optimizer.param_groups)
+    registration.follow(optimizer.param_groups)
 
     wrapped = cast(WrappedOptimizer, optimizer)
     if isinstance(optimizer, WrappedOptimizer):
-        optimizer._close_reduction()
+        optimizer._unregister()
         optimizer.__class__ = _wrapped_class(cast(type, optimizer._plain_class), mixin)
     else:
         optimizer.__class__ = _wrapped_class(cast(type, type(optimizer)), mixin)
         if "step" in optimizer.__dict__:
             _intercept_scheduler_step(wrapped)
-    wrapped._reduction = reduction
-    wrapped._close_reduction = weakref.finalize(wrapped, reduction.close)
+    wrapped._registration = registration
+    wrapped._unregister = weakref.finalize(wrapped, registration.close)
     wrapped._on_wrap()
     return wrapped

@@ -11,54 +11,56 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hvdcpp import _native
 from hvdcpp._core import ProcessSet
-from hvdcpp.torch._collectives import allreduce_
-from hvdcpp.torch._optimizer.reduction import Reduction
-from hvdcpp.torch._optimizer.slices import SLICEABLE, is_worth_slicing, sliced
+from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
+from hvdcpp.torch._optimizer.registration import Registration
 
 
-def checked_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
+def check_options(op: int, predivide: float, passes: int) -> None:
+    """The types are checked here, and the values by the core."""
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise ValueError(f"op is {op!r}. Use Average, Sum, Adasum, Min, Max or Product.")
+    if not isinstance(passes, int):
         raise ValueError(f"backward_passes_per_step is {passes!r}. Pass a whole number, 1 or more.")
-    return passes
+    _native.check_optimizer_options(op, predivide, passes)
 
 
 class WrappedOptimizer(Optimizer):
-    """Goes before the plain class, among the bases of a wrapped optimizer's."""
+    """A wrapped optimizer's class derives from this one first, and then from its plain class."""
 
-    _reduction: Reduction
-    _close_reduction: Callable[[], object]
+    _registration: Registration
+    _unregister: Callable[[], object]
     _plain_class: type[Optimizer]
-    # Puts the parameter groups back, after an update that went through other tensors than the user's.
-    _rearrangement: contextlib.ExitStack
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._reduction.passes_per_step
+        return self._registration.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
-        self._reduction.restart(checked_passes(passes))
+        check_options(self.op, self.gradient_predivide_factor, passes)
+        self._registration.restart(passes)
 
     @property
     def op(self) -> int:
-        return self._reduction.settings.op
+        return self._registration.settings.op
 
     @property
     def gradient_predivide_factor(self) -> float:
-        return self._reduction.settings.predivide
+        return self._registration.settings.predivide
 
     @property
     def sparse_as_dense(self) -> bool:
-        return self._reduction.settings.sparse_as_dense
+        return self._registration.settings.sparse_as_dense
 
     @property
     def process_set(self) -> ProcessSet:
-        return self._reduction.settings.process_set
+        return self._registration.settings.process_set
 
     @property
     def _parameter_names(self) -> dict[Tensor, str]:
-        return self._reduction.names
+        return self._registration.names
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Reduce from a step's `passes`th backward on, counting from now."""
@@ -67,17 +69,17 @@ class WrappedOptimizer(Optimizer):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Inside it, `backward()` only accumulates on this rank. Ranks may differ in how often they do so."""
-        was_syncing = self._reduction.syncing
-        self._reduction.set_syncing(False)
+        was_syncing = self._registration.syncing
+        self._registration.set_syncing(False)
         try:
             yield
         finally:
-            self._reduction.set_syncing(was_syncing)
+            self._registration.set_syncing(was_syncing)
 
     def synchronize(self) -> None:
         """Reduce the gradients that are still local. After an ordinary `backward()` there are none."""
-        self._reduction.follow(self.param_groups)
-        self._reduction.synchronize()
+        self._registration.follow(self.param_groups)
+        self._registration.synchronize()
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -101,55 +103,33 @@ class WrappedOptimizer(Optimizer):
         else:
             has_closure = False
         result = self._update(lambda: plain_step(*args, **kwargs), has_closure)
-        self._reduction.note_weights()
+        self._registration.note_weights()
         return result
 
     def _follow(self) -> None:
-        self._reduction.follow(self.param_groups)
+        self._registration.follow(self.param_groups)
 
     def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
         if not has_closure:
-            self._reduction.close_step()
-        if self._reduction.is_alone or not self._rearranges_groups():
-            return plain_step()
-        # A closure must see the groups as they are, so the update begins when it returns.
-        before = (lambda: None) if has_closure else self._begin_update
-        with self._rearrangement, innermost_step_hooks(self, before, self._end_update):
-            return plain_step()
-
-    def _rearranges_groups(self) -> bool:
-        return self._plain_class in SLICEABLE and any(map(is_worth_slicing, self._reduction.parameters))
-
-    def _begin_update(self) -> None:
-        """The gradients are final, and the plain step is about to go through the groups."""
-        if self._plain_class in SLICEABLE:
-            self._rearrangement.enter_context(sliced(self))
-
-    def _end_update(self) -> None:
-        self._rearrangement.close()
+            self._registration.prepare_step()
+        return plain_step()
 
     def _on_wrap(self) -> None:
         """The optimizer has just become one of this class."""
-        self._rearrangement = contextlib.ExitStack()
 
     def _on_unwrap(self) -> None:
-        """It is about to be wrapped anew."""
+        """The optimizer is about to be wrapped again."""
 
     def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def reducing_closure(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            self._reduction.close_step()
-            if self._reduction.is_alone:
-                return loss
-            loss = self._reduce_loss(loss)
-            if self._rearranges_groups():
-                self._begin_update()
-            return loss
+            self._registration.prepare_step()
+            return loss if self._registration.is_alone else self._reduce_loss(loss)
 
         return reducing_closure
 
     def _reduce_loss(self, loss: Any) -> Any:
-        """A line search must branch alike on all ranks. One whose closure gives no number adds zero."""
+        """A line search must branch alike on all ranks. A rank whose closure gives no number adds zero."""
         is_number = isinstance(loss, (int, float)) or (isinstance(loss, Tensor) and loss.numel() == 1)
         device = self.param_groups[0]["params"][0].device
         value = torch.as_tensor(loss if is_number else 0, dtype=torch.float64, device=device).detach()
@@ -165,18 +145,18 @@ class WrappedOptimizer(Optimizer):
         return reduced
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._reduction.on_zero_grad()
+        self._registration.on_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every member calls this together, with the same parameters."""
         super().add_param_group(param_group)
-        self._reduction.follow(self.param_groups)
+        self._registration.follow(self.param_groups)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others."""
         super().load_state_dict(*args, **kwargs)
-        self._reduction.restart(self.backward_passes_per_step)
+        self._registration.restart(self.backward_passes_per_step)
 
     def consolidate_state_dict(self) -> None:
         """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it."""

@@ -1,4 +1,4 @@
-"""Notices an optimizer that pools several parameters into one number, as a global gradient norm does."""
+"""Notices an optimizer that combines several parameters into one number, as a global gradient norm does."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-# A tensor's origin is the index of the one parameter that it was computed from, or this.
+# A tensor's origin is the index of the one parameter that it was computed from, or else this value.
 _SEVERAL = -1
 
 
-def watching_for_pooling(
-    parameters: Iterable[Tensor], on_pooling: Callable[[], None]
+def watching_for_global_norm(
+    parameters: Iterable[Tensor], on_found: Callable[[], None]
 ) -> contextlib.AbstractContextManager[object]:
-    """If that happens inside it, `on_pooling` is called at its end. Python's own numbers are not followed."""
+    """Calls `on_found` at its end if such a number was computed inside it. Only tensors are followed."""
     # In an older torch, the watch would switch off what the optimizer has compiled.
     if torch.compiler.is_compiling() or not hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return contextlib.nullcontext()
-    return _Watch(parameters, on_pooling)
+    return _Watch(parameters, on_found)
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, parameters: Iterable[Tensor], on_pooling: Callable[[], None]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], on_found: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._on_pooling = on_pooling
-        self._has_pooled = False
+        self._on_found = on_found
+        self._has_found = False
         self._origins = WeakIdKeyDictionary()
         for index, parameter in enumerate(parameters):
             self._origins.update((tensor, index) for tensor in _tensors([parameter, parameter.grad]))
@@ -40,8 +40,8 @@ class _Watch(TorchDispatchMode):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        if self._has_pooled:
-            self._on_pooling()
+        if self._has_found:
+            self._on_found()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -59,8 +59,8 @@ class _Watch(TorchDispatchMode):
         origin = origins.pop() if len(origins) == 1 else _SEVERAL
         for output in _tensors(outputs):
             self._origins[output] = origin
-            # A larger one may be a mere batch, whose members are still updated apart.
-            self._has_pooled |= origin == _SEVERAL and output.numel() == 1
+            # A larger tensor may only be a batch of parameters, each of which is still updated alone.
+            self._has_found |= origin == _SEVERAL and output.numel() == 1
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
-from hvdcpp.torch._sharding.global_norm_check import watching_for_pooling
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
+from hvdcpp.torch._sharding.global_norm_check import watching_for_global_norm
 from hvdcpp.torch._sharding.shards import Shards
 
 
@@ -32,12 +32,14 @@ class ShardedOptimizer(WrappedOptimizer):
     """While the plain step updates, and only then, the groups hold just this rank's parameters."""
 
     _shards: Shards
+    # Undoes what `_begin_update` has done, such as narrowing the groups.
+    _cleanup: contextlib.ExitStack
     # While an update is under way, the parameters that it moves on any rank.
     _moving: list[Tensor] | None = None
     _was_watched = False
 
     def _on_wrap(self) -> None:
-        super()._on_wrap()
+        self._cleanup = contextlib.ExitStack()
         self._shards = Shards(self, self.process_set)
 
     def _on_unwrap(self) -> None:
@@ -47,35 +49,54 @@ class ShardedOptimizer(WrappedOptimizer):
         super()._follow()
         self._shards.follow()
 
-    def _rearranges_groups(self) -> bool:
-        return True
+    def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+        if self._registration.is_alone:
+            return plain_step()
+        if not has_closure:
+            self._registration.prepare_step()
+        # A closure must see the groups as they are, so the update begins when it returns.
+        before = (lambda: None) if has_closure else self._begin_update
+        with self._cleanup, innermost_step_hooks(self, before, self._end_update):
+            return plain_step()
+
+    def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        reducing_closure = super()._reducing(closure)
+        if self._registration.is_alone:
+            return reducing_closure
+
+        def closure_before_update(*args: Any, **kwargs: Any) -> Any:
+            loss = reducing_closure(*args, **kwargs)
+            self._begin_update()
+            return loss
+
+        return closure_before_update
 
     def _begin_update(self) -> None:
+        """The gradients are final, and the plain step is about to go through the groups."""
         if self._moving is not None:
             raise _refusal(self, "it evaluates the closure more than once in a step")
         is_torchs_own = self._plain_class.__module__.split(".")[:2] == ["torch", "optim"]
         with_gradients = self._shards.begin_update()
-        # Another's step may move a parameter that has no gradient, or look across parameters.
+        # An optimizer from elsewhere may move a parameter that has no gradient, or look across parameters.
         self._moving = with_gradients if is_torchs_own else self._shards.owned()
-        self._rearrangement.callback(setattr, self, "_moving", None)
+        self._cleanup.callback(setattr, self, "_moving", None)
         self._hold_own_share()
         if with_gradients and not is_torchs_own and not self._was_watched:
             self._watch_update()
-        super()._begin_update()
 
     def _hold_own_share(self) -> None:
         for group in self.param_groups:
             are_mine = list(map(self._shards.is_mine, group["params"]))
             for key in filter(group.__contains__, ("params", "param_names")):
-                self._rearrangement.callback(group.__setitem__, key, group[key])
+                self._cleanup.callback(group.__setitem__, key, group[key])
                 group[key] = list(itertools.compress(group[key], are_mine))
 
     def _watch_update(self) -> None:
         self._was_watched = True
         share = [parameter for group in self.param_groups for parameter in group["params"]]
-        self._rearrangement.enter_context(watching_for_pooling(share, self._warn_of_pooling))
+        self._cleanup.enter_context(watching_for_global_norm(share, self._warn_of_global_norm))
 
-    def _warn_of_pooling(self) -> None:
+    def _warn_of_global_norm(self) -> None:
         warnings.warn(
             f"{type(self).__name__}.step() computes one number from several parameters, such as a global "
             "gradient norm. With shard=True it sees only this rank's share, so the result is not that of "
@@ -86,7 +107,7 @@ class ShardedOptimizer(WrappedOptimizer):
 
     def _end_update(self) -> None:
         moved = self._moving or []
-        super()._end_update()
+        self._cleanup.close()
         self._shards.gather_weights(moved)
 
     def consolidate_state_dict(self) -> None:

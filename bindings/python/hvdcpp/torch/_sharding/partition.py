@@ -1,9 +1,12 @@
-"""Divides parameters among ranks."""
+"""Divides parameters among ranks, and finds those that must stay together."""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+
+import torch
+from torch import Tensor
 
 # Past this multiple of an equal share, a better division is looked for.
 _TOLERATED_LOAD = 1.02
@@ -20,7 +23,7 @@ def divide(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
         shares[member].append(item)
         totals[member] += sizes[item]
         heapq.heapreplace(lightest, (totals[member], member))
-    # Largest first can leave a member a third above the best.
+    # Placing the largest first can leave a load a third above the optimum, so members then trade.
     for _ in range(_MOST_TRADES):
         if max(totals) * len(totals) <= _TOLERATED_LOAD * sum(totals) or not _trade(sizes, shares, totals):
             break
@@ -51,3 +54,25 @@ def _trade(sizes: Sequence[int], shares: list[list[int]], totals: list[int]) -> 
             totals[source] -= sizes[item]
             totals[target] += sizes[item]
     return True
+
+
+def alias_groups(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Groups tensors whose memory may overlap, as after `a.data = b.data`. All ranks get one order."""
+    leaders = list(range(len(tensors)))
+    spans = sorted((*span, index) for index, span in enumerate(map(_span, tensors)) if span is not None)
+    leader = reach = 0
+    for start, end, index in spans:
+        if start >= reach:
+            leader = index
+        leaders[index], reach = leader, max(reach, end)
+    groups: dict[int, list[Tensor]] = {}
+    for leader, tensor in zip(leaders, tensors):
+        groups.setdefault(leader, []).append(tensor)
+    return list(groups.values())
+
+
+def _span(tensor: Tensor) -> tuple[int, int] | None:
+    if tensor.layout != torch.strided or tensor.numel() == 0 or not (start := tensor.data_ptr()):
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return start, start + (last + 1) * tensor.element_size()

@@ -24,28 +24,27 @@ from hvdcpp.torch._collectives import (
     submit_overwriting,
     synchronize,
 )
-from hvdcpp.torch._sharding.aliases import alias_groups
-from hvdcpp.torch._sharding.partition import divide
+from hvdcpp.torch._sharding.partition import alias_groups, divide
 
 State = dict[Any, Any]
 
-# A member's vote is a digest of what all must have alike, and in its last bit whether it has loaded a state.
+# A member's vote is a digest of what all must have alike. Its last bit says whether it has loaded a state.
 _ABSENT = -1
 _DIGESTS = 1 << 61
 
 
-class _Parked(NamedTuple):
-    """A copy of the state of another rank's parameter. It waits in host memory, which a GPU's is not."""
+class _HostCopy(NamedTuple):
+    """The state of a parameter that another rank owns. It is kept in host memory, to spare the GPU's."""
 
     state: State
     from_gpu: list[Any]
 
     @classmethod
-    def of(cls, state: State) -> _Parked:
+    def of(cls, state: State) -> _HostCopy:
         keys = [key for key, value in state.items() if isinstance(value, Tensor) and value.is_cuda]
         return cls({**state, **{key: state[key].cpu() for key in keys}}, keys)
 
-    def beside(self, parameter: Tensor) -> State:
+    def on_device_of(self, parameter: Tensor) -> State:
         return {**self.state, **{key: self.state[key].to(parameter.device) for key in self.from_gpu}}
 
 
@@ -58,11 +57,11 @@ class Shards:
         self._members, self._position = self._find_members()
         self._owners: dict[Tensor, int] = {}
         self._owners_digest = 0
-        self._parked: dict[Tensor, _Parked] = {}
+        self._host_copies: dict[Tensor, _HostCopy] = {}
         self._is_loaded = False
-        # Whether this rank has all of the state, its own share and the parked rest.
+        # Whether this rank has all of the state, its own share and host copies of the rest.
         self.is_whole = True
-        self.deal(is_loaded=any(optimizer.state.values()))
+        self.partition(is_loaded=any(optimizer.state.values()))
 
     def _find_members(self) -> tuple[list[int], int]:
         members = list(self._process_set.ranks) if self._process_set.included() else [rank()]
@@ -75,12 +74,12 @@ class Shards:
         return self._owners.get(parameter, self._position) == self._position
 
     def follow(self) -> None:
-        """Deals anew if the runtime has started again with other ranks."""
+        """Partitions the state again if the runtime has started again with other ranks."""
         found = self._find_members()
         if found != (self._members, self._position):
             self.require_whole("a job with other ranks")
             self._members, self._position = found
-            self.deal(is_loaded=True)
+            self.partition(is_loaded=True)
 
     def require_whole(self, purpose: str) -> None:
         if not self.is_whole:
@@ -90,21 +89,21 @@ class Shards:
             )
 
     def on_load(self) -> None:
-        self._parked, self.is_whole = {}, True
-        self.deal(is_loaded=True)
+        self._host_copies, self.is_whole = {}, True
+        self.partition(is_loaded=True)
 
-    def deal(self, is_loaded: bool) -> None:
-        """Divides a whole state afresh, and parks the others' shares. Ranks need not do so together."""
+    def partition(self, is_loaded: bool) -> None:
+        """Divides a whole state, and moves the others' shares to the host. Ranks need not do so together."""
         state = self._optimizer.state
-        stateful = [p for p in self._parameters() if p in self._parked or state.get(p)]
+        stateful = [p for p in self._parameters() if p in self._host_copies or state.get(p)]
         self._owners, self._is_loaded = {}, is_loaded
         self._assign(stateful)
         for parameter in stateful:
             if self.is_mine(parameter):
-                if parameter in self._parked:
-                    state[parameter] = self._parked.pop(parameter).beside(parameter)
-            elif parameter not in self._parked:
-                self._parked[parameter] = _Parked.of(state.pop(parameter))
+                if parameter in self._host_copies:
+                    state[parameter] = self._host_copies.pop(parameter).on_device_of(parameter)
+            elif parameter not in self._host_copies:
+                self._host_copies[parameter] = _HostCopy.of(state.pop(parameter))
 
     def _assign(self, newcomers: Sequence[Tensor]) -> None:
         parameters = self._parameters()
@@ -133,12 +132,12 @@ class Shards:
         self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
 
     def whole_state(self, purpose: str, on_devices: bool) -> defaultdict[Tensor, Any]:
-        """`optimizer.state` as it would be without sharding. The parked part stays on the host, or not."""
+        """`optimizer.state` as it would be without sharding. `on_devices` moves the host copies back."""
         self.require_whole(purpose)
         state = self._optimizer.state.copy()
         for parameter in self._parameters():
-            if (parked := self._parked.get(parameter)) is not None:
-                state[parameter] = parked.beside(parameter) if on_devices else parked.state
+            if (copy := self._host_copies.get(parameter)) is not None:
+                state[parameter] = copy.on_device_of(parameter) if on_devices else copy.state
             elif parameter in state:
                 state[parameter] = state.pop(parameter)
         return state
@@ -150,7 +149,7 @@ class Shards:
         moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
         if newcomers := [parameter for parameter in moving if parameter not in self._owners]:
             self._assign(newcomers)
-        self._parked, self._is_loaded, self.is_whole = {}, False, not self._owners
+        self._host_copies, self._is_loaded, self.is_whole = {}, False, not self._owners
         return moving
 
     def owned(self) -> list[Tensor]:
@@ -174,21 +173,21 @@ class Shards:
         if len(self._members) == 1:
             return
         parameters = self._parameters()
-        # After a load, or a broadcast to the others, some may have nothing to wait for.
+        # Some ranks may have the whole state already, after a load or a broadcast, so all decide together.
         if not self._vote("consolidate_state_dict()", [not self.is_whole], compares_options=False)[0]:
             return
         own_share = functools.partial(self._own_share, parameters)
         for root in self._members:
             share = broadcast_outlined(own_share, root, "hvdcpp.consolidate", self._process_set, parameters)
-            self._parked.update((parameters[index], parked) for index, parked in (share or {}).items())
+            self._host_copies.update((parameters[index], copy) for index, copy in (share or {}).items())
         self.is_whole = True
 
-    def _own_share(self, parameters: Sequence[Tensor]) -> dict[int, _Parked]:
+    def _own_share(self, parameters: Sequence[Tensor]) -> dict[int, _HostCopy]:
         state = self._optimizer.state
-        return {i: _Parked.of(state[p]) for i, p in enumerate(parameters) if self.is_mine(p) and p in state}
+        return {i: _HostCopy.of(state[p]) for i, p in enumerate(parameters) if self.is_mine(p) and p in state}
 
     def _options(self) -> dict[str, Any]:
-        """The groups' numbers, by a name for errors."""
+        """The groups' numeric options, under the names that an error gives them."""
         return {
             f"'{key}' of parameter group {index}": numbers
             for index, group in enumerate(self._optimizer.param_groups)
@@ -240,7 +239,7 @@ def _size(parameter: Tensor) -> int:
 
 
 def _numbers(option: object) -> object:
-    """An option in a form that hashes alike on all ranks, or None. Reading a GPU's tensor would wait."""
+    """An option in a form that hashes alike on all ranks, or None, as for a tensor on a GPU."""
     if isinstance(option, (int, float)):
         return option if option == option else None
     if isinstance(option, Tensor):

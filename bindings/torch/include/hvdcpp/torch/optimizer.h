@@ -5,7 +5,7 @@
 #include <concepts>
 #include <utility>
 
-#include "hvdcpp/torch/detail/reduction.h"
+#include "hvdcpp/torch/detail/registration.h"
 #include "hvdcpp/torch/options.h"
 
 namespace hvd {
@@ -13,14 +13,14 @@ namespace hvd {
 /// While it lives, `backward()` only accumulates on this rank. Ranks may differ in how often they do so.
 class [[nodiscard]] NoSync {
  public:
-  explicit NoSync(detail::Reduction& reduction)
-      : reduction_(reduction), was_syncing_(reduction.set_syncing(false)) {}
+  explicit NoSync(detail::Registration& registration)
+      : registration_(registration), was_syncing_(registration.set_syncing(false)) {}
   NoSync(const NoSync&) = delete;
   NoSync& operator=(const NoSync&) = delete;
-  ~NoSync() { reduction_.set_syncing(was_syncing_); }
+  ~NoSync() { registration_.set_syncing(was_syncing_); }
 
  private:
-  detail::Reduction& reduction_;
+  detail::Registration& registration_;
   bool was_syncing_;
 };
 
@@ -36,37 +36,37 @@ class DistributedOptimizer : public Plain {
  public:
   /// All members of the process set call it together. It throws if their parameters differ.
   DistributedOptimizer(Runtime& runtime, Plain&& plain, DistributedOptions options = {})
-      : Plain(std::move(plain)), reduction_(runtime, *this, typeid(Plain), std::move(options)) {}
+      : Plain(std::move(plain)), registration_(runtime, *this, typeid(Plain), std::move(options)) {}
 
   /// A closure's loss is reduced like the gradients.
   at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
-    return reduction_.step([this](auto reducing) { return Plain::step(std::move(reducing)); },
-                           std::move(closure));
+    return registration_.step([this](auto reducing) { return Plain::step(std::move(reducing)); },
+                              std::move(closure));
   }
 
   void zero_grad(bool set_to_none = true) {
-    reduction_.on_zero_grad();
+    registration_.on_zero_grad();
     Plain::zero_grad(set_to_none);
   }
 
   /// All members call it together.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     Plain::add_param_group(group);
-    reduction_.follow();
+    registration_.follow();
   }
 
   /// Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others.
   void load(torch::serialize::InputArchive& archive) override {
     Plain::load(archive);
-    reduction_.on_load();
+    registration_.on_load();
   }
 
   /// Reduces the gradients that are still local. After an ordinary `backward()` there are none.
-  void synchronize() { reduction_.synchronize(); }
-  NoSync no_sync() { return NoSync(reduction_); }
+  void synchronize() { registration_.synchronize(); }
+  NoSync no_sync() { return NoSync(registration_); }
 
  private:
-  detail::Reduction reduction_;
+  detail::Registration registration_;
 };
 
 /// The same around an optimizer that lives elsewhere and outlives it, such as one chosen at run time. Call
@@ -78,30 +78,30 @@ template <>
 class DistributedOptimizer<torch::optim::Optimizer> {
  public:
   DistributedOptimizer(Runtime& runtime, torch::optim::Optimizer& plain, DistributedOptions options = {})
-      : plain_(plain), reduction_(runtime, plain, typeid(plain), std::move(options)) {}
+      : plain_(plain), registration_(runtime, plain, typeid(plain), std::move(options)) {}
 
   at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) {
-    return reduction_.step([this](auto reducing) { return plain_.step(std::move(reducing)); },
-                           std::move(closure));
+    return registration_.step([this](auto reducing) { return plain_.step(std::move(reducing)); },
+                              std::move(closure));
   }
 
   void zero_grad(bool set_to_none = true) {
-    reduction_.on_zero_grad();
+    registration_.on_zero_grad();
     plain_.zero_grad(set_to_none);
   }
 
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     plain_.add_param_group(group);
-    reduction_.follow();
+    registration_.follow();
   }
 
-  void synchronize() { reduction_.synchronize(); }
-  NoSync no_sync() { return NoSync(reduction_); }
+  void synchronize() { registration_.synchronize(); }
+  NoSync no_sync() { return NoSync(registration_); }
   torch::optim::Optimizer& plain() const { return plain_; }
 
  private:
   torch::optim::Optimizer& plain_;
-  detail::Reduction reduction_;
+  detail::Registration registration_;
 };
 
 DistributedOptimizer(Runtime&, torch::optim::Optimizer&, DistributedOptions = {})->DistributedOptimizer<>;

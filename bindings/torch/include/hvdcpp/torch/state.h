@@ -32,7 +32,7 @@ inline void broadcast_named(Runtime& runtime, const NamedTensors& named, int roo
   Tensors tensors;
   for (const auto& [name, tensor] : named) {
     check_is_plain(tensor);
-    terms.add(c10::str("tensor ", tensors.size()), c10::str("'", name, "' ", outline(tensor)));
+    terms.add(c10::str("tensor ", tensors.size()), c10::str("'", name, "' ", dtype_and_shape(tensor)));
     tensors.push_back(tensor);
   }
   const CallOptions options{.name = "broadcast_parameters"};

@@ -28,7 +28,7 @@ struct List {
 
 using Text = List<char>;
 
-/// The exception of a callback, which the library carries back to the caller without looking at it.
+/// The exception of a callback, which the library passes back to the caller without looking at it.
 using Thrown = void*;
 
 enum class Code : int32_t {
@@ -140,11 +140,44 @@ struct Gradients {
   Thrown (*is_remembered)(void*, size_t parameter, bool*) = nullptr;
   Thrown (*is_final)(void*, size_t parameter, bool*) = nullptr;
   Thrown (*is_replaced)(void*, size_t parameter, bool*) = nullptr;
-  /// All parameters' weights, or all their gradients' values, in host memory.
+  /// In host memory: the values of all gradients, or all weights. A digest may stand for a GPU's weights.
   Thrown (*show)(void*, bool weights, Tensor* tensors, Loan*) = nullptr;
   Thrown (*weights_were_edited)(void*, bool*) = nullptr;
+
+  // hvdcpp_connect_optimizer needs these two, and hvdcpp_add_reducer does not use them.
+
+  /// From now on, report the gradients of these parameters and of no others. When a parameter changes hands,
+  /// its new owner is told first. The last call names no parameters.
+  Thrown (*hook)(void*, Indices) = nullptr;
+  /// Turns a gradient that `lend` has made dense into a sparse one again.
+  Thrown (*make_sparse)(void*, size_t parameter, int32_t sparse_dims) = nullptr;
 };
 
+struct Optimizer {
+  size_t size = sizeof(Optimizer);
+  int32_t set = 0;
+  Op op = Op::kAverage;
+  double predivide = 1;
+  Compression compression = Compression::kNone;
+  int32_t passes_per_step = 1;
+  Text class_name{};
+  bool sparse_as_dense = false;
+};
+
+/// A parameter that can have a gradient. An optimizer lists each one once.
+struct OptimizerParameter {
+  /// Identifies it within the process for as long as an optimizer holds it.
+  const void* key = nullptr;
+  Text name{};
+  size_t bytes = 0;
+  /// Such as "float32 [2, 3]" and "cpu".
+  Text dtype_and_shape{};
+  Text device{};
+  /// The index of the first parameter group that holds it.
+  int32_t group = 0;
+};
+
+/// For hvdcpp_add_reducer, as is the next struct.
 struct Parameter {
   Text name{};
   size_t bytes = 0;
@@ -162,7 +195,7 @@ struct Reduction {
   List<Parameter> parameters{};
   List<Term> terms{};
   const Gradients* gradients = nullptr;
-  /// The reducer that this one carries on from, or null.
+  /// The reducer that this one takes over from, or null.
   const Reducer* predecessor = nullptr;
 };
 
@@ -204,13 +237,26 @@ void hvdcpp_free_memory(Memory*) noexcept;
 
 // Calls on the reducers of one runtime must take turns.
 
-Failure* hvdcpp_add_reducer(Runtime*, const Reduction*, Reducer**) noexcept;
+/// Fails for options that cannot be right. It does not look at `set`.
+Failure* hvdcpp_check_optimizer(const Optimizer*) noexcept;
+/// This rank must be a member of the set. The reducer does nothing until it is connected.
+Failure* hvdcpp_add_optimizer(Runtime*, const Optimizer*, Reducer**) noexcept;
+/// All members call it together, at first and whenever the parameters have changed. A parameter that several
+/// optimizers hold is reduced by the one that was connected last.
+Failure* hvdcpp_connect_optimizer(Reducer*, List<OptimizerParameter>, const Gradients*) noexcept;
+/// Reduces the gradients that are still local.
+Failure* hvdcpp_synchronize_optimizer(Reducer*, bool is_step) noexcept;
 Failure* hvdcpp_tell_reducer(Reducer*, Event, size_t value) noexcept;
-/// Completes the reduction for `reducers[0]`. The others reduce parameters that it shares with them.
-Failure* hvdcpp_synchronize_reducers(List<Reducer*> reducers, bool is_step) noexcept;
 Failure* hvdcpp_end_pass(Runtime*) noexcept;
 Failure* hvdcpp_abandon_pass(Runtime*) noexcept;
 void hvdcpp_free_reducer(Reducer*) noexcept;
+
+// These two serve an adapter that decides itself who owns a shared parameter, and what the ranks compare.
+// Programs that were built against the first release call them.
+
+Failure* hvdcpp_add_reducer(Runtime*, const Reduction*, Reducer**) noexcept;
+/// Completes the reduction for `reducers[0]`. The others reduce parameters that it shares with them.
+Failure* hvdcpp_synchronize_reducers(List<Reducer*> reducers, bool is_step) noexcept;
 }
 #pragma GCC visibility pop
 

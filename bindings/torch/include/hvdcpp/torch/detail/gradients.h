@@ -1,10 +1,13 @@
 #pragma once
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <unordered_set>
 
+#include "hvdcpp/torch/detail/hooks.h"
 #include "hvdcpp/torch/detail/requests.h"
 #include "hvdcpp/torch/options.h"
 
@@ -20,7 +23,31 @@ struct Loan {
   }
 };
 
-/// Knows a tensor again without keeping its memory.
+/// A weight's bits, as integers of the same width.
+inline at::Tensor bits_of(const at::Tensor& weight) {
+  const at::Tensor real = weight.is_complex() ? at::view_as_real(weight) : weight;
+  const int64_t width = real.element_size();
+  return real.view(width == 1 ? at::kByte : width == 2 ? at::kShort : width == 4 ? at::kInt : at::kLong);
+}
+
+/// A few sums of a weight's bits, computed on its device as Python's adapter does. LibTorch widens what it
+/// sums, so `chunk` bounds the memory that this takes.
+inline at::Tensor digest(const at::Tensor& weight, int64_t chunk = int64_t{1} << 22) {
+  Tensors sums;
+  for (const at::Tensor& part : bits_of(weight).reshape({-1}).split(chunk))
+    sums.push_back(part.sum(at::kLong));
+  return at::stack(sums);
+}
+
+/// A CPU tensor that tells these weights from others. From a GPU, only a digest is copied.
+inline at::Tensor fingerprint(const at::Tensor& parameter) {
+  at::Tensor weight = parameter.is_sparse() ? parameter.detach().coalesce().values() : parameter.detach();
+  if (weight.layout() != at::kStrided || weight.is_meta()) return at::empty({0});  // It has no plain memory.
+  weight = weight.resolve_conj().resolve_neg();
+  return (weight.is_cuda() ? digest(weight) : bits_of(weight)).cpu();
+}
+
+/// Recognises a tensor without keeping its memory alive.
 class Identity {
  public:
   Identity() = default;
@@ -35,29 +62,24 @@ class Identity {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak_{at::Tensor().getIntrusivePtr()};
 };
 
-/// The gradients of a fixed list of parameters, as the reducer works on them.
+/// The hooks and tensors of a fixed list of parameters. c_abi::Gradients describes the methods.
 class Gradients {
  public:
   struct Parameter {
     at::Tensor tensor;
-    /// False while a newer optimizer reduces it.
-    bool is_owned = true;
-    /// Whether no later hook will touch the gradient that is being reported.
-    bool is_final = true;
     at::Tensor aside{};
     Identity reduced{};
     Identity remembered{};
     int64_t remembered_version = 0;
   };
 
-  Gradients(SharedSession session, const Tensors& tensors, const DistributedOptions& options)
-      : session_(std::move(session)), options_(options) {
+  Gradients(SharedSession session, HookTable& table, c_abi::Reducer* reducer, const Tensors& tensors,
+            const DistributedOptions& options)
+      : session_(std::move(session)), table_(table), reducer_(reducer), options_(options) {
     for (const at::Tensor& tensor : tensors) parameters_.push_back({tensor});
   }
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
-
-  std::vector<Parameter>& parameters() { return parameters_; }
 
   /// The optimizer has written the weights.
   void after_step() { versions_after_step_ = weight_versions(); }
@@ -77,7 +99,9 @@ class Gradients {
             .is_final = method<&Gradients::is_final>,
             .is_replaced = method<&Gradients::is_replaced>,
             .show = method<&Gradients::show>,
-            .weights_were_edited = method<&Gradients::weights_were_edited>};
+            .weights_were_edited = method<&Gradients::weights_were_edited>,
+            .hook = method<&Gradients::hook>,
+            .make_sparse = method<&Gradients::make_sparse>};
   }
 
  private:
@@ -88,11 +112,21 @@ class Gradients {
 
   at::Tensor& gradient(size_t index) { return parameters_[index].tensor.mutable_grad(); }
 
+  void hook(c_abi::Indices indices) {
+    std::vector<bool> is_listed(parameters_.size());
+    for (const size_t index : indices) {
+      table_.hook(parameters_[index].tensor, this, reducer_, index);
+      is_listed[index] = true;
+    }
+    for (size_t index = 0; index < parameters_.size(); ++index) {
+      if (!is_listed[index]) table_.unhook(parameters_[index].tensor, this);
+    }
+  }
+
   void forms(c_abi::Indices indices, int32_t* forms) {
     for (const size_t index : indices) {
       const at::Tensor& grad = gradient(index);
-      const bool exists = parameters_[index].is_owned && grad.defined();
-      *forms++ = !exists ? -1 : grad.is_sparse() ? static_cast<int32_t>(grad.sparse_dim()) : 0;
+      *forms++ = !grad.defined() ? -1 : grad.is_sparse() ? static_cast<int32_t>(grad.sparse_dim()) : 0;
     }
   }
 
@@ -114,13 +148,13 @@ class Gradients {
   bool make_lendable(size_t index, Starts& starts) {
     at::Tensor& grad = gradient(index);
     if (!grad.defined()) {
-      grad = at::zeros_like(parameters_[index].tensor);
+      grad = at::zeros_like(parameters_[index].tensor).to_dense();
     } else if (grad.is_sparse()) {
       grad = grad.to_dense();
     } else if (grad.is_conj() || grad.is_neg()) {
       grad = grad.clone();
     } else if (grad.storage().use_count() > 1) {
-      // Part of the application's flat buffer, where it must stay, or of one that backward still reads.
+      // It may be part of a larger buffer: the application's, where it must stay, or one that backward reads.
       const bool is_part = grad.storage().nbytes() != grad.nbytes() || grad.is_view();
       if (is_part && !has_twin(grad, starts)) return true;
       // Autograd may hand one block of memory to several gradients, whose results can differ.
@@ -153,20 +187,20 @@ class Gradients {
 
   void reduce_sparse(size_t index, int32_t sparse_dims, c_abi::Text name) {
     const at::Tensor& parameter = parameters_[index].tensor;
-    at::Tensor own =
+    const at::Tensor own =
         gradient(index).defined() ? gradient(index).detach() : no_entries(parameter, sparse_dims);
     const ReduceOptions how{
         .op = options_.op, .name = {name.begin(), name.end()}, .process_set = options_.process_set};
-    if (options_.sparse_as_dense) {
-      const Call call(c_abi::Kind::kAllreduce, how);
-      own = start_in_place<at::Tensor>(session_, call.blocking(), {own.to_dense()})
-                .wait()
-                .to_sparse(sparse_dims);
-    } else {
-      own = start_sparse(session_, own.coalesce(), how).wait().coalesce();
-    }
-    gradient(index) = own;
-    parameters_[index].reduced = Identity(own);
+    set_reduced(index, start_sparse(session_, own.coalesce(), how).wait().coalesce());
+  }
+
+  void make_sparse(size_t index, int32_t sparse_dims) {
+    set_reduced(index, gradient(index).detach().to_sparse(sparse_dims));
+  }
+
+  void set_reduced(size_t index, const at::Tensor& result) {
+    gradient(index) = result;
+    parameters_[index].reduced = Identity(result);
   }
 
   static at::Tensor no_entries(const at::Tensor& parameter, int64_t sparse_dims) {
@@ -183,8 +217,7 @@ class Gradients {
     const at::Tensor first = std::exchange(parameters_[index].aside, {});
     if (!first.defined()) return;
     if (gradient(index).defined()) first.detach().add_(gradient(index).detach());
-    gradient(index) = first;
-    parameters_[index].reduced = Identity(first);
+    set_reduced(index, first);
   }
 
   static at::Tensor values_of(const at::Tensor& tensor) {
@@ -210,7 +243,7 @@ class Gradients {
         grad.defined() && parameter.remembered.is(grad) && parameter.remembered_version == grad._version();
   }
 
-  void is_final(size_t index, bool* answer) { *answer = parameters_[index].is_final; }
+  void is_final(size_t index, bool* answer) { *answer = table_.runs_last(parameters_[index].tensor); }
 
   void is_replaced(size_t index, bool* answer) {
     const Identity& reduced = parameters_[index].reduced;
@@ -220,8 +253,12 @@ class Gradients {
   void show(bool weights, c_abi::Tensor* views, c_abi::Loan* result) {
     auto loan = std::make_unique<Loan>();
     for (const Parameter& parameter : parameters_) {
-      const at::Tensor& shown = weights ? parameter.tensor : parameter.tensor.mutable_grad();
-      loan->lent.push_back(shown.defined() ? resolved(values_of(shown)).cpu() : at::empty({0}));
+      const at::Tensor& grad = parameter.tensor.mutable_grad();
+      if (weights) {
+        loan->lent.push_back(fingerprint(parameter.tensor));
+      } else {
+        loan->lent.push_back(grad.defined() ? resolved(values_of(grad)).cpu() : at::empty({0}));
+      }
       *views++ = describe(loan->lent.back(), /*is_reduced=*/false);
     }
     *result = loan.release();
@@ -238,6 +275,8 @@ class Gradients {
   }
 
   const SharedSession session_;
+  HookTable& table_;
+  c_abi::Reducer* const reducer_;
   const DistributedOptions& options_;
   std::vector<Parameter> parameters_;
   std::optional<int64_t> versions_after_step_;

@@ -58,7 +58,7 @@ inline DType dtype_for(const at::Tensor& tensor, bool is_reduced) {
 }
 
 /// "float32 [2, 3]": what all ranks must have alike, as an error shows it.
-inline std::string outline(const at::Tensor& tensor) {
+inline std::string dtype_and_shape(const at::Tensor& tensor) {
   const TorchDType* dtype = find_dtype(tensor);
   return c10::str(dtype != nullptr ? dtype->name : c10::toString(tensor.scalar_type()), " ", tensor.sizes());
 }

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
 
 #include "hvdcpp/torch/detail/tensors.h"
 
@@ -16,8 +17,8 @@ namespace hvd::detail {
 /// A shared_ptr or an intrusive_ptr, as LibTorch's version has it.
 using NodePointer = decltype(torch::autograd::get_current_node());
 
-/// Autograd may be going through a node's hooks at any time, so these are never removed. They fall silent
-/// when their action is destroyed.
+/// Autograd may be going through a node's hooks at any time, so these are never removed. They do nothing
+/// once their action has been destroyed.
 using Action = std::function<void()>;
 
 class HookBefore final : public torch::autograd::FunctionPreHook {
@@ -29,7 +30,7 @@ class HookBefore final : public torch::autograd::FunctionPreHook {
     return inputs;
   }
 
-  bool is_silent() const { return action_.expired(); }
+  bool is_expired() const { return action_.expired(); }
 
  private:
   std::weak_ptr<Action> action_;
@@ -53,7 +54,7 @@ class Passes : public std::enable_shared_from_this<Passes> {
  public:
   explicit Passes(SharedSession session) : session_(std::move(session)) {}
 
-  /// Guards this object and all reducers: autograd runs a GPU's hooks on a thread of its own.
+  /// Guards the adapter's state for one runtime, since autograd runs a GPU's hooks on a thread of its own.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
 
   bool is_under_way() const { return watched_ != 0 || relay_; }
@@ -118,11 +119,11 @@ class Passes : public std::enable_shared_from_this<Passes> {
     enclosing.add_post_hook(std::make_unique<HookAfter>(relay_));
     for (const torch::autograd::Edge& edge : enclosing.next_edges()) {
       if (!edge.function) continue;
-      // It cannot be running, as it waits for `enclosing`. A parameter's node would collect one for each
-      // pass.
+      // Remove expired hooks, or a parameter's node would collect one in each pass. That is safe here, since
+      // the node cannot run before `enclosing` has ended.
       std::erase_if(edge.function->pre_hooks(), [](const auto& hook) {
         const auto* own = dynamic_cast<const HookBefore*>(hook.get());
-        return own != nullptr && own->is_silent();
+        return own != nullptr && own->is_expired();
       });
       edge.function->add_pre_hook(std::make_unique<HookBefore>(relay_));
     }
@@ -172,6 +173,83 @@ class ParameterHooks {
   /// The parameter refers to it only weakly.
   NodePointer accumulator_;
   const torch::autograd::FunctionPostHook* own_hook_ = nullptr;
+};
+
+/// Sends each parameter's reports to the reducer that owns it. A runtime has one, which the lock of its
+/// `passes()` guards. Hooks stay in place when a parameter changes hands, which may happen inside a hook.
+class HookTable : public std::enable_shared_from_this<HookTable> {
+ public:
+  explicit HookTable(const SharedSession& session) : passes_(std::make_shared<Passes>(session)) {}
+
+  Passes& passes() { return *passes_; }
+
+  /// `follow` is called between passes, for as long as it lives.
+  void add_follower(const std::shared_ptr<Action>& follow) {
+    std::erase_if(followers_, [](const auto& follower) { return follower.expired(); });
+    followers_.push_back(follow);
+  }
+
+  /// Lets all optimizers look for changed parameters, in an order that is the same on every rank.
+  void follow_all() {
+    passes_->abandon_if_over();
+    if (passes_->is_under_way()) return;
+    for (const auto& follower : followers_) {
+      if (const auto follow = follower.lock()) (*follow)();
+    }
+  }
+
+  /// Reports `parameter` to `reducer`, as its parameter `index`. `owner` is only compared, by `unhook`.
+  void hook(const at::Tensor& parameter, const void* owner, c_abi::Reducer* reducer, size_t index) {
+    const c10::TensorImpl* key = parameter.unsafeGetTensorImpl();
+    const auto reporting = [&](c_abi::Event event) {
+      return [table = weak_from_this(), key, event] {
+        if (const auto self = table.lock()) self->report(key, event);
+      };
+    };
+    auto hooks = is_hooked(parameter)
+                     ? std::move(entries_[key].hooks)
+                     : std::make_unique<ParameterHooks>(parameter, reporting(c_abi::Event::kAccumulating),
+                                                        reporting(c_abi::Event::kAccumulated));
+    entries_[key] = {owner, reducer, index, std::move(hooks)};
+  }
+
+  /// Does nothing if the parameter has another owner by now.
+  void unhook(const at::Tensor& parameter, const void* owner) {
+    const auto entry = entries_.find(parameter.unsafeGetTensorImpl());
+    if (entry != entries_.end() && entry->second.owner == owner) entries_.erase(entry);
+  }
+
+  bool is_hooked(const at::Tensor& parameter) const {
+    const auto entry = entries_.find(parameter.unsafeGetTensorImpl());
+    return entry != entries_.end() && entry->second.hooks->is_attached();
+  }
+
+  /// Whether no hook of the application's runs after the one that reports this parameter.
+  bool runs_last(const at::Tensor& parameter) const {
+    return entries_.at(parameter.unsafeGetTensorImpl()).hooks->runs_last();
+  }
+
+ private:
+  struct Entry {
+    const void* owner = nullptr;
+    c_abi::Reducer* reducer = nullptr;
+    size_t index = 0;
+    std::unique_ptr<ParameterHooks> hooks{};
+  };
+
+  void report(const c10::TensorImpl* key, c_abi::Event event) {
+    const auto lock = passes_->lock();
+    // An optimizer's add_param_group is not virtual, so this may be the first chance to notice it.
+    if (!passes_->is_under_way()) follow_all();
+    passes_->watch();
+    const auto entry = entries_.find(key);
+    if (entry == entries_.end()) return;
+    check(c_abi::hvdcpp_tell_reducer(entry->second.reducer, event, entry->second.index));
+  }
+
+  const std::shared_ptr<Passes> passes_;
+  std::vector<std::weak_ptr<Action>> followers_;
+  std::unordered_map<const c10::TensorImpl*, Entry> entries_;
 };
 
 }  // namespace hvd::detail

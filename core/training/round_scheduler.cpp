@@ -1,0 +1,179 @@
+#include "core/training/round_scheduler.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+namespace hvd::core {
+
+/// What all members together have said in a control round.
+struct RoundScheduler::ControlResult {
+  /// The reducer whose round comes now; 0 if none is due.
+  int64_t next = 0;
+  bool more_are_due = false;
+  /// A reducer that some rank has dropped, or 0. If there is one, the other fields do not count.
+  int64_t dropped = 0;
+  bool any_in_pass = false;
+  bool any_in_synchronize = false;
+  bool any_in_step = false;
+  bool compares_replicas = false;
+
+  /// A rank stays until the ranks in an earlier phase have come as far as it has.
+  bool may_leave(TrainingPhase phase) const {
+    if (more_are_due || dropped != 0) return false;
+    if (phase == TrainingPhase::kEndOfPass) return true;
+    return !any_in_pass && (phase == TrainingPhase::kSynchronize || !any_in_synchronize);
+  }
+
+  bool all_may_leave() const {
+    if (any_in_step) return may_leave(TrainingPhase::kStep);
+    return may_leave(any_in_synchronize ? TrainingPhase::kSynchronize : TrainingPhase::kEndOfPass);
+  }
+};
+
+void RoundScheduler::remove(const GradientReducer& reducer) {
+  if (reducers_.erase(reducer.id()) > 0) dropped_.insert(reducer.id());
+}
+
+GradientReducer& RoundScheduler::find(int64_t id) {
+  if (const auto entry = reducers_.find(id); entry != reducers_.end()) return *entry->second;
+  fail(ErrorCode::kMismatch, "other ranks reduce the gradients of an optimizer that rank ",
+       context_.runtime.placement().rank, " does not have. Wrap and keep the same optimizers on every rank.");
+}
+
+void RoundScheduler::retire(int64_t id) {
+  dropped_.erase(id);
+  if (const auto entry = reducers_.extract(id)) entry.mapped()->retire();
+}
+
+void RoundScheduler::end_pass() {
+  // If this set is busy, the pass cannot have reached its reducers: their hooks would have thrown.
+  const auto guard = lock_.lock_unless_busy();
+  if (!guard) return;
+  std::vector<GradientReducer*> due;
+  for (const auto& [id, reducer] : reducers_) {
+    if (reducer->passes().end()) due.push_back(reducer);
+  }
+  if (due.empty()) return;
+  lock_.begin_collective();
+  run_rounds(TrainingPhase::kEndOfPass, due);
+}
+
+void RoundScheduler::abandon_pass() {
+  if (const auto guard = lock_.lock_unless_busy()) return abandon_all();
+  lock_.run_or_defer([this] { abandon_all(); });
+}
+
+void RoundScheduler::abandon_all() {
+  for (const auto& [id, reducer] : reducers_) reducer->abandon_pass();
+}
+
+void RoundScheduler::synchronize(TrainingPhase phase, GradientReducer& own,
+                                 std::span<const int64_t> co_owners) {
+  std::vector<GradientReducer*> reducers{&own};
+  for (const int64_t id : co_owners) {
+    if (const auto entry = reducers_.find(id); entry != reducers_.end()) reducers.push_back(entry->second);
+  }
+  run_rounds(phase, reducers);
+  if (phase == TrainingPhase::kStep) own.on_step();
+}
+
+/// At the end of a pass, `reducers` are those that are due. Otherwise the first is the one that was called.
+void RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
+  std::vector<int64_t> due;
+  for (GradientReducer* reducer : reducers) {
+    if (phase == TrainingPhase::kEndOfPass || (!reducer->is_retired() && reducer->needs_round())) {
+      due.push_back(reducer->id());
+    }
+  }
+  std::vector<GradientReducer*> reduced;
+  ControlResult result;
+  do {
+    if (phase != TrainingPhase::kEndOfPass && reducers[0]->is_retired()) {
+      fail(ErrorCode::kMismatch,
+           "another rank has dropped this optimizer. Keep the same optimizers on every rank.");
+    }
+    result = control_round(phase, reducers, due, !reduced.empty());
+    if (result.dropped != 0) {
+      retire(result.dropped);
+      std::erase(due, result.dropped);
+    } else if (result.next != 0) {
+      GradientReducer& next = *reduced.emplace_back(&find(result.next));
+      next.edits().reset();
+      next.run_round();
+      std::erase(due, result.next);
+    }
+  } while (!result.may_leave(phase));
+
+  if (result.all_may_leave()) {
+    for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
+  } else {
+    for (GradientReducer* reducer : reduced) reducer->watch_for_edits();
+  }
+  // All ranks leave a step after the same control round, so they can compare their weights together.
+  if (phase == TrainingPhase::kStep) reducers[0]->replicas().on_step(result.compares_replicas);
+} catch (...) {
+  for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
+  abandon_all();
+  throw;
+}
+
+RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase, Reducers reducers,
+                                                            std::span<const int64_t> due, bool has_reduced) {
+  // The all-reduce keeps the highest value, so a lowest one travels negated.
+  enum : size_t {
+    kHighestDue,
+    kLowestDue,
+    kInPass,
+    kInSynchronize,
+    kHighestStep,
+    kLowestStep,
+    kEdited,
+    kDropped,
+    kCompare,
+    kFields
+  };
+  constexpr int64_t kNoValue = std::numeric_limits<int64_t>::min();
+  const int64_t stepping = phase == TrainingPhase::kStep ? reducers[0]->id() : 0;
+  // synchronize() and step() end the watch over every optimizer's gradients, so they report on them all.
+  const auto was_edited = [](GradientReducer* reducer) { return reducer->edits().was_edited(); };
+  const bool edited =
+      phase == TrainingPhase::kEndOfPass
+          ? std::ranges::any_of(reducers, was_edited)
+          : std::ranges::any_of(reducers_, was_edited, [](auto& entry) { return entry.second; });
+  std::array<int64_t, kFields> values{};
+  values[kHighestDue] = due.empty() ? 0 : std::ranges::max(due);
+  values[kLowestDue] = due.empty() ? kNoValue : -std::ranges::min(due);
+  values[kInPass] = phase == TrainingPhase::kEndOfPass ? 1 : 0;
+  values[kInSynchronize] = phase == TrainingPhase::kSynchronize ? 1 : 0;
+  values[kHighestStep] = stepping;
+  values[kLowestStep] = stepping == 0 ? kNoValue : -stepping;
+  values[kEdited] = edited ? 1 : 0;
+  values[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
+  values[kCompare] = phase == TrainingPhase::kStep && reducers[0]->replicas().is_due() ? 1 : 0;
+  allreduce_max(context_, std::string(kRollCall), std::span<int64_t>(values));
+
+  if (values[kEdited] != 0) {
+    const RankSet editors = ranks_where(context_, edited);
+    const RankSet waiting = ranks_where(context_, has_reduced);
+    fail(ErrorCode::kMismatch, editors.to_string(),
+         " changed the gradients after backward(), by clipping, unscaling or a skipped step, but ",
+         waiting.to_string(),
+         " ran fewer backward passes and could not follow. Run the same passes on every "
+         "rank, or call optimizer.synchronize() on every rank before gradients are changed.");
+  }
+  if (values[kHighestStep] != 0 && values[kHighestStep] != -values[kLowestStep]) {
+    fail(ErrorCode::kMismatch, ranks_where(context_, stepping == values[kHighestStep]).to_string(),
+         " called step() on another optimizer than the rest. Step the same optimizers, in the same order, on "
+         "every rank.");
+  }
+  return {.next = values[kHighestDue],
+          .more_are_due = values[kHighestDue] != 0 && values[kHighestDue] != -values[kLowestDue],
+          .dropped = values[kDropped],
+          .any_in_pass = values[kInPass] != 0,
+          .any_in_synchronize = values[kInSynchronize] != 0,
+          .any_in_step = values[kHighestStep] != 0,
+          .compares_replicas = values[kCompare] != 0};
+}
+
+}  // namespace hvd::core

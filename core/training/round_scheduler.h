@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "core/training/gradient_reducer.h"
+#include "core/training/training_lock.h"
+
+namespace hvd::core {
+
+/// Where a rank is when it takes part in rounds.
+enum class TrainingPhase : uint8_t { kEndOfPass, kSynchronize, kStep };
+
+/// Decides whose round runs next, among the reducers of one process set.
+///
+/// Ranks may differ in which optimizers a pass reaches, and in how many passes they run. So whenever a pass
+/// ends or a step begins, they hold a *control round*: an all-reduce that names a reducer whose round is due
+/// on some rank. Every rank then runs that round, and this repeats until none is due.
+class RoundScheduler {
+ public:
+  RoundScheduler(Runtime& runtime, const Blocking& blocking, int set)
+      : context_{runtime, blocking, set, runtime.members(set)}, lock_(blocking) {}
+
+  const TrainingContext& context() const { return context_; }
+  TrainingLock& lock() { return lock_; }
+
+  // These two take the lock themselves.
+
+  /// The outermost backward has ended. Returns when the gradients that are due have been reduced.
+  void end_pass();
+  void abandon_pass();
+
+  // The caller of the rest holds the lock.
+
+  void add(GradientReducer& reducer) { reducers_.emplace(reducer.id(), &reducer); }
+  void remove(const GradientReducer& reducer);
+  /// Completes the reduction for `own`, and runs the rounds of other ranks' passes until those ranks have
+  /// come as far. `co_owners` are the ids of the reducers that own parameters which `own` holds too.
+  void synchronize(TrainingPhase phase, GradientReducer& own, std::span<const int64_t> co_owners);
+
+ private:
+  struct ControlResult;
+  using Reducers = std::span<GradientReducer* const>;
+
+  void run_rounds(TrainingPhase phase, Reducers reducers);
+  ControlResult control_round(TrainingPhase phase, Reducers reducers, std::span<const int64_t> due,
+                              bool has_reduced);
+  GradientReducer& find(int64_t id);
+  void retire(int64_t id);
+  void abandon_all();
+
+  const TrainingContext context_;
+  TrainingLock lock_;
+  std::map<int64_t, GradientReducer*> reducers_;
+  /// Reducers that this rank has dropped, and the others have yet to hear of. Garbage collection drops an
+  /// optimizer at a different time on each rank.
+  std::set<int64_t> dropped_;
+};
+
+}  // namespace hvd::core
