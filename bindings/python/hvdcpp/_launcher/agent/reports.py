@@ -20,10 +20,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from hvdcpp._ipc import report
 from hvdcpp._launcher.agent.protocol import Reported
-
-__all__ = ["ReportSocket", "report"]
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _REPORT = re.compile(rb"([a-z]+) \d+((?: -?\d+)*)\s*")
