@@ -1,7 +1,8 @@
-"""An embeddable runtime for data-parallel training. The PyTorch API is `hvdcpp.torch`."""
+"""An embeddable runtime for data-parallel training. Its APIs are `hvdcpp.torch` and `hvdcpp.numpy`."""
 
 from typing import TYPE_CHECKING
 
+from hvdcpp import _moved  # noqa: F401  Loading an old pickle may be what first imports hvdcpp.
 from hvdcpp._as_horovod import as_horovod
 
 __all__ = ["as_horovod", "run"]

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-import hvdcpp
+import hvdcpp.numpy
 import hvdcpp.torch as hvd
 from drop_in.surface import MODULES
 
@@ -70,7 +70,11 @@ def test_other_frameworks_are_absent(import_as_horovod):
         import_as_horovod("horovod.spark.torch")
 
 
-@pytest.mark.parametrize("module", [hvdcpp, hvd, hvd.elastic], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module",
+    [hvdcpp, hvd, hvd.elastic, hvdcpp.numpy, hvdcpp.numpy.elastic],
+    ids=lambda module: module.__name__,
+)
 def test_the_reference_has_every_public_name(module):
     documented = set(re.findall(r"`(?:[\w.@]*[.@])?(\w+)[(`]", (DOCS / "api.md").read_text()))
     assert set(module.__all__) <= documented

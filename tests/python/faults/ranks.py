@@ -14,7 +14,7 @@ from pathlib import Path
 
 import hvdcpp
 from hvdcpp import _core as hvd
-from hvdcpp._core.buffers import buffers
+from hvdcpp._core.buffers import collectives as buffers
 from support import faults
 
 RANK = int(os.environ["HOROVOD_RANK"])

@@ -1,4 +1,4 @@
-"""These tests need no torch, and `make test` also runs them where it is not installed."""
+"""These tests must pass in an environment that has no torch."""
 
 import dataclasses
 

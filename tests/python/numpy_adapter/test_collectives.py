@@ -239,6 +239,7 @@ def test_memory_that_the_kernel_protects_from_writes(tmp_path):
 def test_numbers_scalars_and_lists():
     size = hvd.size()
     assert_equal(hvd.allreduce(2, op=hvd.Sum), np.array(2 * size))
+    assert_equal(hvd.allreduce(-1 - size if hvd.rank() == 0 else 0), np.array(-1))
     assert_equal(hvd.allreduce(hvd.rank() / 2), np.array((size - 1) / 4))
     assert_equal(hvd.allreduce(np.float16(1), op=hvd.Sum), np.array(size, "float16"))
     assert_equal(hvd.broadcast(hvd.rank() == 1, 1), np.array(True))

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import re
 import signal
 import sys
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -49,7 +51,7 @@ def use_the_core_with_no_framework():
     from array import array
 
     from hvdcpp import _core
-    from hvdcpp._core.buffers import buffers
+    from hvdcpp._core.buffers import collectives as buffers
     from hvdcpp._elastic import peers
 
     try:
@@ -102,3 +104,14 @@ def test_pickles_name_only_public_modules(pickler):
     assert b"._" not in data.replace(b"_own_rank", b"")
     process_set, *others = pickle.loads(data)
     assert (type(process_set), process_set.ranks, others) == (hvd.ProcessSet, [0, 2], kept)
+
+
+def run_the_examples(page):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)) + "print(state.weights.round(3))", {})
+
+
+def test_the_examples_of_the_manual_find_the_weights():
+    page = (Path(__file__).resolve().parents[3] / "docs" / "numpy.md").read_text()
+    finished = run_script([*HVDRUN, sys.executable], run_the_examples, page)
+    assert finished.exit_code == 0
+    assert finished.output.count("[1. 2. 3.]") == 3

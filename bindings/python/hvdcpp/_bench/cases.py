@@ -11,7 +11,7 @@ from torch import Tensor
 REDUCING = ("allreduce", "reducescatter")
 # hvdcpp's other collectives return a new tensor.
 WITH_IN_PLACE_FORM = ("allreduce", "broadcast")
-# Their size is that of all ranks' shares, and their count that of one.
+# For these, `size` covers the shares of all ranks, while `count` is the share of one.
 _SHARED_OUT = ("allgather", "reducescatter", "alltoall")
 
 # Inputs repeat after this many elements. It is prime, so a chunk in the wrong place is still wrong.

@@ -1,4 +1,4 @@
-"""How each library runs a case. Whatever can be prepared is, so that the timed call is the library's own."""
+"""How each library runs a case. Arguments are prepared beforehand, so only the library's call is timed."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class TorchDistributed:
         if case.collective == "broadcast":
             call = partial(dist.broadcast, output, case.root, **arguments)
             return _after_copy(call, source, output) if hvd.rank() == case.root else call, output
-        # The newest name first.
+        # torch has renamed these functions, so the newest name is tried first.
         names = {
             "allgather": ["all_gather_single", "all_gather_into_tensor"],
             "reducescatter": ["reduce_scatter_single", "reduce_scatter_tensor"],
@@ -104,7 +104,7 @@ class Mpi:
         return partial(function, sent, received, *ops), output
 
     def _message(self, tensor: Tensor) -> list[object]:
-        """A plain buffer, which mpi4py reads many times sooner than a tensor. It does not own the memory."""
+        """A plain buffer, which mpi4py reads many times faster than a tensor. It does not own the memory."""
         names = {torch.float: "FLOAT", torch.double: "DOUBLE", torch.uint8: "UINT8_T"}
         datatype = getattr(self._mpi, names.get(tensor.dtype, f"INT{8 * tensor.itemsize}_T"))
         return [(ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), datatype]

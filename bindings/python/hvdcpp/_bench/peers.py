@@ -56,7 +56,7 @@ class Peers:
 
     def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
         with self._cleanup:
-            # These wait for the other ranks, which come here only after an end that all agreed on.
+            # Closing waits for the other ranks, so it is done only if all of them are ending too.
             if kind in (None, RefusalError):
                 if dist.is_available() and dist.is_initialized():
                     dist.destroy_process_group()

@@ -19,7 +19,7 @@ from hvdcpp._bench.cases import REDUCING, WITH_IN_PLACE_FORM, Case
 from hvdcpp._bench.libraries import OURS, Library, Prepared
 from hvdcpp._bench.together import OverRanks, RefusalError, agree, first_line, take_turns
 
-# By the value of -a.
+# How the ranks' times are combined, indexed by the value of -a.
 OVER_RANKS: list[tuple[str, OverRanks]] = [
     ("rank 0's", operator.itemgetter(0)),
     ("the ranks' mean", statistics.fmean),
@@ -95,7 +95,7 @@ def plan(options: Namespace) -> Iterator[Case]:
 
 
 def check_memory(options: Namespace, device: torch.device, libraries: int) -> None:
-    """Refuses a sweep that would get the job killed at its end."""
+    """Refuses a sweep that would run out of memory at its largest size."""
     # The input, the right result, the comparison's scratch and each library's output.
     needed = options.maxbytes * (3 + libraries)
     if device.type == "cuda":

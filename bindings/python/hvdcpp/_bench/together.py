@@ -1,4 +1,4 @@
-"""What the ranks do as one: speak, refuse, and take turns on the clock."""
+"""What the ranks do together: print, refuse a run, and time the libraries in turns."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def take_turns(
     names = list(contestants)
     turns: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds or _MOST_ROUNDS):
-        # Changing the direction keeps any one from always finding the caches as the same other left them.
+        # The order alternates, so that no library always runs on the caches that the same one left.
         order = names[::-1] if number % 2 else names
         own = [_seconds_per_call(contestants[name], device, warm_ups, calls) for name in order]
         by_contestant = hvd.allgather(torch.tensor([own], dtype=torch.float64)).T.tolist()

@@ -21,7 +21,7 @@ from hvdcpp._bench.together import take_turns
 SHARDED, DDP, DDP_WITH_VIEWS, ALONE = "hvdcpp sharded", "DDP", "DDP bucket views", "no communication"
 ENGINES = (OURS, SHARDED, DDP, DDP_WITH_VIEWS, ALONE)
 
-# Enough for both libraries to have settled their buckets, and too few for rounding errors to have grown.
+# So many steps let both libraries fix their buckets, and are too few for rounding errors to grow.
 _CHECKED_STEPS = 3
 _MOST_DEVIATION = 0.01
 

@@ -36,4 +36,4 @@ class BufferCollectives(Collectives[Any]):
         return counts
 
 
-buffers = BufferCollectives()
+collectives = BufferCollectives()

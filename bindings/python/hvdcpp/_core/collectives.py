@@ -70,6 +70,8 @@ def check_adasum(process_set: ProcessSet, on_gpu: bool) -> None:
 class Collectives(abc.ABC, Generic[Array]):
     """An adapter subclasses this, defines the six array functions, and publishes the other methods.
 
+    The subclass has one instance, which is named `collectives` and lies in the subclass's module.
+
     The native module calls the array functions on the thread that submits or waits, with the GIL held. They
     are static because it calls them for every array. "Memory" is a DLPack capsule, or an object with the
     buffer protocol.
@@ -81,9 +83,9 @@ class Collectives(abc.ABC, Generic[Array]):
             self.export, self.convert, self.allocate, self.adopt, self.mark_written, self.copy_back
         )  # fmt: skip
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        # The public functions are bound methods, and a model may hold one when it is pickled.
-        return type(self), ()
+    def __reduce__(self) -> str:
+        # The public functions are bound methods, and a model may hold one when it is pickled or copied.
+        return "collectives"
 
     @staticmethod
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from hvdcpp._core.buffers import buffers
+from hvdcpp._core.buffers import collectives as buffers
 from hvdcpp._core.process_sets import ProcessSet, global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import HorovodInternalError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hvdcpp import _core
 from hvdcpp._core import objects
-from hvdcpp._core.buffers import buffers
+from hvdcpp._core.buffers import collectives as buffers
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.memory import allocate
 

@@ -4,6 +4,7 @@ import inspect
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,20 @@ def test_the_list_has_the_ranks_that_came_a_little_later():
         hvd.allreduce(torch.ones(1), name=f"loss {hvd.rank()}")
     for rank in range(hvd.size()):
         assert f"rank {rank} waits in allreduce 'loss {rank}'" in str(error.value)
+    restart()
+
+
+@on_ranks
+def test_a_call_from_an_autograd_thread_leaves_the_check_on():
+    def call_as_autograd_does():
+        Path("/proc/thread-self/comm").write_text("pt_autograd_0")
+        hvd.barrier()
+
+    helper = threading.Thread(target=call_as_autograd_does)
+    helper.start()
+    helper.join()
+    with pytest.raises(hvd.HorovodInternalError, match="deadlock"):
+        hvd.allreduce(torch.ones(1), name=f"loss {hvd.rank()}")
     restart()
 
 

@@ -37,9 +37,13 @@ def test_all_ranks_are_on_one_clock_and_the_late_one_is_named(tmp_path):
     late = hvd.size() - 1
 
     def work():
-        hvd.barrier()
-        time.sleep(0.2 if hvd.rank() == late else 0)
-        hvd.allreduce(torch.ones(100), name="loss")
+        if hvd.rank() == late:
+            hvd.barrier()  # The others reach theirs only after they have submitted.
+            time.sleep(0.2)
+        handle = hvd.allreduce_async(torch.ones(100), name="loss")
+        if hvd.rank() != late:
+            hvd.barrier()
+        hvd.synchronize(handle)
 
     rows = trace(tmp_path / "trace.json", work)
     slices = [rows[rank, "allreduce.loss"] for rank in range(hvd.size())]

@@ -1,5 +1,6 @@
 """hvdcpp.torch beside hvdcpp.numpy, in one process and on different ranks."""
 
+import copy
 import inspect
 import pickle
 
@@ -36,7 +37,8 @@ def test_compressors_and_collectives_can_be_pickled():
     data = pickle.dumps(compressors)
     assert b"._" not in data
     assert pickle.loads(data) == compressors
-    assert pickle.loads(pickle.dumps(hvd.allreduce_)).__name__ == "allreduce_"
+    for function in (hvd.allreduce, hvd.allreduce_, hvd_numpy.allreduce):
+        assert pickle.loads(pickle.dumps(function)) == copy.deepcopy(function) == function
 
 
 @on_ranks
