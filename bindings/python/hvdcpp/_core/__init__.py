@@ -40,10 +40,12 @@ from hvdcpp._core.session import (
     start_timeline,
     stop_timeline,
 )
+from hvdcpp._native import HorovodInternalError
 
 __all__ = [
     "Adasum",
     "Average",
+    "HorovodInternalError",
     "Max",
     "Min",
     "ProcessSet",

@@ -12,6 +12,7 @@ except ModuleNotFoundError as _error:
 from hvdcpp._core import (
     Adasum,
     Average,
+    HorovodInternalError,
     Max,
     Min,
     Product,
@@ -45,7 +46,6 @@ from hvdcpp._core import (
     stop_timeline,
     synchronize,
 )
-from hvdcpp._native import HorovodInternalError
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from hvdcpp.numpy import elastic  # noqa: F401
 from hvdcpp.numpy._arrays import collectives as _collectives

@@ -17,6 +17,7 @@ if _torch.__version__ < "2.4.0.dev0":
 from hvdcpp._core import (
     Adasum,
     Average,
+    HorovodInternalError,
     Max,
     Min,
     Product,
@@ -50,7 +51,6 @@ from hvdcpp._core import (
     stop_timeline,
     synchronize,
 )
-from hvdcpp._native import HorovodInternalError
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from hvdcpp.torch._collectives.differentiable import (
     allgather,
