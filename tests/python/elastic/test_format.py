@@ -94,7 +94,6 @@ def test_a_pickled_process_set_opens_without_a_framework():
     program = """if True:
         import pickle, sys
         sys.modules["torch"] = sys.modules["numpy"] = None
-        import hvdcpp.common
         pair, everyone, rank = pickle.load(sys.stdin.buffer)
         from hvdcpp.common.process_sets import ProcessSet, global_process_set
         print(type(pair) is ProcessSet, pair.ranks, everyone is global_process_set, rank.__name__)

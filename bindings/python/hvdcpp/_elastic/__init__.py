@@ -2,5 +2,3 @@
 
 hvdrun and its agents import `protocol` and `memory`, which therefore use only the standard library.
 """
-
-import hvdcpp._moved  # noqa: F401
