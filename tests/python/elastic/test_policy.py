@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from hvdcpp._launcher.command_line.hosts import parse_host_list as hosts
+from hvdcpp._launcher.base.errors import UsageError
+from hvdcpp._launcher.base.hosts import parse_host_list as hosts
 from hvdcpp._launcher.command_line.options import parse_options
 from hvdcpp._launcher.elastic.discovery import parse_hosts
 from hvdcpp._launcher.elastic.policy import HostPool, Restarts
 from hvdcpp._launcher.elastic.settings import settings_from
-from hvdcpp._launcher.errors import UsageError
 from hvdcpp._launcher.supervision.verdict import Verdict
 
 

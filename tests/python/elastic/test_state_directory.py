@@ -5,8 +5,8 @@ import stat
 
 import pytest
 
+from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.elastic.state_directory import StateDirectory
-from hvdcpp._launcher.errors import LaunchError
 
 VERSION_BYTES = range(8, 12)
 

@@ -8,11 +8,11 @@ import socket
 
 from hvdcpp._elastic.protocol import notice_silence
 from hvdcpp._launcher.agent.protocol import Link, Message, Reported, Start
+from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.elastic.commit_store import CommitStore, Receiver
 from hvdcpp._launcher.supervision.job import Job, Starter
-from hvdcpp._launcher.supervision.loop import Loop
-from hvdcpp._launcher.supervision.plan import Plan
 from hvdcpp._launcher.supervision.rank import Rank
+from hvdcpp._launcher.supervision.spec import JobSpec
 
 # How long after a failure the other ranks get SIGTERM, and all ranks SIGKILL. Both times are short, since
 # the ranks have nothing to save and training should go on within a second.
@@ -23,9 +23,9 @@ class Attempt(Job):
     """A job that is over only when rank 0's commits have reached the store, or never can."""
 
     def __init__(
-        self, plan: Plan, starter: Starter, loop: Loop, store: CommitStore, restarts: int, is_elastic: bool
+        self, spec: JobSpec, starter: Starter, loop: Loop, store: CommitStore, restarts: int, is_elastic: bool
     ) -> None:
-        super().__init__(plan, starter, loop)
+        super().__init__(spec, starter, loop)
         self.left_for_other_hosts = False
         self.lost_its_output = False
         self._store = store
@@ -51,7 +51,7 @@ class Attempt(Job):
         # mpirun ends the other ranks when it loses a host, and the lost one cannot be hvdrun's own.
         if self._history.was_ended_from_outside() and culprit not in self._remote_ranks:
             return None
-        return self._plan.slots[culprit].host
+        return self._spec.slots[culprit].host
 
     def attach(self, number: int, link: Link) -> None:
         is_wanted = not self.is_stopping and not self._ranks[number].is_attached
@@ -86,7 +86,7 @@ class Attempt(Job):
         if not self.is_stopping:
             self.is_stopping = self.left_for_other_hosts = True
             self.loop.call_later(
-                self._plan.grace_seconds, self._stop, signal.SIGTERM, self._failure_seconds[1]
+                self._spec.grace_seconds, self._stop, signal.SIGTERM, self._failure_seconds[1]
             )
 
     def _on_last_commit(self) -> None:

@@ -11,8 +11,8 @@ from typing import Callable
 
 from hvdcpp._elastic.memory import are_equal
 from hvdcpp._elastic.protocol import CommitChannel, HostsChanged, Message, Offer, Received, Resume, Stored
+from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.elastic.state_directory import Commit, StateDirectory
-from hvdcpp._launcher.supervision.loop import start_thread
 
 _STALLED_SECONDS = 2
 

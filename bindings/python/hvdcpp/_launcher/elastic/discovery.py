@@ -18,12 +18,10 @@ from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from hvdcpp._helpers import helper_command
-from hvdcpp._launcher.agent import processes
-from hvdcpp._launcher.command_line.hosts import parse_host_list
-from hvdcpp._launcher.network import merge_local_names
+from hvdcpp._launcher.base import processes
+from hvdcpp._launcher.base.hosts import Host, merge_local_names, parse_host_list
+from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.starters.ssh import CONNECT_SECONDS, Ssh
-from hvdcpp._launcher.supervision.loop import start_thread
-from hvdcpp._launcher.supervision.plan import Host
 from hvdcpp._launcher.supervision.verdict import signal_name
 
 _INTERVAL_SECONDS = 1.0

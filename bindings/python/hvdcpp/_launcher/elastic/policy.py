@@ -11,7 +11,7 @@ import random
 from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
-from hvdcpp._launcher.supervision.plan import Host
+from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.supervision.verdict import Verdict
 
 # A host that failed its check is not tried again sooner, even if the job needs it.

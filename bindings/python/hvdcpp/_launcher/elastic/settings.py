@@ -6,15 +6,14 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hvdcpp._launcher.command_line.elastic_flags import FURTHER_ELASTIC_FLAGS, TIMEOUT_VARIABLE
-from hvdcpp._launcher.command_line.hosts import fill
+from hvdcpp._launcher.base.errors import UsageError
+from hvdcpp._launcher.base.hosts import Host, fill, merge_local_names
+from hvdcpp._launcher.command_line.flags import FLAGS_BY_GROUP
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.command_line.values import parse_timeout
-from hvdcpp._launcher.errors import UsageError
-from hvdcpp._launcher.network import merge_local_names
-from hvdcpp._launcher.supervision.plan import Host
+from hvdcpp._settings import SETTINGS
 
-_DEFAULT_TIMEOUT = "600"
+_TIMEOUT = SETTINGS["elastic_timeout"]
 
 
 class Settings(NamedTuple):
@@ -65,7 +64,7 @@ def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
     else:
         raise UsageError("give the number of ranks before the command, as in: -np 4")
     fields = [f"elastic.{name}" for name in options.elastic]
-    unused = [flag.names[0] for flag in FURTHER_ELASTIC_FLAGS if flag.field in fields]
+    unused = [flag.names[0] for flag in FLAGS_BY_GROUP["elastic limits"] if flag.field in fields]
     notices = [f"{flag} has no effect without --min-np or --host-discovery-script" for flag in unused]
     size = sum(host.slots for host in hosts)
     return Settings(
@@ -75,6 +74,6 @@ def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
 
 def _timeout(options: Options) -> float:
     try:
-        return parse_timeout(options.setting(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT)
+        return parse_timeout(options.setting(_TIMEOUT.variable) or str(_TIMEOUT.default))
     except ValueError as error:
-        raise UsageError(f"{TIMEOUT_VARIABLE}: {error}") from None
+        raise UsageError(f"{_TIMEOUT.variable}: {error}") from None

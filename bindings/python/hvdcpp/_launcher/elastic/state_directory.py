@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from hvdcpp._elastic.memory import allocate
-from hvdcpp._launcher.errors import LaunchError
+from hvdcpp._launcher.base.errors import LaunchError
 
 VERSION = 1
 

@@ -11,6 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import Callable
 
+from hvdcpp._launcher.base.errors import LaunchError, say
+from hvdcpp._launcher.base.hosts import Host
+from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.elastic.attempt import Attempt
 from hvdcpp._launcher.elastic.commit_store import CommitStore
@@ -18,13 +21,10 @@ from hvdcpp._launcher.elastic.discovery import Discovery, Result
 from hvdcpp._launcher.elastic.policy import HostPool, Restarts
 from hvdcpp._launcher.elastic.settings import settings_from
 from hvdcpp._launcher.elastic.state_directory import StateDirectory
-from hvdcpp._launcher.errors import LaunchError, say
+from hvdcpp._launcher.starters.builder import JobBuilder
 from hvdcpp._launcher.starters.preflight import BadHostsError
 from hvdcpp._launcher.starters.ssh import Ssh
-from hvdcpp._launcher.supervision.factory import JobFactory
 from hvdcpp._launcher.supervision.job import Usage, signals_to_handle
-from hvdcpp._launcher.supervision.loop import Loop
-from hvdcpp._launcher.supervision.plan import Host
 from hvdcpp._launcher.supervision.verdict import Verdict, signal_name
 
 _REVIEW_SECONDS = 0.5
@@ -40,7 +40,7 @@ class _Ended(Exception):
 
 
 class Supervisor:
-    def __init__(self, options: Options, jobs: JobFactory) -> None:
+    def __init__(self, options: Options, jobs: JobBuilder) -> None:
         self._settings = settings_from(options)
         self._ssh = Ssh(options.ssh_port, options.ssh_identity_file)
         self._jobs = jobs
@@ -127,7 +127,7 @@ class Supervisor:
         while True:
             hosts = self._await_hosts(needed, deadline)
             try:
-                plan, starter = self._jobs.prepare(hosts, variables)
+                spec, starter = self._jobs.prepare(hosts, variables)
             except BadHostsError as error:
                 self._set_aside(error, needed)
                 continue
@@ -136,7 +136,7 @@ class Supervisor:
             if restarts:
                 start = "the last commit" if store.commit else "the beginning"
                 _report(f"restart {restarts}: from {start}, on {', '.join(f'{n}:{s}' for n, s in hosts)}")
-            return Attempt(plan, starter, self._loop, store, restarts, settings.is_elastic)
+            return Attempt(spec, starter, self._loop, store, restarts, settings.is_elastic)
 
     def _await_hosts(self, needed: int, deadline: float) -> list[Host]:
         def slots() -> int:

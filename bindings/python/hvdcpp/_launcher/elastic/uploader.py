@@ -16,7 +16,7 @@ from typing import NamedTuple
 from hvdcpp._elastic.memory import create_file
 from hvdcpp._elastic.protocol import CommitChannel, Offer, Piece, Released, Resume, SharedPiece, is_own_user
 from hvdcpp._ipc import Channel
-from hvdcpp._launcher.supervision.loop import start_thread
+from hvdcpp._launcher.base.loop import start_thread
 
 
 class _Upload(NamedTuple):
@@ -120,6 +120,3 @@ class Uploader:
                 os.close(piece.fd)
         assert self._rank
         self._rank.send(Released(upload.offer.number))
-
-
-Courier = Uploader
