@@ -15,8 +15,11 @@ def everywhere(mpi_kind):
 
 
 def run(setup, program, *arguments, flags=(), **options):
+    # A job that ended only when its grace period ran out would count as hung.
     outcome = run_contained(
-        setup, [*flags, sys.executable, "-m", "faults.ranks", program, *arguments], **options
+        setup,
+        ["--grace-period", 1000, *flags, sys.executable, "-m", "faults.ranks", program, *arguments],
+        **options,
     )
     print(outcome)  # pytest shows it when the test fails.
     assert outcome.exit_code is not None, "the job hung"

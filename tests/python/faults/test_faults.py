@@ -1,4 +1,7 @@
-"""A job that goes wrong ends soon, says who caused it, and leaves nothing. The ranks run the real runtime."""
+"""A job that goes wrong ends by itself, says who caused it, and leaves nothing.
+
+The long form of the stress test measures how soon it ends.
+"""
 
 import re
 
@@ -7,6 +10,8 @@ import pytest
 from faults.jobs import everywhere, run, said
 from support import faults
 from support.setups import mpi_alone, shared_memory, two_hosts
+
+pytestmark = pytest.mark.root
 
 
 @everywhere("openmpi")
@@ -17,7 +22,6 @@ def test_a_failed_rank_is_named_last_and_no_survivor_is(setup, fault):
     assert faults.is_explained(fault, 2, outcome.exit_code, summary, across_hosts=bool(setup.prefix))
     assert ("on host2" in summary) == bool(setup.prefix)
     assert fault != "raises" or evidence == "[2] RuntimeError: a bad shard"
-    assert outcome.seconds_since_fault() < 2
 
 
 @pytest.mark.parametrize("kind", ["thread", "child"])
@@ -26,7 +30,6 @@ def test_a_rank_that_raises_ends_the_job_although_python_waits_for_its_helper(ki
     *_, evidence, summary = outcome.stderr.splitlines()
     assert (outcome.exit_code, evidence) == (1, "[2] RuntimeError: a bad shard")
     assert summary.startswith("hvdrun: rank 2 ")
-    assert outcome.seconds_since_fault() < 2
 
 
 def test_a_thread_may_outlive_a_main_thread_that_returns():
@@ -40,7 +43,6 @@ def test_a_rank_that_returns_early_is_named_with_the_awaited_tensor(setup):
     *_, evidence, summary = outcome.stderr.splitlines()
     assert re.search(r"'loss'.*rank 2 has left.*join\(\)", evidence)
     assert faults.is_explained("returns", 2, outcome.exit_code, summary, across_hosts=bool(setup.prefix))
-    assert outcome.seconds_since_fault() < 2
 
 
 @everywhere("openmpi")
@@ -54,7 +56,6 @@ def test_a_rank_that_never_reaches_init_is_named(setup):
 def test_ctrl_c_raises_in_a_blocked_collective_and_ends_all(setup):
     outcome = run(setup, "press_ctrl_c_in_a_collective")
     assert (outcome.exit_code, said(outcome)) == (130, ["interrupted"] * 2)
-    assert outcome.seconds_since_fault() < 2
 
 
 @everywhere("openmpi")

@@ -5,6 +5,7 @@ import pytest
 from faults.jobs import everywhere, run, said
 from support.setups import mpi_alone, shared_memory, two_hosts
 
+pytestmark = pytest.mark.root
 NOBODY = 65534
 
 
