@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <bit>
+
 namespace hvd::core {
 namespace {
 
@@ -96,6 +98,35 @@ void Runtime::detach(Operation& operation) {
   }
   coordinator_->pending().release(operation);
   Streams::release_to_producer(operation);
+}
+
+bool Runtime::has_nccl() {
+  std::call_once(looked_for_nccl_, [&] {
+    try {
+      has_nccl_ = ops::nccl::Api(options_.nccl_library).version > 0;
+    } catch (const Error&) {  // CUDA tensors then travel as those on the CPU do.
+    }
+  });
+  return has_nccl_;
+}
+
+void Runtime::check_adasum(int set, Device device) {
+  if (set != kGlobalSet) {
+    fail(ErrorCode::kUnsupported, "Adasum does not support non-global process sets. Use op=Average there.");
+  }
+  // With NCCL, the ranks of each host are averaged first, and Adasum combines the hosts.
+  const bool by_host = device == Device::kCuda && has_nccl();
+  if (by_host && !placement_.is_homogeneous) {
+    fail(ErrorCode::kUnsupported,
+         "Running GPU Adasum on a heterogeneous cluster is not supported. Start equally many ranks on every "
+         "host, or use op=Average.");
+  }
+  const auto count = static_cast<unsigned>(by_host ? placement_.cross_size : placement_.size);
+  if (std::has_single_bit(count)) return;
+  const char* units = by_host ? "hosts" : "ranks";
+  fail(ErrorCode::kUnsupported, "Running Adasum with non-power of 2 ", units,
+       " is not supported, and this job has ", count, ". Use op=Average, or ", std::bit_floor(count), " ",
+       units, ".");
 }
 
 int64_t Runtime::perform(Request request, const Check& interrupt) {

@@ -37,6 +37,10 @@ class Runtime {
   /// waited for.
   void detach(Operation& operation);
 
+  /// Throws unless Adasum gives every rank the same weight on this set, for CPU or for CUDA tensors. Adapters
+  /// call it before they submit. `submit` does not, since programs built for release 0.1.0 rely on that.
+  void check_adasum(int set, Device device);
+
   void barrier(int set = kGlobalSet, const Check& interrupt = {});
   /// Throws on every member, naming the first difference, unless all pass the same terms. Returns a number
   /// that is the same on all of them and unique in the job.
@@ -65,6 +69,7 @@ class Runtime {
  private:
   Coordinator& coordinator();
   bool is_forked() const;
+  bool has_nccl();
   int64_t perform(Request request, const Check& interrupt);
   /// Calls `call`, and tells the launcher before an error about a lost peer goes on to the user.
   template <class Call>
@@ -75,6 +80,8 @@ class Runtime {
   const uint64_t forks_at_start_;
   Placement placement_;
   std::unique_ptr<Coordinator> coordinator_;
+  std::once_flag looked_for_nccl_;
+  bool has_nccl_ = false;
   std::atomic<bool> reported_loss_ = false;
   std::atomic<bool> reported_usage_ = false;
 };
