@@ -100,6 +100,7 @@ lint-format:
 	clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	.venv/bin/python tools/ptx.py --check
+	.venv/bin/python tools/settings.py --check
 
 lint-python:
 	ruff check

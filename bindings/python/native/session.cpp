@@ -57,6 +57,15 @@ void Session::shutdown() {
 
 namespace {
 
+void check_adasum(Session& session, int set, bool on_gpu) {
+  try {
+    session.runtime().check_adasum(set, on_gpu ? core::Device::kCuda : core::Device::kCpu);
+  } catch (const core::Error& error) {
+    py::set_error(PyExc_NotImplementedError, error.what());
+    throw py::error_already_set();
+  }
+}
+
 void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
   const auto field = [&](const char* name, int core::Placement::*member) {
     session.def_property_readonly(name,
@@ -91,6 +100,7 @@ void bind_session(py::module_& module) {
   bind_placement(session);
   session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
       .def("shutdown", &Session::shutdown)
+      .def("check_adasum", &check_adasum)
       .def(
           "start_timeline",
           [](Session& self, const std::string& path, bool mark_cycles) {

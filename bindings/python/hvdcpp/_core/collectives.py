@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar, overload
 
-from hvdcpp._core.capabilities import nccl_built
 from hvdcpp._core.compression import Compressor, NoneCompressor, compressed
 from hvdcpp._core.handles import handle_for, with_finish
 from hvdcpp._core.process_sets import ProcessSet, global_process_set, id_of
@@ -47,24 +46,8 @@ def op_from(average: bool | None, op: int | None) -> int:
 
 
 def check_adasum(process_set: ProcessSet, on_gpu: bool) -> None:
-    """Refuses the jobs that Horovod refuses. In an uneven tree, some ranks would count more than others."""
-    job = session()
-    if id_of(process_set) != 0:
-        raise NotImplementedError("Adasum does not support non-global process sets. Use op=Average there.")
-    count, units = job.size, "ranks"
-    if on_gpu and nccl_built():
-        # The ranks of each host are averaged first.
-        if not job.is_homogeneous:
-            raise NotImplementedError(
-                "Running GPU Adasum on a heterogeneous cluster is not supported. Start equally many ranks on "
-                "every host, or use op=Average."
-            )
-        count, units = job.cross_size, "hosts"
-    if count & (count - 1):
-        raise NotImplementedError(
-            f"Running Adasum with non-power of 2 {units} is not supported, and this job has {count}. "
-            f"Use op=Average, or {1 << (count.bit_length() - 1)} {units}."
-        )
+    """Raises NotImplementedError, as Horovod does, where some ranks would count more than others."""
+    session().check_adasum(id_of(process_set), on_gpu)
 
 
 class Collectives(abc.ABC, Generic[Array]):

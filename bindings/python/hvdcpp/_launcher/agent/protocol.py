@@ -91,6 +91,3 @@ class Link(NamedTuple):
 def channel_count(rank: int) -> int:
     """How many connections this rank's link has."""
     return 3 if rank == 0 else 2
-
-
-Start = StartRank

@@ -7,7 +7,7 @@ import signal
 import socket
 
 from hvdcpp._elastic.protocol import notice_silence
-from hvdcpp._launcher.agent.protocol import Link, Message, Reported, Start
+from hvdcpp._launcher.agent.protocol import Link, Message, Reported, StartRank
 from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.elastic.commit_store import CommitStore, Receiver
 from hvdcpp._launcher.supervision.job import Job, Starter
@@ -74,7 +74,7 @@ class Attempt(Job):
                 on_end=functools.partial(self.loop.post, self._on_last_commit),
             )
 
-    def _start_message(self, rank: int) -> Start:
+    def _start_message(self, rank: int) -> StartRank:
         return super()._start_message(rank)._replace(carries_commits=True, is_elastic=self._is_elastic)
 
     def _on_message(self, rank: Rank, message: Message | None) -> None:

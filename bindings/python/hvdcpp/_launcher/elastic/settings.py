@@ -8,12 +8,8 @@ from typing import NamedTuple
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, fill, merge_local_names
-from hvdcpp._launcher.command_line.flags import FLAGS_BY_GROUP
+from hvdcpp._launcher.command_line.flags import DEFAULT_SLOTS_PER_HOST, FLAGS_BY_GROUP
 from hvdcpp._launcher.command_line.options import Options
-from hvdcpp._launcher.command_line.values import parse_timeout
-from hvdcpp._settings import SETTINGS
-
-_TIMEOUT = SETTINGS["elastic_timeout"]
 
 
 class Settings(NamedTuple):
@@ -25,7 +21,7 @@ class Settings(NamedTuple):
     notices: Sequence[str]
     max_size: int | None = None
     discovery_script: str | None = None
-    slots_per_host: int = 1
+    slots_per_host: int = DEFAULT_SLOTS_PER_HOST
     reset_limit: int | None = None
     cooldown_range: tuple[float, float] | None = None
     state_directory: str | None = None
@@ -53,7 +49,7 @@ def settings_from(options: Options) -> Settings:
             notices.append("--slots-per-host has no effect without --host-discovery-script")
     elif listed:
         raise UsageError("give either --host-discovery-script or a list of hosts, not both")
-    return Settings(True, listed, start_size, min_size, _timeout(options), notices, **given)
+    return Settings(True, listed, start_size, min_size, options.value("elastic_timeout"), notices, **given)
 
 
 def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
@@ -70,10 +66,3 @@ def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
     return Settings(
         False, hosts, size, size, 0, notices, state_directory=options.elastic.get("state_directory")
     )
-
-
-def _timeout(options: Options) -> float:
-    try:
-        return parse_timeout(options.setting(_TIMEOUT.variable) or str(_TIMEOUT.default))
-    except ValueError as error:
-        raise UsageError(f"{_TIMEOUT.variable}: {error}") from None

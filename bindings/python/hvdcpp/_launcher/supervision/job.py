@@ -55,7 +55,7 @@ class Job:
     def __init__(self, spec: JobSpec, starter: Starter, loop: Loop | None = None) -> None:
         self.loop = loop or Loop()
         self.console = Console(functools.partial(self.loop.post, self._on_output_error), spec.output)
-        self._spec = self._plan = spec
+        self._spec = spec
         self._starter = starter
         self._ranks = [Rank(slot.rank, spec.tag(slot.rank), self.console) for slot in spec.slots]
         self._history = History([slot.host for slot in spec.slots])

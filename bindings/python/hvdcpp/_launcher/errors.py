@@ -1,3 +1,0 @@
-from hvdcpp._launcher.base.errors import LaunchError, UsageError, say
-
-__all__ = ["LaunchError", "UsageError", "say"]
