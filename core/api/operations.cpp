@@ -15,6 +15,13 @@ struct Memory {
   ops::OwnedTensor tensor;
 };
 
+Failure* hvdcpp_check_adasum(Runtime* runtime, int32_t set, bool on_gpu) noexcept try {
+  runtime->inner->check_adasum(set, on_gpu ? core::Device::kCuda : core::Device::kCpu);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
 Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** submitted) noexcept try {
   const Collective asked = api::read_struct(given);
   if (asked.kind > Kind::kReducescatter) {

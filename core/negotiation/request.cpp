@@ -26,7 +26,7 @@ std::string Key::label() const {
   std::string text(name_of(request->kind));
   if (request->kind == Kind::kAgreement) {
     text = request->name;
-  } else if (request->name == kRollCall) {
+  } else if (request->name == kControlRound) {
     text = "the gradient exchange of backward() or step()";
   } else if (!request->name.empty()) {
     text += cat(" '", request->name, "'");

@@ -32,7 +32,7 @@ inline constexpr int kGlobalSet = 0;
 /// Stands for a first dimension that may differ between ranks.
 inline constexpr int64_t kAnyRows = -1;
 /// The name of the request in which the gradient reducer waits for the other ranks.
-inline constexpr std::string_view kRollCall = "hvdcpp.roll_call";
+inline constexpr std::string_view kControlRound = "hvdcpp.control_round";
 
 constexpr bool moves_tensors(Kind kind) { return kind <= Kind::kReducescatter; }
 std::string_view name_of(Kind kind);

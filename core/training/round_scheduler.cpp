@@ -151,7 +151,7 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   values[kEdited] = edited ? 1 : 0;
   values[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
   values[kCompare] = phase == TrainingPhase::kStep && reducers[0]->replicas().is_due() ? 1 : 0;
-  allreduce_max(context_, std::string(kRollCall), std::span<int64_t>(values));
+  allreduce_max(context_, std::string(kControlRound), std::span<int64_t>(values));
 
   if (values[kEdited] != 0) {
     const RankSet editors = ranks_where(context_, edited);

@@ -14,7 +14,7 @@ collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda",
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Marks the tests on test hosts as `root`, and keeps those in which the backend does not matter off MPI."""
+    """Marks the tests on test hosts as `root`. Only those marked `every_backend` get a `job` on MPI."""
     kept = []
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}

@@ -29,6 +29,17 @@ TEST_F(Collectives, AllreduceAppliesEachOp) {
   EXPECT_THAT(reduced({.op = Op::kSum, .prescale = 2, .postscale = 5}), ElementsAre(60, -60));
 }
 
+TEST_F(Collectives, AdasumIsRefusedWhereRanksWouldCountUnequally) {
+  std::vector<float> values = {1};
+  const ProcessSet pair = runtime.add_process_set({0, 1});
+  const auto refusal = [&](const ReduceOptions& options) {
+    return message_of<UnsupportedError>([&] { runtime.allreduce(values, options); });
+  };
+  EXPECT_THAT(refusal({.op = Op::kAdasum}), HasSubstr("non-power of 2 ranks"));
+  EXPECT_THAT(refusal({.op = Op::kAdasum, .process_set = pair}), HasSubstr("non-global process sets"));
+  runtime.remove_process_set(pair);
+}
+
 TEST_F(Collectives, EachElementTypeIsReducedAsItself) {
   const auto expect_sum = [&]<class T>(T own, T sum) {
     runtime.allreduce(TensorView(&own, {}), {.op = Op::kSum});

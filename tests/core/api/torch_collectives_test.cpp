@@ -8,6 +8,16 @@ namespace {
 
 using TorchCollectives = OnThreeRanks;
 
+TEST_F(TorchCollectives, WhatAdasumIsNotDefinedForIsRefused) {
+  const ProcessSet pair = runtime.add_process_set({0, 1});
+  const auto refusal = [&](const ReduceOptions& options) {
+    return message_of<UnsupportedError>([&] { allreduce(runtime, torch::ones(1), options); });
+  };
+  EXPECT_THAT(refusal({.op = Op::kAdasum}), HasSubstr("non-power of 2 ranks"));
+  EXPECT_THAT(refusal({.op = Op::kAdasum, .process_set = pair}), HasSubstr("non-global process sets"));
+  runtime.remove_process_set(pair);
+}
+
 TEST_F(TorchCollectives, AllreduceInEachForm) {
   const auto own = [&] { return torch::full({2}, rank + 1.0); };
   const at::Tensor input = own();

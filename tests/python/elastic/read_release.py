@@ -52,7 +52,6 @@ def check_objects(found):
 
 def check_pickles(folder):
     names = pickle.loads((folder / "names.pickle").read_bytes())
-    del names["hvdcpp.torch:DistributedOptimizer"]
     for name, pickled in names.items():
         loaded, expected = pickle.loads(pickled), pkgutil.resolve_name(name)
         assert loaded == expected, name

@@ -12,6 +12,8 @@ import pytest
 import hvdcpp.numpy as hvd
 from support.job import on_ranks
 
+pytestmark = pytest.mark.every_backend
+
 
 def samples(shape, dtype="float32"):
     """An array for each rank, of small whole numbers whose sums are exact."""

@@ -101,8 +101,10 @@ def _version(value: Any) -> int:
     if torch and isinstance(value, torch.nn.Module):
         return sum(map(_version, (*value.parameters(), *value.buffers())))
     if torch and isinstance(value, torch.Tensor):
+        from hvdcpp.torch._compat import version_of
+
         with contextlib.suppress(RuntimeError):  # Inference tensors have no version counter.
-            return int(value._version)
+            return version_of(value)
     if numpy and isinstance(value, numpy.ndarray):
         return zlib.crc32(value.tobytes())
     return 0

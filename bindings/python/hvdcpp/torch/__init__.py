@@ -14,6 +14,7 @@ if _torch.__version__ < "2.4.0.dev0":
         f"hvdcpp.torch needs PyTorch 2.4 or later, not {_torch.__version__}. Run: pip install --upgrade torch"
     )
 
+from hvdcpp import _moved
 from hvdcpp._core import (
     Adasum,
     Average,
@@ -52,6 +53,7 @@ from hvdcpp._core import (
     synchronize,
 )
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.differentiable import (
     allgather,
     allreduce,
@@ -160,3 +162,5 @@ __all__ = [
 
 # Last, because mpi_ops takes its names from here. Scripts reach these as attributes, with no import.
 from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: E402, F401
+
+_compat.allow_in_checkpoints(_moved.data_classes())

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hvdcpp._core import global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import BROADCAST
-from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_object, broadcast_outlined, submit_overwriting
+from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_object, broadcast_outlined, submit
 from hvdcpp.torch._optimizer.registration import describe
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
@@ -43,9 +43,7 @@ def broadcast_parameters(
     terms = [(f"tensor {i}", f"'{name}' {describe(tensor)}") for i, (name, tensor) in enumerate(named)]
     session().agree("broadcast_parameters", terms, 0)
     tensors = [tensor for _, tensor in named]
-    submit_overwriting(
-        WAIT | IN_PLACE, BROADCAST, tensors, "broadcast_parameters", global_process_set, root=root_rank
-    )
+    submit(WAIT | IN_PLACE, BROADCAST, tensors, "broadcast_parameters", global_process_set, root=root_rank)
 
 
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Module | None = None) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdcpp._core import size
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Sum, allreduce_
 
 
@@ -72,7 +72,7 @@ class _Normalize(torch.autograd.Function):
         return (*own, None, None, None, None)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_compat.BatchNormBase):
     """BatchNorm of any dimension, with the statistics of all ranks' batches, which may differ in size.
 
     Weight and bias gradients stay local, for the optimizer to average. Evaluation with running statistics

@@ -14,6 +14,8 @@ from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works, digest
 from support.training import Run, batch_loss, momentum_sgd, network
 
+pytestmark = pytest.mark.every_backend
+
 
 def adasum(tensors):
     """The definition, in float64."""

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import hvdcpp.torch as hvd
@@ -12,6 +13,8 @@ from support.tensors import (
     sample,
     samples,
 )
+
+pytestmark = pytest.mark.every_backend
 
 
 def ragged(rows_of_rank, dtype=torch.float32):

@@ -19,6 +19,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 DTYPES_OF_OP = {
     "Average": NUMBERS,
     "Sum": SUMMABLE,

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import hvdcpp.torch as hvd
@@ -13,6 +14,8 @@ from support.tensors import (
     sample,
     samples,
 )
+
+pytestmark = pytest.mark.every_backend
 
 
 def exchange(rows, dtype=torch.float32, unsent=0):

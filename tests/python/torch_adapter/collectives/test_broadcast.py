@@ -1,8 +1,11 @@
+import pytest
 import torch
 
 import hvdcpp.torch as hvd
 from support.job import on_ranks
 from support.tensors import MOVABLE, all_ranks, assert_all_equal, assert_equal, last_rank, mine, samples
+
+pytestmark = pytest.mark.every_backend
 
 
 @on_ranks

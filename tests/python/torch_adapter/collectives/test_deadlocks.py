@@ -13,6 +13,8 @@ import hvdcpp.torch as hvd
 from support.job import on_ranks
 from support.training import network
 
+pytestmark = pytest.mark.every_backend
+
 # Longer than a caller is blocked before it says so.
 A_WHILE = 0.7
 

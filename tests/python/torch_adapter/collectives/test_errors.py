@@ -17,6 +17,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 NAME = "encoder.weight"
 
 COLLECTIVES = {

@@ -18,6 +18,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 def without_rank_0(inputs):
     return [torch.zeros_like(inputs[0]), *inputs[1:]]

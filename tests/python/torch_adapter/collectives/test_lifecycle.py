@@ -11,6 +11,8 @@ import hvdcpp.torch as hvd
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works, last_rank
 
+pytestmark = pytest.mark.every_backend
+
 
 def restart():
     hvd.barrier()

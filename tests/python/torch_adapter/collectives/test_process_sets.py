@@ -20,6 +20,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 def all_but_the_last():
     return all_ranks()[:-1]

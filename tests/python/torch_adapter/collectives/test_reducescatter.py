@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import hvdcpp.torch as hvd
@@ -13,6 +14,8 @@ from support.tensors import (
     reduced,
     samples,
 )
+
+pytestmark = pytest.mark.every_backend
 
 
 @on_ranks

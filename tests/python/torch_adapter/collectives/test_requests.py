@@ -23,6 +23,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 with_every_cache_size = pytest.mark.parametrize(
     "environment",
     [{}, {"HOROVOD_CACHE_CAPACITY": "4"}, {"HOROVOD_CACHE_CAPACITY": "0"}],

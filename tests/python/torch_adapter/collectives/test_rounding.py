@@ -23,6 +23,8 @@ from support.tensors import (
     samples,
 )
 
+pytestmark = pytest.mark.every_backend
+
 # No multiple of a vector's width, so both the vector loop and its tail run.
 LENGTH = 1003
 

@@ -11,6 +11,8 @@ import hvdcpp.torch as hvd
 from support.job import on_ranks
 from support.training import network
 
+pytestmark = pytest.mark.every_backend
+
 
 def read_rows(path):
     """The slices of each (rank, row name), by their names."""

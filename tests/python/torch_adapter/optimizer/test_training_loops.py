@@ -25,6 +25,8 @@ from support.training import (
     with_both_bucket_sizes,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 @with_average_and_sum
 @matches_one_process

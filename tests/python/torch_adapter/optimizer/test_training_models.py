@@ -20,6 +20,8 @@ from support.training import (
     with_average_and_sum,
 )
 
+pytestmark = pytest.mark.every_backend
+
 
 @matches_one_process
 def test_tied_weights(run):

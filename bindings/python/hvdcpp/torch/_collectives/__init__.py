@@ -23,7 +23,6 @@ allreduce_ = collectives.allreduce_
 broadcast_ = collectives.broadcast_
 check_adasum = collectives.check_adasum
 grouped_allreduce_ = collectives.grouped_allreduce_
-submit_overwriting = submit
 
 __all__ = [
     "ASYNC",
@@ -51,6 +50,5 @@ __all__ = [
     "resolved",
     "sparse_allreduce_async",
     "submit",
-    "submit_overwriting",
     "synchronize",
 ]

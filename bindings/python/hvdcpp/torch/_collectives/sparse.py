@@ -11,6 +11,7 @@ from torch import Tensor
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, synchronize
 from hvdcpp._core.handles import with_finish
 from hvdcpp._native import ALLGATHER, ASYNC
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.tensors import submit
 
 
@@ -36,7 +37,8 @@ def sparse_allreduce_async(
             values.div_(members, rounding_mode="trunc" if is_whole else None)
         return torch.sparse_coo_tensor(indices.t().contiguous(), values, shape, check_invariants=False)
 
+    values = _compat.sparse_values(tensor)
     # The third tensor is empty. It makes the runtime compare the ranks' shapes, so no index is out of range.
-    parts = [tensor._indices().t(), tensor._values(), tensor._values().new_empty((0, *shape))]
+    parts = [_compat.sparse_indices(tensor).t(), values, values.new_empty((0, *shape))]
     handle = with_finish(submit(ASYNC, ALLGATHER, parts, name, process_set, tolerates_join=True), finish)
     return functools.cache(lambda: synchronize(handle))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
 from hvdcpp import _native
 from hvdcpp._core import call_sites
 from hvdcpp._core.collectives import Collectives
+from hvdcpp.torch import _compat
 from hvdcpp.torch.compression import BF16Compressor, Compressor, FP16Compressor
 
 _FLOAT8 = frozenset(
@@ -25,20 +24,11 @@ _COMPLEX_OR_FLOAT8 = _FLOAT8 | {torch.complex32, torch.complex64, torch.complex1
 # would take fresh pages from the system for every call.
 _LARGE_RESULT = 1 << 16
 
-# torch.from_dlpack calls this for a capsule, after checks that double the cost. The tests' CUDA emulation
-# replaces `from_dlpack`, and leaves the other name for host memory.
-from_dlpack = _adopt_capsule = torch._C._from_dlpack
+# The tests' CUDA emulation replaces `from_dlpack`, and leaves the other name for host memory.
+from_dlpack = _adopt_capsule = _compat.from_dlpack
 
-
-def _current_stream(gpu: int) -> int:
-    stream: int = torch.cuda.current_stream(gpu).cuda_stream
-    return stream
-
-
-# Every gradient's hook asks for the stream, and the private function is many times quicker.
-_native.set_stream_source(getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream))
-# These threads run backward for a GPU while the thread that called backward() waits for them.
-_native.add_helper_threads("pt_autograd")
+_native.set_stream_source(_compat.current_stream)
+_native.add_helper_threads(_compat.AUTOGRAD_THREAD_PREFIX)
 call_sites.skip_package(torch)
 
 
@@ -57,22 +47,6 @@ def resolved(tensor: Tensor) -> Tensor:
     if tensor.is_conj() or tensor.is_neg():
         return tensor.detach().resolve_conj().resolve_neg()
     return tensor
-
-
-def _mark_each_written(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if not tensor.is_inference():
-            increment_version(tensor)
-
-
-def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:
-    """Newer versions of torch mark a whole sequence of tensors in one native call."""
-    try:
-        with torch.inference_mode():
-            torch._C._increment_version([torch.empty(0, device="cpu")])
-    except (AttributeError, TypeError, RuntimeError):
-        return _mark_each_written
-    return torch._C._increment_version
 
 
 def _refusal(tensor: Tensor) -> ValueError:
@@ -129,8 +103,7 @@ class TensorCollectives(Collectives[Tensor]):
             tensor = tensor.clone()
         return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
 
-    # Autograd does not see a write through a pointer, so the version counters are raised here.
-    mark_written = staticmethod(_quickest_way_to_mark())
+    mark_written = staticmethod(_compat.mark_written)
 
     @staticmethod
     def copy_back(given: Tensor, converted: Tensor) -> None:

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Max, allreduce_, compressed, grouped_allreduce_
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
 
 
+# Gradients are local, so a GradScaler would otherwise skip step() on only the ranks that overflow.
+@_compat.unscaling_in_step
 class AdasumOptimizer(WrappedOptimizer):
-    # Gradients are local, so a GradScaler would skip step() on only the ranks that overflow. This makes it
-    # call step() on all, with `found_inf` and `grad_scale` as attributes.
-    _step_supports_amp_scaling = True
-
     def synchronize(self) -> None:
         """Does nothing: the gradients stay local."""
 
@@ -53,15 +52,14 @@ class AdasumOptimizer(WrappedOptimizer):
 
     def _unscale(self) -> bool:
         """Does what a GradScaler has left to step(). False if this rank must not step."""
-        flag = "_step_supports_amp_scaling"
-        if not hasattr(self, "found_inf") or vars(self).get(flag, getattr(self._plain_class, flag, False)):
+        if not hasattr(self, "found_inf") or _compat.unscales_in_step(self, self._plain_class):
             return True
         found_inf, scale = vars(self)["found_inf"], vars(self)["grad_scale"]
         if found_inf:
             return False
         if scale is not None:
             for gradient in (p.grad for p in self._registration.parameters if p.grad is not None):
-                values = gradient._values() if gradient.is_sparse else gradient
+                values = _compat.stored_values(gradient)
                 values.detach().div_(scale.to(values.device))
         # torch's optimizers that are not fused insist on this. The scaler deletes both afterwards.
         vars(self).update(found_inf=None, grad_scale=None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -18,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet, on_shutdown
 from hvdcpp._core.session import session
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import (
     Compression,
     Compressor,
@@ -32,7 +32,6 @@ _COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # torch widens what it sums, so this bounds the memory that a digest takes.
 _DIGEST_CHUNK = 1 << 22
-_version_of = operator.attrgetter("_version")
 
 
 @dataclass(frozen=True)
@@ -90,11 +89,11 @@ class Passes:
         self.is_watched = True
         callback = _EndOfGraph(self)
         self._callback = weakref.ref(callback)
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        _compat.call_at_end_of_graph(callback)
 
     def on_end_of_graph(self) -> None:
         self._stop_watching()
-        enclosing = torch._C._current_autograd_node()
+        enclosing = _compat.current_autograd_node()
         if enclosing is not None:
             # A reentrant checkpoint's inner graph has ended. Watch again from a node of the outer one: old
             # versions of torch do not call a hook that is put on the running node.
@@ -118,7 +117,7 @@ class Passes:
 
     def abandon_if_over(self) -> None:
         """Catches a pass that raised while autograd held no callback to drop, or has not dropped it yet."""
-        if (self.is_watched or self._relays) and torch._C._current_graph_task_id() == -1:
+        if (self.is_watched or self._relays) and not _compat.is_in_backward():
             self.abandon()
 
     def _stop_watching(self) -> None:
@@ -138,24 +137,6 @@ class Passes:
 
 passes = Passes()
 on_shutdown(passes.reset)
-
-
-def _address_of_storage_object(tensor: Tensor) -> int:
-    address: int = tensor.untyped_storage()._cdata
-    return address
-
-
-_count_users = torch._C._storage_Use_Count
-# Versions of torch differ in what they count besides the tensor itself.
-_SOLE_USER = _count_users(_address_of_storage_object(_probe := torch.empty(1, device="cpu")))
-# Where torch has it, this spares each fresh gradient a Python object for its storage.
-_address_of_storage = getattr(torch._C, "_storage_address", _address_of_storage_object)
-
-
-def _shares_memory(tensor: Tensor) -> bool:
-    if _count_users(_address_of_storage(tensor)) == 1:
-        return False
-    return _count_users(_address_of_storage_object(tensor)) > _SOLE_USER
 
 
 @contextlib.contextmanager
@@ -246,10 +227,10 @@ class Gradients:
                 gradient = parameter.grad = gradient.to_dense()
             elif gradient.is_conj() or gradient.is_neg():
                 gradient = parameter.grad = gradient.clone()
-            elif _shares_memory(gradient):
+            elif _compat.shares_memory(gradient):
                 is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
                 starts = starts or self._count_starts()
-                if (is_whole and not gradient._is_view()) or starts[gradient.data_ptr()] > 1:
+                if (is_whole and not _compat.is_view(gradient)) or starts[gradient.data_ptr()] > 1:
                     # Autograd may hand one block of memory to several gradients, whose results can differ.
                     gradient = parameter.grad = gradient.clone()
                 elif in_pass:
@@ -265,8 +246,8 @@ class Gradients:
         return Counter(g.data_ptr() for g in gradients if g is not None and not g.is_sparse and g.numel())
 
     def is_final(self, index: int) -> bool:
-        hooks: dict[int, object] = self.parameters[index]._post_accumulate_grad_hooks or {}
-        return index in self._hooks and max(hooks) == self._hooks[index].id
+        hook = self._hooks.get(index)
+        return hook is not None and _compat.is_last_gradient_hook(self.parameters[index], hook)
 
     def replaced(self) -> list[int]:
         parameters = self.parameters
@@ -310,23 +291,25 @@ class Gradients:
     def scale(self, index: int, factor: float) -> None:
         gradient = self.parameters[index].grad
         if gradient is not None:
-            (gradient._values() if gradient.is_sparse else gradient).detach().mul_(factor)
+            _compat.stored_values(gradient).detach().mul_(factor)
 
     def checksum(self) -> int:
         gradients = (parameter.grad for parameter in self.parameters)
-        values = (g._values() if g.is_sparse else g for g in gradients if g is not None)
+        values = (_compat.stored_values(g) for g in gradients if g is not None)
         return _native.checksum([to_dlpack(resolved(tensor).cpu()) for tensor in values])
 
     def remember(self) -> None:
         gradients = enumerate(parameter.grad for parameter in self.parameters)
-        self._remembered = {index: (weakref.ref(g), g._version) for index, g in gradients if g is not None}
+        self._remembered = {
+            index: (weakref.ref(g), _compat.version_of(g)) for index, g in gradients if g is not None
+        }
 
     def is_remembered(self, index: int) -> bool:
         gradient = self.parameters[index].grad
         if gradient is None or index not in self._remembered:
             return False
         reference, version = self._remembered[index]
-        return reference() is gradient and version == gradient._version
+        return reference() is gradient and version == _compat.version_of(gradient)
 
     def lend_weights(self) -> _Loan:
         return _Loan([_fingerprint(parameter) for parameter in self.parameters])
@@ -339,7 +322,7 @@ class Gradients:
         return self._count_writes() != self._writes
 
     def _count_writes(self) -> int:
-        return sum(map(_version_of, self.parameters))
+        return sum(map(_compat.version_of, self.parameters))
 
 
 def _fingerprint(parameter: Tensor) -> Tensor:
@@ -381,6 +364,6 @@ def _guard(optimizer: _native.RegisteredOptimizer, index: int) -> Callable[[Tens
             optimizer.before_accumulation(index)
 
         # A tensor's hook fires under autograd.grad too; its node's fires only if the gradient is accumulated.
-        handle = torch._C._current_autograd_node().register_prehook(prepare)
+        handle = _compat.current_autograd_node().register_prehook(prepare)
 
     return hook

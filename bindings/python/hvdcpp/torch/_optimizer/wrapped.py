@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
 from hvdcpp.torch._optimizer.registration import Registration
 
@@ -91,7 +92,7 @@ class WrappedOptimizer(Optimizer):
         return self._step_with(super().step, *args, **kwargs)
 
     # The plain class's step runs the user's step hooks; this keeps torch from running them here as well.
-    step.hooked = True  # type: ignore[attr-defined]
+    _compat.skip_step_hooks(step)
 
     def _step_with(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._follow()
@@ -171,7 +172,7 @@ def innermost_step_hooks(
     optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
     """Calls the two right around the plain step's update, so that the user's own hooks see whole weights."""
-    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    if not _compat.has_step_hooks(optimizer):
         before()
         yield
         after()
@@ -191,6 +192,5 @@ def innermost_step_hooks(
             after()
 
     with optimizer.register_step_pre_hook(enter), optimizer.register_step_post_hook(leave) as handle:
-        post_hooks: Any = optimizer._optimizer_step_post_hooks
-        post_hooks.move_to_end(handle.id, last=False)
+        _compat.run_post_hook_first(optimizer, handle)
         yield

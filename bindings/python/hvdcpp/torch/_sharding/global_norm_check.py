@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from hvdcpp.torch import _compat
 
 # A tensor's origin is the index of the one parameter that it was computed from, or else this value.
 _SEVERAL = -1
@@ -19,13 +20,12 @@ def watching_for_global_norm(
     parameters: Iterable[Tensor], on_found: Callable[[], None]
 ) -> contextlib.AbstractContextManager[object]:
     """Calls `on_found` at its end if such a number was computed inside it. Only tensors are followed."""
-    # In an older torch, the watch would switch off what the optimizer has compiled.
-    if torch.compiler.is_compiling() or not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+    if torch.compiler.is_compiling() or not _compat.CAN_WATCH_OPERATORS:
         return contextlib.nullcontext()
     return _Watch(parameters, on_found)
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(_compat.DispatchMode):
     def __init__(self, parameters: Iterable[Tensor], on_found: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_found = on_found
@@ -45,7 +45,7 @@ class _Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.__name__.startswith("_foreach_"):
+        if _compat.is_foreach_operator(func):
             for index, output in enumerate(args[0] if result is None else result):
                 self._derive(output, [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args])
         else:

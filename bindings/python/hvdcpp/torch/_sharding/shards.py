@@ -21,7 +21,7 @@ from hvdcpp.torch._collectives import (
     allreduce_,
     broadcast_object,
     broadcast_outlined,
-    submit_overwriting,
+    submit,
     synchronize,
 )
 from hvdcpp.torch._sharding.partition import alias_groups, divide
@@ -161,9 +161,7 @@ class Shards:
         for parameter in moved:
             shares.setdefault(self._members[self._owners[parameter]], []).append(parameter)
         handles = [
-            submit_overwriting(
-                ASYNC | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root
-            )
+            submit(ASYNC | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root)
             for root, share in shares.items()
         ]
         for handle in handles:

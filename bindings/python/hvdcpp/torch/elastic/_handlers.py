@@ -19,6 +19,7 @@ from hvdcpp._elastic.packing import unpack_in_place
 from hvdcpp._elastic.restorable import Restorable
 from hvdcpp._elastic.saved import Saved
 from hvdcpp._elastic.state import broadcast_packed
+from hvdcpp.torch import _compat
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
@@ -99,7 +100,7 @@ class ModelStateHandler(StateDictHandler):
     def sync(self) -> None:
         dense, others = {}, {}
         for name, entry in self._get().items():
-            if _is_dense(entry) and not name.endswith("_extra_state"):
+            if _is_dense(entry) and not _compat.is_extra_state(name):
                 dense[name] = entry
             elif not is_lazy(entry):
                 others[name] = entry
@@ -232,6 +233,6 @@ def _is_dense(entry: object) -> bool:
 def _stored_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The buffers that are part of the model's `state_dict`."""
     for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set and _is_dense(buffer):
+        for name, buffer in _compat.persistent_buffers(module):
+            if _is_dense(buffer):
                 yield f"{prefix}.{name}" if prefix else name, buffer

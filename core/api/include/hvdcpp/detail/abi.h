@@ -226,6 +226,8 @@ Failure* hvdcpp_remove_process_set(Runtime*, int32_t set) noexcept;
 Failure* hvdcpp_start_timeline(Runtime*, Text path, bool mark_cycles) noexcept;
 Failure* hvdcpp_stop_timeline(Runtime*) noexcept;
 
+/// Fails if Adasum is not defined for this set and this number of ranks. hvdcpp_submit does not check that.
+Failure* hvdcpp_check_adasum(Runtime*, int32_t set, bool on_gpu) noexcept;
 Failure* hvdcpp_submit(Runtime*, const Collective*, Operation**) noexcept;
 Failure* hvdcpp_poll(Operation*, bool* is_done) noexcept;
 Failure* hvdcpp_wait(Operation*) noexcept;

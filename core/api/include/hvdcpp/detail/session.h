@@ -185,6 +185,10 @@ class Operation {
     call.collective.set = session_->id_of(call.process_set);
     call.collective.inputs = list_of(inputs);
     call.collective.outputs = list_of(outputs);
+    if (call.collective.kind == c_abi::Kind::kAllreduce && call.collective.op == Op::kAdasum) {
+      const bool on_gpu = !inputs.empty() && inputs[0].device.is_cuda();
+      check(c_abi::hvdcpp_check_adasum(session_->runtime(), call.collective.set, on_gpu));
+    }
     check(c_abi::hvdcpp_submit(session_->runtime(), &call.collective, &operation_));
   }
   Operation(Operation&& other) noexcept

@@ -1,0 +1,207 @@
+"""Every private name of torch that hvdcpp uses, and what differs between torch's versions.
+
+Importing this file never fails because torch has renamed something. A name that only saves time gives way to
+a public one. Any other raises when it is first needed.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
+from torch.utils import dlpack
+from torch.utils.hooks import RemovableHandle
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def _find(name: str, fallback: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return fallback
+
+
+def _require(name: str) -> Any:
+    """The function with that name, or one that raises."""
+
+    def missing(*_: object) -> None:
+        raise RuntimeError(
+            f"hvdcpp needs {name.replace(':', '.')}, which torch {torch.__version__} does not have. Upgrade "
+            "hvdcpp, or install an earlier torch."
+        )
+
+    return _find(name, missing)
+
+
+# Tensors
+
+# For a capsule, the public function calls the private one, after checks that double the cost.
+from_dlpack: Callable[[Any], Tensor] = _find("torch:_C._from_dlpack", dlpack.from_dlpack)
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+is_view: Callable[[Tensor], bool] = _require("torch:Tensor._is_view")
+# Unlike the public methods, these two work on a sparse tensor that is not coalesced.
+sparse_indices: Callable[[Tensor], Tensor] = _require("torch:Tensor._indices")
+sparse_values: Callable[[Tensor], Tensor] = _require("torch:Tensor._values")
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """A dense tensor itself, or the values of a sparse one."""
+    return sparse_values(tensor) if tensor.is_sparse else tensor
+
+
+def _mark_each_written(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:
+    """Newer versions of torch mark a whole sequence of tensors in one native call."""
+    try:
+        with torch.inference_mode():
+            torch._C._increment_version([torch.empty(0, device="cpu")])
+    except (AttributeError, TypeError, RuntimeError):
+        return _mark_each_written
+    return torch._C._increment_version
+
+
+# Raises the version counters, since autograd does not see a write through a pointer.
+mark_written = _quickest_way_to_mark()
+
+
+def _address_of_storage_object(tensor: Tensor) -> int:
+    address: int = tensor.untyped_storage()._cdata
+    return address
+
+
+_count_users = _require("torch:_C._storage_Use_Count")
+# Where torch has it, this spares each fresh gradient a Python object for its storage.
+_address_of_storage = _find("torch:_C._storage_address", _address_of_storage_object)
+
+
+@functools.cache
+def _count_for_one_user() -> int:
+    """Versions of torch differ in what they count besides the tensor itself."""
+    probe = torch.empty(1, device="cpu")
+    count: int = _count_users(_address_of_storage_object(probe))
+    return count
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor uses the same storage."""
+    if _count_users(_address_of_storage(tensor)) == 1:
+        return False
+    return bool(_count_users(_address_of_storage_object(tensor)) > _count_for_one_user())
+
+
+# CUDA
+
+
+def _current_stream(gpu: int) -> int:
+    stream: int = torch.cuda.current_stream(gpu).cuda_stream
+    return stream
+
+
+# Every gradient's hook asks for the stream, and the private function is many times quicker.
+current_stream: Callable[[int], int] = _find("torch:_C._cuda_getCurrentRawStream", _current_stream)
+# These threads run backward for a GPU while the thread that called backward() waits for them.
+AUTOGRAD_THREAD_PREFIX = "pt_autograd"
+
+# Autograd
+
+# The node that backward is running; None outside a node.
+current_autograd_node: Callable[[], Any] = _require("torch:_C._current_autograd_node")
+# Has the function called when the graph that backward is running ends.
+call_at_end_of_graph: Callable[[Callable[[], None]], None] = _require(
+    "torch:autograd.Variable._execution_engine.queue_callback"
+)
+_current_graph_task_id = _require("torch:_C._current_graph_task_id")
+
+
+def is_in_backward() -> bool:
+    return bool(_current_graph_task_id() != -1)
+
+
+def is_last_gradient_hook(parameter: Tensor, hook: RemovableHandle) -> bool:
+    hooks: dict[int, object] = parameter._post_accumulate_grad_hooks or {}
+    return max(hooks) == hook.id
+
+
+# Optimizers
+
+
+def skip_step_hooks(step: Callable[..., Any]) -> None:
+    """Keeps torch from wrapping this `step` method in the one that runs the user's step hooks."""
+    step.hooked = True  # type: ignore[attr-defined]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """False for an optimizer that has not called `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def run_post_hook_first(optimizer: Optimizer, hook: RemovableHandle) -> None:
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(hook.id, last=False)
+
+
+_UNSCALES_IN_STEP = "_step_supports_amp_scaling"
+
+
+def unscaling_in_step(optimizer_class: _Class) -> _Class:
+    """A class decorator. A GradScaler then always calls `step`, and sets `grad_scale` and `found_inf`."""
+    setattr(optimizer_class, _UNSCALES_IN_STEP, True)
+    return optimizer_class
+
+
+def unscales_in_step(optimizer: Optimizer, plain_class: type) -> bool:
+    """Whether the plain `step` takes care of a GradScaler's scale and overflows itself."""
+    flag = _UNSCALES_IN_STEP
+    return bool(vars(optimizer).get(flag, getattr(plain_class, flag, False)))
+
+
+# Modules
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    BatchNormBase = _BatchNorm
+    DispatchMode = TorchDispatchMode
+else:
+    BatchNormBase = nn.BatchNorm1d.__base__
+    DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+# In an older torch, a dispatch mode switches off what has been compiled.
+CAN_WATCH_OPERATORS = hasattr(DispatchMode, "ignore_compile_internals")
+
+
+def is_foreach_operator(operator: Any) -> bool:
+    """Whether it works on lists of tensors, entry by entry."""
+    return bool(operator.__name__.startswith("_foreach_"))
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether this entry of a `state_dict()` comes from a module's `get_extra_state`."""
+    return key.endswith("_extra_state")
+
+
+def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The module's own buffers that are part of its `state_dict()`."""
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            yield name, buffer
+
+
+def allow_in_checkpoints(classes: Sequence[tuple[Any, str]]) -> None:
+    """Lets `torch.load(weights_only=True)` find these classes under these names, from torch 2.6 on."""
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals(list(classes))
