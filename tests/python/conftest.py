@@ -1,29 +1,34 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import pytest
 
 from support.devices import KIND
 from support.job import Job
-from support.setups import DEVICE_SETUPS, SETUPS, Setup
+from support.setups import DEVICE_SETUPS, SETUPS
 
 # `make test-emulated` and `make test-gpu` name these folders, and set the device that each needs.
 collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda", "gpu")] if kind != KIND]
 
 
+def _is_needless(item: pytest.Item) -> bool:
+    """A test runs on MPI and on test hosts only if it is marked `every_backend`, or names its own set-ups."""
+    setup = item.callspec.params.get("job")
+    names_its_own = any(mark.args[0] == "job" for mark in item.iter_markers("parametrize"))
+    return bool(
+        setup and setup.mpi_kind and not names_its_own and not item.get_closest_marker("every_backend")
+    )
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Marks the tests on test hosts as `root`. Only those marked `every_backend` get a `job` on MPI."""
-    kept = []
+    items[:] = [item for item in items if not (hasattr(item, "callspec") and _is_needless(item))]
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if any(isinstance(value, Setup) and value.prefix for value in parameters.values()):
+        # A set-up or a place with that name runs on test hosts.
+        if re.search(r"(\[|\w-)hosts[-\]]", item.name):
             item.add_marker(pytest.mark.root)
-        uses_mpi = "job" in parameters and parameters["job"].mpi_kind is not None
-        if not uses_mpi or item.get_closest_marker("every_backend"):
-            kept.append(item)
-    items[:] = kept
 
 
 @pytest.fixture(scope="session", params=DEVICE_SETUPS.get(KIND, SETUPS), ids=str)

@@ -122,6 +122,7 @@ def compare_with_all(folder):
     assert "MPI leaves out rows: it does not reduce 16-bit floats" in comments
 
 
+@pytest.mark.root
 def test_peers_run_in_the_same_job_across_hosts(tmp_path):
     launcher = hvdrun("mpich", "-H", "host1:1,host2:1", "-x", "GLOO_SOCKET_IFNAME=eth0")
     succeeds([*on_hosts(2), *launcher], compare_with_all, tmp_path)

@@ -72,6 +72,7 @@ def lose_the_network():
     total(1)
 
 
+@pytest.mark.root
 def test_a_rank_that_is_cut_off_is_named():
     output = fails(limited("hosts", warning=0, shutdown=1), lose_the_network)
     assert "rank 1: does not answer; it is stopped, or cut off" in output

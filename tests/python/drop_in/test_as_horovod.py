@@ -69,6 +69,7 @@ def test_exports_keep_their_say(workspace):
     assert done.stdout.endswith(":/mine\n[0] off\n")
 
 
+@pytest.mark.root
 def test_it_reaches_other_hosts(workspace):
     script = workspace.script("import horovod; print(horovod.__version__)")
     prefix = [mpi.WITH_HOSTS, "2", "--"]

@@ -105,6 +105,7 @@ def test_bad_arguments(arguments, fragment):
         hvdcpp.run(**{"func": print, **arguments})
 
 
+@pytest.mark.root
 def test_other_hosts_get_the_function_and_the_callers_modules(workspace):
     (workspace.directory / "code").mkdir()
     (workspace.directory / "code" / "place.py").write_text(

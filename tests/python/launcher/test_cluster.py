@@ -37,6 +37,7 @@ def results(done):
 
 
 @every_mpi
+@pytest.mark.root
 def test_mpi_and_hvdrun_agree_on_ranks_and_hosts(workspace, kind):
     script = workspace.script("""
         import json
@@ -53,6 +54,7 @@ def test_mpi_and_hvdrun_agree_on_ranks_and_hosts(workspace, kind):
 
 
 @every_mpi
+@pytest.mark.root
 def test_text_arrives_unchanged_over_the_chosen_port_and_key(tmp_path, kind):
     workspace = Workspace(tmp_path / AWKWARD)
     workspace.directory.mkdir()
@@ -79,6 +81,7 @@ def test_text_arrives_unchanged_over_the_chosen_port_and_key(tmp_path, kind):
 
 
 @every_mpi
+@pytest.mark.root
 def test_a_death_on_another_host_is_named_and_ends_the_job(workspace, kind):
     script = workspace.script("""
         from mpi4py.MPI import COMM_WORLD as world
@@ -96,6 +99,7 @@ def test_a_death_on_another_host_is_named_and_ends_the_job(workspace, kind):
 
 
 @every_mpi
+@pytest.mark.root
 def test_nothing_outlives_a_killed_hvdrun_on_any_host(workspace, kind):
     script = workspace.script("detach_grandchild(); meet(); time.sleep(100)")
     outliving = ["sh", "-c", '"$@" & read go; kill -KILL $!; cd /; sleep 100', "sh"]
@@ -120,6 +124,7 @@ def test_nothing_outlives_a_killed_hvdrun_on_any_host(workspace, kind):
 
 
 @pytest.mark.parametrize("kind", ["openmpi", "openmpi4"])
+@pytest.mark.root
 def test_mpi_args_hold_for_every_host(workspace, kind):
     arguments = ["-H", "host1,host2", "--mpi-args", "--bind-to none -x A=b", "printenv", "A"]
     done = workspace.run(*arguments, prefix=on_hosts(), env=mpi.environment(kind))
@@ -159,6 +164,7 @@ def hide(directory):
     ],
     ids=["unknown", "refusing", "silent", "package", "version", "python", "mpi", "alias", "interface", "shm"],
 )
+@pytest.mark.root
 def test_a_bad_host_gets_one_line(workspace, flags, host2, fragment):
     prefix = on_hosts(host2=host2.replace("{mpi}", shlex.quote(str(mpi.prefix("openmpi")))))
     done = workspace.run(*flags.split(), "true", prefix=prefix, env=mpi.environment("openmpi"))
@@ -193,6 +199,7 @@ def test_only_the_jobs_secret_opens_the_control_port():
 
 
 @pytest.mark.slow
+@pytest.mark.root
 def test_hosts_limit_and_count_their_traffic():
     script = "bytes-sent host2; ssh host2 head -c 1000000 /dev/zero | wc -c; bytes-sent host2; exit 3"
     started = time.monotonic()

@@ -136,5 +136,6 @@ def leave_together_while_the_root_sleeps():
     say("left")
 
 
+@pytest.mark.root
 def test_messages_from_this_host_and_another_may_arrive_together():
     assert len(succeeds(two_hosts("mpich"), leave_together_while_the_root_sleeps)) == 4

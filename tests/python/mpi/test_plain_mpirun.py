@@ -57,5 +57,6 @@ ROUND_ROBIN = ["0 host1 0 0", "1 host2 0 1", "2 host1 1 0", "3 host2 1 1"]
     ],
     ids=["openmpi-blocks", "openmpi4-dealt", "mpich-dealt"],
 )
+@pytest.mark.root
 def test_two_hosts(kind, flags, places):
     assert succeeds([*on_hosts(2), *mpirun(kind, 4, *flags.split())], tell_the_place) == places

@@ -77,6 +77,7 @@ def run_every_collective():
     say(socket.gethostname(), "local", local, "cross", cross)
 
 
+@pytest.mark.root
 def test_three_hosts_of_unequal_size():
     command = [*on_hosts(3), *hvdrun("mpich", "-H", "host1:3,host2:1,host3:2")]
     assert succeeds(command, run_every_collective) == [
@@ -117,6 +118,7 @@ def tell_the_bytes_sent():
 
 
 @either_abi
+@pytest.mark.root
 def test_a_host_sends_each_byte_of_an_allreduce_once(kind):
     ratios = [float(line.split()[1]) for line in succeeds(two_hosts(kind), tell_the_bytes_sent)]
     assert len(ratios) == 4

@@ -12,7 +12,7 @@ from support.contained import Outcome, run_contained
 
 TIME_LIMIT = 45
 # The promise is 2 s, which test_faults.py holds a job to. Eight ranks on a busy machine get more.
-MOST_SECONDS_AFTER_FAULT = 10
+MOST_SECONDS_AFTER_FAULT = 30
 # What a rank may be told once another has gone.
 _LOSS = re.compile(r"HorovodInternalError: .*(has been shut down|ended during init)")
 

@@ -33,12 +33,14 @@ def first_seed(place, fault):
 
 
 @pytest.mark.parametrize("seed", [first_seed(*kind) for kind in KINDS])
+@pytest.mark.root
 def test_a_random_job_is_right_and_leaves_nothing(seed):
     verdict = run_seed(seed)
     if verdict.complaints:
         pytest.fail(str(verdict), pytrace=False)
 
 
+@pytest.mark.root
 def test_a_wrong_result_and_leftovers_on_any_host_would_be_noticed():
     seed = first_seed("shm", None)
     scenario = scenario_for(seed)
