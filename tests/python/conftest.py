@@ -16,10 +16,9 @@ collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda",
 def _is_needless(item: pytest.Item) -> bool:
     """A test runs on MPI and on test hosts only if it is marked `every_backend`, or names its own set-ups."""
     setup = item.callspec.params.get("job")
-    names_its_own = any(mark.args[0] == "job" for mark in item.iter_markers("parametrize"))
-    return bool(
-        setup and setup.mpi_kind and not names_its_own and not item.get_closest_marker("every_backend")
-    )
+    if not setup or not setup.mpi_kind or item.get_closest_marker("every_backend"):
+        return False
+    return not any(mark.args[0] == "job" for mark in item.iter_markers("parametrize"))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.

@@ -11,7 +11,7 @@ from support import faults, setups
 from support.contained import Outcome, run_contained
 
 TIME_LIMIT = 45
-# The promise is 2 s, which test_faults.py holds a job to. Eight ranks on a busy machine get more.
+# This only tells a hang from a busy machine. The long form prints the times, which should be within 2 s.
 MOST_SECONDS_AFTER_FAULT = 30
 # What a rank may be told once another has gone.
 _LOSS = re.compile(r"HorovodInternalError: .*(has been shut down|ended during init)")
