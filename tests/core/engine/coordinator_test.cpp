@@ -41,7 +41,7 @@ struct ScriptedTransport final : Transport {
       if (announcement.key.request->kind != Kind::kBarrier) decided.push_back({announcement.key});
       // News of a set that this rank is not in, from the moment that a caller drives.
       if (floods && std::this_thread::get_id() == caller)
-        flood_until = Clock::now() + std::chrono::seconds(5);
+        flood_until = Clock::now() + std::chrono::seconds(30);
     }
   }
 

@@ -172,17 +172,17 @@ TEST(Negotiator, RefusesADuplicateSetAndNeverReusesAnId) {
 
 /// A rank that stays blocked makes its claim twice.
 Batch block(Negotiator& negotiator, int rank, const Request& request, const std::string& line = "",
-            int claims = 2) {
+            int times = 2) {
   Batch decided;
-  for (int i = 0; i < claims; ++i)
+  for (int i = 0; i < times; ++i)
     negotiator.receive(blocked_announcement(rank, key_of(request), line), decided);
   return decided;
 }
 
 Batch announce_and_block(Negotiator& negotiator, int rank, const Request& request,
-                         const std::string& line = "", int claims = 2) {
+                         const std::string& line = "", int times = 2) {
   EXPECT_TRUE(announce(negotiator, {rank}, request).empty());
-  return block(negotiator, rank, request, line, claims);
+  return block(negotiator, rank, request, line, times);
 }
 
 TEST(Deadlock, ListsWhoWaitsForWhatAndWhere) {
@@ -203,7 +203,7 @@ TEST(Deadlock, IsFoundAmongSomeRanksWhileAnotherIsBusy) {
               HasSubstr("rank 0 waits in allreduce 'a', for rank 1\n"));
 }
 
-TEST(Deadlock, FirstClaimsWaitForThoseOfTheOtherRanks) {
+TEST(Deadlock, TheListHasTheRanksThatBlockedALittleLater) {
   Negotiator negotiator(3);
   EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("a"), "", 1).empty());
   EXPECT_TRUE(announce_and_block(negotiator, 1, allreduce("b"), "", 1).empty());
@@ -228,7 +228,7 @@ TEST(Deadlock, NobodyWaitsForARankInJoin) {
       HasSubstr("rank 0 waits in join, for ranks 1-2\n  rank 1 waits in allreduce 'a', for rank 2\n"));
 }
 
-TEST(Deadlock, AClaimEndsWithItsDecisionOrItsWithdrawal) {
+TEST(Deadlock, ABlockedStateEndsWithItsDecisionOrItsWithdrawal) {
   Negotiator negotiator(2);
   announce_and_block(negotiator, 0, allreduce("a"));
   EXPECT_EQ(announce(negotiator, {1}, allreduce("a")).size(), 1);
@@ -238,7 +238,7 @@ TEST(Deadlock, AClaimEndsWithItsDecisionOrItsWithdrawal) {
   EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("c")).empty());
 }
 
-TEST(Deadlock, AClaimThatCrossedItsDecisionCountsForNothing) {
+TEST(Deadlock, AnAnnouncementThatCrossedItsDecisionCountsForNothing) {
   Negotiator negotiator(3);
   announce(negotiator, {0, 1, 2}, allreduce("a"));
   announce(negotiator, {1}, allreduce("a"));

@@ -1,13 +1,16 @@
 """A rank that is slow, stopped or cut off is named; a job that is only slow or suspended goes on."""
 
+import itertools
 import os
+import re
+import signal
 import subprocess
 import time
 
 import numpy as np
 import pytest
 
-from hvdcpp import _core as hvd
+import hvdcpp.numpy as hvd
 from mpi.commands import env, fails, hvdrun, on_hosts, succeeds
 from mpi.rank import allreduce, say, total
 from support import script
@@ -63,6 +66,22 @@ def test_a_stopped_rank_is_named(place, rank):
     assert output.splitlines()[-1].startswith(f"hvdrun: rank {rank} on ")
 
 
+def stop_outside_a_busy_set():
+    hvd.init()
+    pair = hvd.add_process_set([0, 1])
+    if hvd.rank() == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    # The announcements fill the ring, which the stopped rank no longer reads.
+    for index in itertools.count():
+        hvd.allreduce(1, name=f"{index:1000}", process_set=pair)
+
+
+def test_a_stopped_rank_that_halts_another_set_is_the_only_one_named():
+    output = fails(limited("shm", warning=0, shutdown=2), stop_outside_a_busy_set)
+    assert set(re.findall(r"(rank.*): does not answer", output)) == {"rank 2"}
+    assert output.splitlines()[-1].startswith("hvdrun: rank 2 on ")
+
+
 def lose_the_network():
     hvd.init()
     total(1)
@@ -98,24 +117,26 @@ def be_suspended():
     if hvd.rank() == 0:
         time.sleep(0.2)
         everyone = " ".join(map(str, pids))
-        subprocess.run(["sh", "-c", f"kill -STOP {everyone}; sleep 2.5; kill -CONT {everyone}"], check=True)
+        subprocess.run(["sh", "-c", f"kill -STOP {everyone}; sleep 6; kill -CONT {everyone}"], check=True)
         time.sleep(0.2)
     say("total", total(1))
 
 
+@pytest.mark.slow
 def test_a_job_that_is_suspended_as_a_whole_goes_on():
-    assert succeeds(limited("shm", warning=2, shutdown=2), be_suspended) == [
+    assert succeeds(limited("shm", warning=5, shutdown=5), be_suspended) == [
         f"[{r}] total 3" for r in range(3)
     ]
 
 
 def outlast_a_joined_rank():
     hvd.init()
-    for _ in range(0 if hvd.rank() == 0 else 25):
+    for _ in range(0 if hvd.rank() == 0 else 65):
         time.sleep(0.1)
         total(1)
     hvd.join()
 
 
+@pytest.mark.slow
 def test_a_rank_may_stay_in_join_for_as_long_as_the_others_train():
-    assert succeeds(limited("shm", warning=1.5, shutdown=1.5), outlast_a_joined_rank) == []
+    assert succeeds(limited("shm", warning=5, shutdown=5), outlast_a_joined_rank) == []

@@ -50,16 +50,6 @@ def test_every_rank_learns_who_waits_for_what_and_at_which_line():
 
 
 @on_ranks
-def test_the_list_has_the_ranks_that_came_a_little_later():
-    time.sleep(0.1 * hvd.rank())
-    with pytest.raises(hvd.HorovodInternalError, match="deadlock") as error:
-        hvd.allreduce(torch.ones(1), name=f"loss {hvd.rank()}")
-    for rank in range(hvd.size()):
-        assert f"rank {rank} waits in allreduce 'loss {rank}'" in str(error.value)
-    restart()
-
-
-@on_ranks
 def test_a_call_from_an_autograd_thread_leaves_the_check_on():
     def call_as_autograd_does():
         Path("/proc/thread-self/comm").write_text("pt_autograd_0")
