@@ -28,6 +28,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         # A set-up or a place with that name runs on test hosts.
         if re.search(r"(\[|\w-)hosts[-\]]", item.name):
             item.add_marker(pytest.mark.root)
+        # The first tier tries MPI through hvdcpp.numpy, whose ranks start far sooner than torch's.
+        if re.search(r"^tests/python/torch_adapter/.*[\[-](openmpi|mpich)-", item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", params=DEVICE_SETUPS.get(KIND, SETUPS), ids=str)

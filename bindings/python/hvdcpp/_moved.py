@@ -35,6 +35,7 @@ _MODULES = {
 
 # Names in those modules that have another name today.
 _NAMES = {
+    "Carrier": "Restorable",
     "_CastingCompressor": "FP16Compressor",  # A pickle names this base class only to reach `decompress`.
 }
 

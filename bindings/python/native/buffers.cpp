@@ -61,9 +61,10 @@ std::optional<ops::Tensor> view_buffer(const Py_buffer& buffer) {
   ops::Tensor tensor{.data = static_cast<std::byte*>(buffer.buf),
                      .dtype = dtype,
                      .shape = {buffer.shape, buffer.shape + buffer.ndim}};
+  if (is_byte_swapped(buffer.format)) return std::nullopt;
   if (buffer.len == 0) return tensor;
   const bool is_aligned = reinterpret_cast<uintptr_t>(buffer.buf) % size_of(real_part(dtype)) == 0;
-  if (!is_aligned || is_byte_swapped(buffer.format) || buffer.suboffsets != nullptr) return std::nullopt;
+  if (!is_aligned || buffer.suboffsets != nullptr) return std::nullopt;
   ops::Shape strides(tensor.shape.size());
   for (size_t dim = 0; dim < strides.size(); ++dim) {
     if (tensor.shape[dim] > 1 && buffer.strides[dim] % buffer.itemsize != 0) return std::nullopt;

@@ -13,9 +13,9 @@ namespace {
 using namespace std::chrono_literals;
 using ops::ErrorCode;
 
-void attend(ops::shm::RendezvousOptions meeting, ops::Duration timeout = 10s) {
-  meeting.timeout = timeout;
-  ops::shm::meet(meeting, [](const ops::File& /*memory*/) {});
+void arrive(ops::shm::RendezvousOptions options, ops::Duration timeout = 10s) {
+  options.timeout = timeout;
+  ops::shm::meet(options, [](const ops::File& /*memory*/) {});
 }
 
 TEST(Rendezvous, RanksInOneProcessShareAMappingSoThatThreadSanitizerSeesThem) {
@@ -27,21 +27,21 @@ TEST(Rendezvous, RanksInOneProcessShareAMappingSoThatThreadSanitizerSeesThem) {
 TEST(Rendezvous, ATimeoutNamesTheMissingRanksToAllWhoCame) {
   const std::string job = unique_job();
   on_threads(2, [&](int index) {
-    EXPECT_TRUE(fails(ErrorCode::kPeerLost, "ranks 1, 3 did not reach init() within 0.5 s",
-                      [&] { attend(rendezvous_of(job, index * 2, 4), 500ms); }));
+    EXPECT_TRUE(fails(ErrorCode::kPeerLost, "ranks 1, 3 did not reach init() within 3 s",
+                      [&] { arrive(rendezvous_of(job, index * 2, 4), 3s); }));
   });
 }
 
 TEST(Rendezvous, ATimeoutNamesAMissingLeader) {
   EXPECT_TRUE(fails(ErrorCode::kPeerLost, "rank 0 did not reach init()",
-                    [] { attend(rendezvous_of(unique_job(), 1, 2), 20ms); }));
+                    [] { arrive(rendezvous_of(unique_job(), 1, 2), 20ms); }));
 }
 
 TEST(Rendezvous, TwoClaimsToOneRankFailEveryone) {
   const std::string job = unique_job();
   on_threads(3, [&](int index) {
     EXPECT_TRUE(fails(index == 0 ? ErrorCode::kMismatch : ErrorCode::kPeerLost, "two processes claim rank 1",
-                      [&] { attend(rendezvous_of(job, std::min(index, 1), 3)); }));
+                      [&] { arrive(rendezvous_of(job, std::min(index, 1), 3)); }));
   });
 }
 
@@ -49,7 +49,7 @@ TEST(Rendezvous, RanksMustAgreeOnTheirNumber) {
   const std::string job = unique_job();
   on_threads(2, [&](int rank) {
     EXPECT_TRUE(fails(rank == 0 ? ErrorCode::kMismatch : ErrorCode::kPeerLost, "rank 0 expects 2 ranks",
-                      [&] { attend(rendezvous_of(job, rank, 2 + rank)); }));
+                      [&] { arrive(rendezvous_of(job, rank, 2 + rank)); }));
   });
 }
 
@@ -61,16 +61,16 @@ TEST(Rendezvous, ARankThatFailsOnEnteringIsNamed) {
                    Interrupted);
     } else {
       EXPECT_TRUE(fails(ErrorCode::kPeerLost, "rank 2 ended during init()",
-                        [&] { attend(rendezvous_of(job, rank, 3)); }));
+                        [&] { arrive(rendezvous_of(job, rank, 3)); }));
     }
   });
 }
 
 TEST(Rendezvous, TheWaitCanBeInterrupted) {
   for (const int rank : {0, 1}) {
-    ops::shm::RendezvousOptions meeting = rendezvous_of(unique_job(), rank, 2);
-    meeting.check = interrupt;
-    EXPECT_THROW(attend(meeting), Interrupted);
+    ops::shm::RendezvousOptions options = rendezvous_of(unique_job(), rank, 2);
+    options.check = interrupt;
+    EXPECT_THROW(arrive(options), Interrupted);
   }
 }
 
@@ -82,7 +82,7 @@ TEST(Rendezvous, SignalsDoNotShortenTheTimeout) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) pthread_kill(waiting, SIGUSR1);
     });
     EXPECT_TRUE(fails(ErrorCode::kPeerLost, "did not reach",
-                      [] { attend(rendezvous_of(unique_job(), 0, 2), 300ms); }));
+                      [] { arrive(rendezvous_of(unique_job(), 0, 2), 300ms); }));
   }
   EXPECT_GE((ops::Clock::now() - start) / 1ms, 250);
   std::signal(SIGUSR1, previous);

@@ -57,6 +57,8 @@ def train_on_after_the_main_thread():
 def skip_init(absent):
     if int(absent) == RANK:
         time.sleep(100)
+    # Set only here, because hvdrun's own limit also covers the start of the processes.
+    os.environ["HOROVOD_START_TIMEOUT"] = "3"
     hvd.init()
 
 

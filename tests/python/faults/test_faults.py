@@ -47,7 +47,7 @@ def test_a_rank_that_returns_early_is_named_with_the_awaited_tensor(setup):
 
 @everywhere("openmpi")
 def test_a_rank_that_never_reaches_init_is_named(setup):
-    outcome = run(setup, "skip_init", 1, flags=["--start-timeout", 2])
+    outcome = run(setup, "skip_init", 1)
     assert re.match(r"hvdrun: rank 1 on \S+ did not reach init\(\)", outcome.stderr.splitlines()[-1])
     assert outcome.exit_code == 1
 

@@ -62,7 +62,7 @@ def test_a_world_that_differs_from_the_launchers_is_an_error(kind):
 def check_build(*folders, python=sys.executable, **variables):
     """The report's rows by name, with only these folders on PATH."""
     variables["PATH"] = os.pathsep.join(map(str, folders))
-    variables["PYTHONPATH"] = str(Path(hvd.__file__).parents[1])
+    variables["PYTHONPATH"] = str(Path(hvd.__file__).parents[2])
     report = subprocess.check_output(
         [python, "-m", "hvdcpp._launcher", "--check-build"],
         env=variables,

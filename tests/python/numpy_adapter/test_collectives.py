@@ -378,3 +378,8 @@ def test_join_and_the_timeline(tmp_path):
     hvd.stop_timeline()
     if hvd.rank() == 0:
         assert "batches" in json.dumps(json.loads((tmp_path / "trace.json").read_text()))
+
+
+@on_ranks
+def test_an_empty_result_has_the_byte_order_of_the_machine_too():
+    assert hvd.allreduce(byte_swapped(np.zeros(0))).dtype.isnative

@@ -7,10 +7,12 @@ an asynchronous call alone until `synchronize` returns.
 from __future__ import annotations
 
 import abc
+import functools
+import inspect
 import operator
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar, cast, overload
 
 from hvdcpp._core.compression import Compressor, NoneCompressor, compressed
 from hvdcpp._core.handles import handle_for, with_finish
@@ -29,18 +31,34 @@ from hvdcpp._native import (
 )
 
 Array = TypeVar("Array")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
 
-def op_from(average: bool | None, op: int | None) -> int:
-    """The op that an all-reduce's arguments ask for. Call it straight from the public function."""
+def publish(method: _Function, module: str) -> _Function:
+    """A method of an adapter's `Collectives` as a plain function, which is named as one of `module`.
+
+    Unlike a bound method, that can take attributes, become a method of another class, and be pickled by name.
+    """
+
+    @functools.wraps(method)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    function.__module__, function.__qualname__ = module, method.__name__
+    vars(function)["__signature__"] = inspect.signature(method)
+    return cast(_Function, function)
+
+
+def op_from(average: bool | None, op: int | None, depth: int = 2) -> int:
+    """The op that an all-reduce's arguments ask for. `depth` frames lie between this one and the user's."""
     if average is None:
         return Average if op is None else op
     if op is not None:
         raise ValueError("allreduce: op supersedes average. Pass only op.")
     warnings.warn(
-        "average= is deprecated; use op=hvd.Average or op=hvd.Sum", DeprecationWarning, stacklevel=3
+        "average= is deprecated; use op=hvd.Average or op=hvd.Sum", DeprecationWarning, stacklevel=depth + 2
     )
     return Average if average else Sum
 
@@ -51,9 +69,7 @@ def check_adasum(process_set: ProcessSet, on_gpu: bool) -> None:
 
 
 class Collectives(abc.ABC, Generic[Array]):
-    """An adapter subclasses this, defines the six array functions, and publishes the other methods.
-
-    The subclass has one instance, which is named `collectives` and lies in the subclass's module.
+    """An adapter subclasses this, defines the six array functions, and passes the others to `publish`.
 
     The native module calls the array functions on the thread that submits or waits, with the GIL held. They
     are static because it calls them for every array. "Memory" is a DLPack capsule, or an object with the
@@ -65,10 +81,6 @@ class Collectives(abc.ABC, Generic[Array]):
         self._array_functions = (
             self.export, self.convert, self.allocate, self.adopt, self.mark_written, self.copy_back
         )  # fmt: skip
-
-    def __reduce__(self) -> str:
-        # The public functions are bound methods, and a model may hold one when it is pickled or copied.
-        return "collectives"
 
     @staticmethod
     @abc.abstractmethod

@@ -46,33 +46,34 @@ from hvdcpp._core import (
     stop_timeline,
     synchronize,
 )
+from hvdcpp._core.collectives import publish as _publish
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from hvdcpp.numpy import elastic  # noqa: F401
 from hvdcpp.numpy._arrays import collectives as _collectives
 from hvdcpp.numpy.compression import Compression
 
-allgather = _collectives.allgather
-allgather_async = _collectives.allgather_async
-allreduce = _collectives.allreduce
-allreduce_ = _collectives.allreduce_
-allreduce_async = _collectives.allreduce_async
-allreduce_async_ = _collectives.allreduce_async_
-alltoall = _collectives.alltoall
-alltoall_async = _collectives.alltoall_async
-broadcast = _collectives.broadcast
-broadcast_ = _collectives.broadcast_
-broadcast_async = _collectives.broadcast_async
-broadcast_async_ = _collectives.broadcast_async_
-grouped_allgather = _collectives.grouped_allgather
-grouped_allgather_async = _collectives.grouped_allgather_async
-grouped_allreduce = _collectives.grouped_allreduce
-grouped_allreduce_ = _collectives.grouped_allreduce_
-grouped_allreduce_async = _collectives.grouped_allreduce_async
-grouped_allreduce_async_ = _collectives.grouped_allreduce_async_
-grouped_reducescatter = _collectives.grouped_reducescatter
-grouped_reducescatter_async = _collectives.grouped_reducescatter_async
-reducescatter = _collectives.reducescatter
-reducescatter_async = _collectives.reducescatter_async
+allgather = _publish(_collectives.allgather, __name__)
+allgather_async = _publish(_collectives.allgather_async, __name__)
+allreduce = _publish(_collectives.allreduce, __name__)
+allreduce_ = _publish(_collectives.allreduce_, __name__)
+allreduce_async = _publish(_collectives.allreduce_async, __name__)
+allreduce_async_ = _publish(_collectives.allreduce_async_, __name__)
+alltoall = _publish(_collectives.alltoall, __name__)
+alltoall_async = _publish(_collectives.alltoall_async, __name__)
+broadcast = _publish(_collectives.broadcast, __name__)
+broadcast_ = _publish(_collectives.broadcast_, __name__)
+broadcast_async = _publish(_collectives.broadcast_async, __name__)
+broadcast_async_ = _publish(_collectives.broadcast_async_, __name__)
+grouped_allgather = _publish(_collectives.grouped_allgather, __name__)
+grouped_allgather_async = _publish(_collectives.grouped_allgather_async, __name__)
+grouped_allreduce = _publish(_collectives.grouped_allreduce, __name__)
+grouped_allreduce_ = _publish(_collectives.grouped_allreduce_, __name__)
+grouped_allreduce_async = _publish(_collectives.grouped_allreduce_async, __name__)
+grouped_allreduce_async_ = _publish(_collectives.grouped_allreduce_async_, __name__)
+grouped_reducescatter = _publish(_collectives.grouped_reducescatter, __name__)
+grouped_reducescatter_async = _publish(_collectives.grouped_reducescatter_async, __name__)
+reducescatter = _publish(_collectives.reducescatter, __name__)
+reducescatter_async = _publish(_collectives.reducescatter_async, __name__)
 
 __all__ = [
     "Adasum",

@@ -52,6 +52,7 @@ from hvdcpp._core import (
     stop_timeline,
     synchronize,
 )
+from hvdcpp._core.collectives import publish as _publish
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.differentiable import (
@@ -73,20 +74,20 @@ from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
 from hvdcpp.torch.compression import Compression
 
 # These forms have no gradient, so they are the same for every framework.
-allgather_async = _tensors.allgather_async
-allreduce_ = _tensors.allreduce_
-allreduce_async = _tensors.allreduce_async
-allreduce_async_ = _tensors.allreduce_async_
-alltoall_async = _tensors.alltoall_async
-broadcast_ = _tensors.broadcast_
-broadcast_async = _tensors.broadcast_async
-broadcast_async_ = _tensors.broadcast_async_
-grouped_allgather_async = _tensors.grouped_allgather_async
-grouped_allreduce_ = _tensors.grouped_allreduce_
-grouped_allreduce_async = _tensors.grouped_allreduce_async
-grouped_allreduce_async_ = _tensors.grouped_allreduce_async_
-grouped_reducescatter_async = _tensors.grouped_reducescatter_async
-reducescatter_async = _tensors.reducescatter_async
+allgather_async = _publish(_tensors.allgather_async, __name__)
+allreduce_ = _publish(_tensors.allreduce_, __name__)
+allreduce_async = _publish(_tensors.allreduce_async, __name__)
+allreduce_async_ = _publish(_tensors.allreduce_async_, __name__)
+alltoall_async = _publish(_tensors.alltoall_async, __name__)
+broadcast_ = _publish(_tensors.broadcast_, __name__)
+broadcast_async = _publish(_tensors.broadcast_async, __name__)
+broadcast_async_ = _publish(_tensors.broadcast_async_, __name__)
+grouped_allgather_async = _publish(_tensors.grouped_allgather_async, __name__)
+grouped_allreduce_ = _publish(_tensors.grouped_allreduce_, __name__)
+grouped_allreduce_async = _publish(_tensors.grouped_allreduce_async, __name__)
+grouped_allreduce_async_ = _publish(_tensors.grouped_allreduce_async_, __name__)
+grouped_reducescatter_async = _publish(_tensors.grouped_reducescatter_async, __name__)
+reducescatter_async = _publish(_tensors.reducescatter_async, __name__)
 
 __all__ = [
     "Adasum",

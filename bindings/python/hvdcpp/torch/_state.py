@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hvdcpp._core import global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import BROADCAST
-from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_object, broadcast_outlined, submit
+from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_large_object, broadcast_object, submit
 from hvdcpp.torch._optimizer.registration import describe
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
@@ -58,7 +58,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
     if shards is not None and not broadcast_object(shards.is_whole, root_rank, f"{name}.is_whole"):
         shards.consolidate()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    state_dict = broadcast_outlined(optimizer.state_dict, root_rank, name, global_process_set, parameters)
+    state_dict = broadcast_large_object(optimizer.state_dict, root_rank, name, global_process_set, parameters)
     if state_dict is not None:
         optimizer.load_state_dict(state_dict)
         _undo_casts(optimizer, parameters, state_dict.get("state", {}))

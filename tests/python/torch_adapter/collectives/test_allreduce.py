@@ -1,3 +1,6 @@
+import inspect
+import pickle
+
 import pytest
 import torch
 
@@ -140,8 +143,10 @@ def test_arguments_come_in_horovods_order():
 def test_the_average_flag_works_with_a_warning():
     inputs = samples([6])
     for average, op in [(True, hvd.Average), (False, hvd.Sum)]:
-        with pytest.warns(DeprecationWarning, match="average"):
+        with pytest.warns(DeprecationWarning, match="average") as warned:  # noqa: PT031
             result = hvd.allreduce(mine(inputs), average=average)
+            hvd.allreduce_(result.clone(), average=average)
+        assert [warning.filename for warning in warned] == [__file__] * 2
         assert_equal(result, reduced(inputs, op), average)
 
 
@@ -193,3 +198,10 @@ def test_complex_numbers_have_no_min_or_max():
             with pytest.raises((ValueError, hvd.HorovodInternalError), match="complex"):
                 hvd.allreduce(mine(samples([2], dtype)), op=op)
     assert_runtime_works()
+
+
+def test_the_collectives_are_plain_functions():
+    for function in (hvd.allreduce, hvd.allreduce_, hvd.broadcast_async):
+        assert inspect.isfunction(function)
+        assert inspect.getfullargspec(function).args[0] == "tensor"
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -14,7 +14,7 @@ from hvdcpp._core import (
 from hvdcpp._core.compression import compressed
 from hvdcpp._native import ASYNC, IN_PLACE, WAIT
 from hvdcpp.torch._collectives.differentiable import allreduce, alltoall
-from hvdcpp.torch._collectives.large_objects import broadcast_outlined
+from hvdcpp.torch._collectives.large_objects import broadcast_large_object
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives, kernel_form, resolved, submit
 from hvdcpp.torch.compression import Compression, Compressor
@@ -41,8 +41,8 @@ __all__ = [
     "allreduce_",
     "alltoall",
     "broadcast_",
+    "broadcast_large_object",
     "broadcast_object",
-    "broadcast_outlined",
     "check_adasum",
     "compressed",
     "grouped_allreduce_",

@@ -75,7 +75,7 @@ def allreduce(
 
     Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`.
     """
-    op = op_from(average, op)
+    op = op_from(average, op, depth=1)
     if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
         return _allreduce_with_gradient(
             compression, [tensor], name, process_set, op, prescale_factor, postscale_factor
@@ -97,7 +97,7 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors as one operation. They may differ in dtype."""
-    op = op_from(average, op)
+    op = op_from(average, op, depth=1)
     return _allreduce_with_gradient(
         compression, tensors, name, process_set, op, prescale_factor, postscale_factor
     )

@@ -50,7 +50,7 @@ class _TensorAllocatingUnpickler(pickle.Unpickler):
         return self._tensors[-1]
 
 
-def broadcast_outlined(
+def broadcast_large_object(
     make: Callable[[], T], root_rank: int, name: str, process_set: ProcessSet, near: Iterable[Tensor]
 ) -> T | None:
     """A copy of what `make` returns on the root; None there. Tensors land on the devices of `near`."""

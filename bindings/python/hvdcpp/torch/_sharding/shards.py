@@ -19,8 +19,8 @@ from hvdcpp.torch._collectives import (
     IN_PLACE,
     Max,
     allreduce_,
+    broadcast_large_object,
     broadcast_object,
-    broadcast_outlined,
     submit,
     synchronize,
 )
@@ -176,7 +176,9 @@ class Shards:
             return
         own_share = functools.partial(self._own_share, parameters)
         for root in self._members:
-            share = broadcast_outlined(own_share, root, "hvdcpp.consolidate", self._process_set, parameters)
+            share = broadcast_large_object(
+                own_share, root, "hvdcpp.consolidate", self._process_set, parameters
+            )
             self._host_copies.update((parameters[index], copy) for index, copy in (share or {}).items())
         self.is_whole = True
 
