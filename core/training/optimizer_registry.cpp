@@ -81,10 +81,19 @@ void RegisteredOptimizer::connect(std::span<const ParameterInfo> parameters,
     names.push_back(parameter.name);
     sizes.push_back(parameter.bytes);
   }
-  const auto guard = scheduler_.lock().lock(TrainingLock::State::kCollective);
   const int64_t id = agree_on_optimizer(scheduler_.context(), info_.options, std::move(terms));
-  auto reducer = std::make_unique<GradientReducer>(scheduler_.context(), id, std::move(names), sizes,
+  auto reducer = std::make_shared<GradientReducer>(scheduler_.context(), id, std::move(names), sizes,
                                                    info_.options, std::move(gradients));
+  if (const auto guard = scheduler_.lock().lock_unless_busy())
+    return install(std::move(reducer), std::move(keys));
+  // Another thread is training on this set, which must not stop this one from wrapping an optimizer.
+  scheduler_.lock().run_or_defer(
+      [self = shared_from_this(), reducer, keys] { self->install(reducer, keys); });
+}
+
+/// Needs the lock.
+void RegisteredOptimizer::install(std::shared_ptr<GradientReducer> reducer, std::vector<uintptr_t> keys) {
+  const int64_t id = reducer->id();
   if (reducer_) {
     reducer->inherit(*reducer_, previous_positions(keys, keys_));
     scheduler_.remove(*reducer_);
@@ -94,11 +103,9 @@ void RegisteredOptimizer::connect(std::span<const ParameterInfo> parameters,
   keys_ = keys;
   // Adasum combines updates and leaves the gradients local, so such an optimizer claims no parameter.
   if (info_.options.op == ReduceOp::kAdasum) keys.clear();
-  const auto others = registry_->replace(*this, {{shared_from_this(), id, std::move(keys), {}}});
+  tell_of_new_owners(registry_->replace(*this, {{shared_from_this(), id, std::move(keys), {}}}));
 
   // The old hooks go last: that action is deferred until this call lets go of the lock.
-  for (const auto& other : others)
-    other->with_reducer([other](GradientReducer&) { other->update_ownership(); });
   if (old) scheduler_.lock().run_or_defer([old] { old->set_owned({}); });
   try {
     update_ownership();
@@ -110,13 +117,19 @@ void RegisteredOptimizer::connect(std::span<const ParameterInfo> parameters,
 
 void RegisteredOptimizer::close() {
   const auto self = shared_from_this();
-  for (const auto& other : registry_->replace(*this, std::nullopt)) {
-    other->with_reducer([other](GradientReducer&) { other->update_ownership(); });
-  }
+  tell_of_new_owners(registry_->replace(*this, std::nullopt));
   with_reducer([this](GradientReducer& reducer) {
+    // A deferred `install` may have entered this optimizer again since.
+    tell_of_new_owners(registry_->replace(*this, std::nullopt));
     scheduler_.remove(reducer);
     std::exchange(reducer_, nullptr)->set_owned({});
   });
+}
+
+void RegisteredOptimizer::tell_of_new_owners(
+    const std::vector<std::shared_ptr<RegisteredOptimizer>>& others) {
+  for (const auto& other : others)
+    other->with_reducer([other](GradientReducer&) { other->update_ownership(); });
 }
 
 void RegisteredOptimizer::update_ownership() {
@@ -132,8 +145,9 @@ void RegisteredOptimizer::with_reducer(std::function<void(GradientReducer&)> act
 }
 
 bool RegisteredOptimizer::needs_preparation(size_t parameter) {
-  const auto guard = scheduler_.lock().lock();
-  return reducer_ && reducer_->needs_preparation(parameter);
+  // autograd.grad() asks this too, and may run beside training. Only an accumulation must be refused then.
+  const auto guard = scheduler_.lock().lock_unless_busy();
+  return !guard || (reducer_ && reducer_->needs_preparation(parameter));
 }
 
 void RegisteredOptimizer::before_accumulation(size_t parameter) {
@@ -143,7 +157,9 @@ void RegisteredOptimizer::before_accumulation(size_t parameter) {
 
 void RegisteredOptimizer::on_ready(size_t parameter) {
   const auto guard = scheduler_.lock().lock();
-  if (reducer_) reducer_->on_ready(parameter);
+  if (!reducer_) return;
+  scheduler_.on_report();
+  reducer_->on_ready(parameter);
 }
 
 void RegisteredOptimizer::set_syncing(bool is_syncing) {

@@ -77,6 +77,8 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
   friend class OptimizerRegistry;
 
   void with_reducer(std::function<void(GradientReducer&)> action);
+  void install(std::shared_ptr<GradientReducer> reducer, std::vector<uintptr_t> keys);
+  static void tell_of_new_owners(const std::vector<std::shared_ptr<RegisteredOptimizer>>& others);
   void update_ownership();
 
   const std::shared_ptr<OptimizerRegistry> registry_;
@@ -84,7 +86,7 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
   const OptimizerInfo info_;
 
   // The scheduler's lock guards these.
-  std::unique_ptr<GradientReducer> reducer_;
+  std::shared_ptr<GradientReducer> reducer_;
   std::vector<uintptr_t> keys_;
   std::vector<int64_t> co_owners_;
 };

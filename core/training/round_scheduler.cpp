@@ -47,8 +47,8 @@ void RoundScheduler::retire(int64_t id) {
 }
 
 void RoundScheduler::end_pass() {
-  // If this set is busy, the pass cannot have reached its reducers: their hooks would have thrown.
-  const auto guard = lock_.lock_unless_busy();
+  // A set that another thread keeps busy is an error only if this pass has gradients for it.
+  const auto guard = has_reports_.exchange(false) ? lock_.lock() : lock_.lock_unless_busy();
   if (!guard) return;
   std::vector<GradientReducer*> due;
   for (const auto& [id, reducer] : reducers_) {
@@ -60,6 +60,7 @@ void RoundScheduler::end_pass() {
 }
 
 void RoundScheduler::abandon_pass() {
+  has_reports_ = false;
   if (const auto guard = lock_.lock_unless_busy()) return abandon_all();
   lock_.run_or_defer([this] { abandon_all(); });
 }

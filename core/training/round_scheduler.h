@@ -34,6 +34,7 @@ class RoundScheduler {
 
   // The caller of the rest holds the lock.
 
+  void on_report() { has_reports_.store(true, std::memory_order_relaxed); }
   void add(GradientReducer& reducer) { reducers_.emplace(reducer.id(), &reducer); }
   void remove(const GradientReducer& reducer);
   /// Completes the reduction for `own`, and runs the rounds of other ranks' passes until those ranks have
@@ -53,6 +54,8 @@ class RoundScheduler {
 
   const TrainingContext context_;
   TrainingLock lock_;
+  /// Whether the pass under way has reported a gradient to one of these reducers.
+  std::atomic<bool> has_reports_ = false;
   std::map<int64_t, GradientReducer*> reducers_;
   /// Reducers that this rank has dropped, and the others have yet to hear of. Garbage collection drops an
   /// optimizer at a different time on each rank.

@@ -31,7 +31,10 @@ class HostTransport final : public Transport {
 
   void announce(std::span<const Announcement> announcements) override {
     const std::string_view message = encoder_.encode(announcements);
-    if (mailbox_.has_unsent() || !behind_notes_.empty()) {
+    // A rank that has left sends nothing more, so its departure waits for its notes, such as its last spans.
+    const auto is_departure = [](const Announcement& a) { return a.key.request->kind == Kind::kLeave; };
+    if (!behind_notes_.empty() ||
+        (mailbox_.has_unsent() && std::ranges::any_of(announcements, is_departure))) {
       behind_notes_.emplace_back(message);
     } else {
       ring_.append(message);
@@ -77,8 +80,8 @@ class HostTransport final : public Transport {
   void close(std::optional<int> culprit) override { peers_.leave(/*as_dead=*/culprit == placement().rank); }
 
  private:
-  /// Notes are written before announcements and read after them. So a note arrives before any decision that
-  /// needed a later announcement of its sender.
+  /// Notes are written before announcements and read after them. So a note that fits into its pipe arrives
+  /// before any decision that needed a later announcement of its sender.
   void exchange_messages() {
     mailbox_.flush();
     for (; !behind_notes_.empty() && !mailbox_.has_unsent(); behind_notes_.pop_front()) {
@@ -118,7 +121,7 @@ class HostTransport final : public Transport {
   ops::shm::LocalPeers peers_;
   ops::shm::MessageRing ring_;
   ops::shm::Mailbox mailbox_;
-  std::deque<std::string> behind_notes_;  // Announcements that wait for earlier notes to leave.
+  std::deque<std::string> behind_notes_;  // This rank's departure, and what it has announced since.
   Encoder encoder_;
   std::vector<Decoder> decoders_;
   Negotiator negotiator_;

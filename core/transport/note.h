@@ -8,7 +8,8 @@
 namespace hvd::core {
 
 /// A message of the watchdog or the timeline, which bypasses the negotiation. The notes of one sender arrive
-/// in order, and before any decision that needed a later announcement of that sender.
+/// in order, and before its departure. Unless many are queued, they also arrive before any other decision
+/// that needed a later announcement of that sender.
 struct Note {
   enum class Topic : uint8_t { kWatchdog, kTimeline };
   static constexpr int kToAll = -1;

@@ -46,14 +46,15 @@ TEST_F(OneHost, NotesPassAnnouncementsThatAStoppedRankHoldsUp) {
   EXPECT_THAT(heard[0], testing::ElementsAre("here"));
 }
 
-TEST_F(OneHost, NotesForAStoppedRankHoldUpNoOthers) {
+TEST_F(OneHost, NotesForAStoppedRankHoldUpNeitherNotesNorAnnouncements) {
   ranks[0]->send({.from = 0, .to = 2, .text = std::string(1 << 20, 'x')});
   ranks[0]->send({.from = 0, .to = 1, .text = "where are you?"});
-  receive(1);
+  for (const int rank : {2, 1, 0}) announce(rank, allreduce("loss"));
+  EXPECT_TRUE(receive(1));
   EXPECT_THAT(heard[1], testing::ElementsAre("where are you?"));
 }
 
-TEST_F(OneHost, ALongNoteArrivesWholeAndBeforeItsSendersNextDecision) {
+TEST_F(OneHost, ALongNoteArrivesWholeAndBeforeItsSendersDeparture) {
   std::string text;
   for (int i = 0; text.size() < (1 << 20); ++i) text += cat(i, " ");
   ranks[1]->send({.from = 1, .to = 0, .text = text});

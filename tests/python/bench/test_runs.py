@@ -129,6 +129,7 @@ def test_peers_run_in_the_same_job_across_hosts(tmp_path):
     assert "Gloo" in (tmp_path / "sweep.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_installed_command_finds_the_mpi_of_its_launcher(tmp_path):
     program = Path(sysconfig.get_path("scripts"), "hvdbench")
     words = ["allreduce", "-e", "4K", "--compare", "--json", tmp_path / "out.json", *QUICK]

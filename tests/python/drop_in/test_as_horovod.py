@@ -39,7 +39,7 @@ def beside_horovod(workspace):
     return environment
 
 
-@pytest.mark.parametrize("flags", [[], ["--mpi"]], ids=["shm", "mpi"])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--mpi"], marks=pytest.mark.slow)], ids=["shm", "mpi"])
 def test_a_horovod_script_runs_unedited(workspace, flags):
     script = Path(__file__).with_name("horovod_script.py")
     legacy = ["-H", "localhost:2", "--fusion-threshold-mb", "32", "--cycle-time-ms", "3.5"]

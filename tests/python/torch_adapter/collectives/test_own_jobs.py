@@ -112,6 +112,7 @@ def test_without_a_launcher_there_is_one_rank():
     assert run_script(alone(), main).exit_code == 0
 
 
+@pytest.mark.slow
 def test_torchrun_on_one_host():
     def main():
         for _ in range(2):
@@ -124,6 +125,7 @@ def test_torchrun_on_one_host():
     assert run_script(torchrun(2), main).exit_code == 0
 
 
+@pytest.mark.slow
 def test_eight_ranks():
     def reduce_many_small_tensors():
         return [hvd.allreduce(torch.tensor(hvd.rank() + turn), op=hvd.Sum).item() for turn in range(200)]

@@ -215,3 +215,58 @@ def test_a_state_dict_taken_in_the_middle_of_a_step_is_whole():
     for checkpoint in checkpoints:
         assert [state["exp_avg"].shape for state in checkpoint["state"].values()] == [(512, 1024), (512,)]
         torch.optim.Adam(model.parameters()).load_state_dict(copy.deepcopy(checkpoint))
+
+
+def wrapped(weight, **options):
+    return hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), **options)
+
+
+def while_the_main_thread_reduces(interceptor, action):
+    """Has `action` run to its end on another thread, while this one holds the training lock."""
+    results = []
+
+    def run():
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(action).result())
+
+    interceptor.on_decompress.append(run)
+    return results
+
+
+@on_ranks
+def test_another_thread_may_wrap_an_optimizer_or_call_grad_during_a_reduction():
+    first, second, interceptor = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1)), Interceptor()
+    optimizer = wrapped(first, op=hvd.Sum, compression=interceptor)
+    first.sum().backward()  # With Sum, this gives the parameter a guard.
+    optimizer.zero_grad()
+    results = while_the_main_thread_reduces(
+        interceptor, lambda: (torch.autograd.grad(first.sum(), [first]), wrapped(second, op=hvd.Sum))
+    )
+    first.sum().backward()
+    second.sum().backward()
+    assert results[0][0][0].item() == 1
+    assert (first.grad.item(), second.grad.item()) == (hvd.size(), hvd.size())
+
+
+@on_ranks
+def test_a_pass_that_ends_while_another_thread_reduces_is_refused_and_not_left_local():
+    first, second, interceptor = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1)), Interceptor()
+    optimizers = wrapped(first), wrapped(second, compression=interceptor)
+    second.grad = torch.ones(1)
+    in_closure, has_reported, is_reducing, has_ended = (threading.Event() for _ in range(4))
+
+    def hand_over(signal_first, then_wait_for):
+        signal_first.set()
+        then_wait_for.wait()
+
+    interceptor.on_decompress.append(lambda: hand_over(is_reducing, has_ended))
+    first.register_post_accumulate_grad_hook(lambda _: hand_over(has_reported, is_reducing))
+    other = threading.Thread(target=optimizers[1].step, args=[lambda: hand_over(in_closure, has_reported)])
+    other.start()
+    in_closure.wait()
+    try:
+        with pytest.raises(hvd.HorovodInternalError, match="two threads train"):
+            first.sum().backward()
+    finally:
+        has_ended.set()
+        other.join()

@@ -6,6 +6,7 @@ from torch import nn
 
 import hvdcpp.torch as hvd
 from support.job import on_ranks
+from support.setups import shared_memory
 from support.tensors import all_ranks, assert_runtime_works
 from support.training import FEATURES, Run, matches_one_process, momentum_sgd, network, with_both_bucket_sizes
 
@@ -204,3 +205,27 @@ def test_only_members_wrap_on_their_set_before_all_ranks_wrap():
     if subset.included():
         torch.testing.assert_close(train(me, process_set=subset), train(Run(False, subset.ranks)))
     torch.testing.assert_close(train(me), train(Run(False, all_ranks())))
+
+
+@on_ranks
+def test_sparse_as_dense_takes_a_sparse_parameter():
+    weight = torch.nn.Parameter(torch.eye(3).to_sparse())
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Sum, sparse_as_dense=True)
+    if hvd.rank() > 0:
+        torch.sparse.mm(weight, torch.ones(3, 1)).sum().backward()
+    optimizer.synchronize()
+    assert weight.grad.is_sparse
+    assert torch.equal(weight.grad.to_dense(), torch.eye(3) * (hvd.size() - 1))
+
+
+@pytest.mark.parametrize("job", [shared_memory(3)], indirect=True, ids=str)
+@on_ranks
+def test_an_optimizer_follows_a_process_set_that_is_added_again():
+    pair = hvd.add_process_set([0, 1])
+    first, second = torch.nn.Parameter(torch.zeros(1)), torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first], lr=1), op=hvd.Sum, process_set=pair)
+    hvd.remove_process_set(pair)
+    hvd.add_process_set(pair)
+    optimizer.add_param_group({"params": [second]})
+    (first + second).sum().backward()
+    assert first.grad.item() == second.grad.item() == (2 if pair.included() else 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -153,9 +154,14 @@ class _Loan:
     """Gradients that the runtime reduces in place, or copies of them, such as compressed ones."""
 
     def __init__(
-        self, gradients: list[Tensor], compression: Compressor = Compression.none, in_use: Container[int] = ()
+        self,
+        gradients: list[Tensor],
+        compression: Compressor = Compression.none,
+        in_use: Container[int] = (),
+        after_settling: Sequence[Callable[[], None]] = (),
     ) -> None:
         """The memory of the gradients at the positions `in_use` must stay as it is until `settle`."""
+        self._after_settling = after_settling
         self._stand_ins: list[tuple[Tensor, Tensor, Compressor, Any]] = []
         if compression is not Compression.none or in_use:
             gpu_compresses = kernel_form(compression) != _native.AS_IS
@@ -177,6 +183,8 @@ class _Loan:
     def settle(self) -> None:
         for gradient, stand_in, compression, ctx in self._stand_ins:
             gradient.detach().copy_(compression.decompress(stand_in, ctx))
+        for action in self._after_settling:
+            action()
 
 
 class Gradients:
@@ -216,13 +224,17 @@ class Gradients:
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
         gradients: list[Tensor] = []
         in_use = set()
+        stores: list[Callable[[], None]] = []
         starts: Counter[int] = Counter()
         for index in indices:
             parameter = self.parameters[index]
             gradient = parameter.grad
             if gradient is None:
-                zeros = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
-                gradient = parameter.grad = zeros.to_dense()
+                gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+            if gradient.is_sparse and parameter.is_sparse:
+                # torch refuses a dense gradient for a sparse parameter, so the dense copy stays in the loan.
+                gradient = gradient.to_dense()
+                stores.append(functools.partial(self._store_as_sparse, index, gradient))
             elif gradient.is_sparse:
                 gradient = parameter.grad = gradient.to_dense()
             elif gradient.is_conj() or gradient.is_neg():
@@ -238,7 +250,10 @@ class Gradients:
                     in_use.add(len(gradients))
             gradients.append(gradient)
         self._reduced.update(zip(indices, map(weakref.ref, gradients)))
-        return _Loan(gradients, self.settings.compression, in_use)
+        return _Loan(gradients, self.settings.compression, in_use, stores)
+
+    def _store_as_sparse(self, index: int, dense: Tensor) -> None:
+        self._set_reduced(index, dense.detach().to_sparse(self.parameters[index].sparse_dim()))
 
     def _count_starts(self) -> Counter[int]:
         """How many dense gradients begin at each address."""

@@ -46,6 +46,7 @@ class Registration:
         # The parameters that can have a gradient, each once.
         self.parameters: list[Tensor] = []
         self._session: _native.Session | None = None
+        self._set_id: int | None = None
         self._held: list[Tensor] = []
         self._lazy: list[Tensor] = []
         self._registered: _native.RegisteredOptimizer | None = None
@@ -76,9 +77,10 @@ class Registration:
 
     def _connect(self, group_of: dict[Tensor, int]) -> None:
         process_set = self.settings.process_set
-        if self._session is not session():
+        # A set that is removed and added again has a new id.
+        if self._session is not session() or self._set_id != process_set.process_set_id:
             self.close()
-        set_id = id_of(process_set)
+        set_id = self._set_id = id_of(process_set)
         if not process_set.included() or process_set.size() == 1:
             self.close()
             return
