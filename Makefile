@@ -26,7 +26,7 @@ JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp)
 
 # The longest first. Tests often wait, so three suites side by side keep two cores busy.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-api test-slow-adapters test-oldest-torch test-threads test-emulated
+SECOND_SUITES := test-slow-jobs test-api test-slow-torch test-oldest-torch test-threads test-emulated
 LINTS := lint-programs lint-library lint-python lint-format
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
@@ -53,7 +53,7 @@ test-torch: prepared ## hvdcpp.torch, on the newest torch
 	$(PYTEST) $(FIRST_TIER) tests/python/torch_adapter
 
 test-numpy: prepared build/stamps/no-torch ## hvdcpp.numpy, in an environment with no torch
-	build/no-torch/bin/$(PYTEST) $(FIRST_TIER) tests/python/numpy_adapter
+	build/no-torch/bin/$(PYTEST) tests/python/numpy_adapter
 
 test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod's surface, hvdbench
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
@@ -65,9 +65,8 @@ test-all: build-packages host-packages ## Runs all other tests, the next six tar
 test-slow-jobs: prepared host-packages ## The jobs that are costly or need root: faults, test hosts, stress
 	$(PYTEST) $(SECOND_TIER) $(JOB_TESTS)
 
-test-slow-adapters: prepared host-packages build/stamps/no-torch ## The adapters' tests that are costly or need root
+test-slow-torch: prepared host-packages ## The tests of hvdcpp.torch that are costly or need root
 	$(PYTEST) $(SECOND_TIER) tests/python/torch_adapter
-	build/no-torch/bin/$(PYTEST) $(SECOND_TIER) tests/python/numpy_adapter
 
 test-api: prepared ## C++ and LibTorch programs, built against the installed package and the released headers
 	$(PYTEST) tests/python/cpp
