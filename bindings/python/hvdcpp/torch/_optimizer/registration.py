@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
-from typing import Any
+import weakref
 
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
+from torch.optim import Optimizer
 
 from hvdcpp import _native
 from hvdcpp._core import id_of
 from hvdcpp._core.session import session
 from hvdcpp.torch._collectives import kernel_form
 from hvdcpp.torch._optimizer.gradients import Gradients, Settings, passes
-
-ParamGroups = Iterable[Mapping[str, Any]]
 
 
 def describe(tensor: Tensor) -> str:
@@ -34,10 +32,11 @@ def _can_have_gradient(parameter: Tensor) -> bool:
 class Registration:
     """An optimizer's link to the runtime's registry. On a rank that trains alone, it does nothing.
 
-    It holds no reference to the optimizer, so that dropping the optimizer removes the hooks at once.
+    It holds the optimizer only weakly, so that dropping the optimizer removes the hooks at once.
     """
 
-    def __init__(self, settings: Settings, names: dict[Tensor, str]) -> None:
+    def __init__(self, optimizer: Optimizer, settings: Settings, names: dict[Tensor, str]) -> None:
+        self._optimizer = weakref.proxy(optimizer)
         self.settings = settings
         self.names = names
         # These two are kept here because they outlive a runtime.
@@ -56,9 +55,10 @@ class Registration:
     def is_alone(self) -> bool:
         return self._registered is None
 
-    def follow(self, param_groups: ParamGroups) -> None:
+    def follow(self) -> None:
         """Connects again if the parameters or the runtime have changed. All members then do so together."""
         passes.abandon_if_over()
+        param_groups = self._optimizer.param_groups
         held = [parameter for group in param_groups for parameter in group["params"]]
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         if is_same and self._session is session() and not any(map(_can_have_gradient, self._lazy)):
@@ -126,6 +126,9 @@ class Registration:
             self._registered.set_passes_per_step(passes_per_step)
             self._registered.restart_pass_count()
 
+    def on_add_param_group(self) -> None:
+        self.follow()
+
     def on_zero_grad(self) -> None:
         passes.abandon_if_over()
         if self._registered is not None:
@@ -135,11 +138,11 @@ class Registration:
         if self._registered is not None:
             self._registered.synchronize()
 
-    def prepare_step(self) -> None:
+    def prepare_step(self, in_closure: bool = False) -> None:
         """Returns once all members are about to step, with the same gradients."""
         if self._registered is not None:
             self._registered.prepare_step()
 
-    def note_weights(self) -> None:
+    def end_step(self) -> None:
         if self._gradients is not None:
             self._gradients.note_weights()

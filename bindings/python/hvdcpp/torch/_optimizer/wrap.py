@@ -144,10 +144,10 @@ def DistributedOptimizer(
         class_name=class_name(optimizer),
         is_sharded=shard,
     )
-    registration = Registration(settings, _checked_names(optimizer, named_parameters))
+    registration = Registration(optimizer, settings, _checked_names(optimizer, named_parameters))
     if isinstance(optimizer, WrappedOptimizer):
         optimizer._on_unwrap()
-    registration.follow(optimizer.param_groups)
+    registration.follow()
 
     wrapped = cast(WrappedOptimizer, optimizer)
     if isinstance(optimizer, WrappedOptimizer):

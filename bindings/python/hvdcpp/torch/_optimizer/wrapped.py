@@ -79,7 +79,7 @@ class WrappedOptimizer(Optimizer):
 
     def synchronize(self) -> None:
         """Reduce the gradients that are still local. After an ordinary `backward()` there are none."""
-        self._registration.follow(self.param_groups)
+        self._registration.follow()
         self._registration.synchronize()
 
     @contextlib.contextmanager
@@ -104,11 +104,11 @@ class WrappedOptimizer(Optimizer):
         else:
             has_closure = False
         result = self._update(lambda: plain_step(*args, **kwargs), has_closure)
-        self._registration.note_weights()
+        self._registration.end_step()
         return result
 
     def _follow(self) -> None:
-        self._registration.follow(self.param_groups)
+        self._registration.follow()
 
     def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
         if not has_closure:
@@ -124,7 +124,7 @@ class WrappedOptimizer(Optimizer):
     def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def reducing_closure(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            self._registration.prepare_step()
+            self._registration.prepare_step(in_closure=True)
             return loss if self._registration.is_alone else self._reduce_loss(loss)
 
         return reducing_closure
@@ -152,7 +152,7 @@ class WrappedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every member calls this together, with the same parameters."""
         super().add_param_group(param_group)
-        self._registration.follow(self.param_groups)
+        self._registration.on_add_param_group()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others."""
