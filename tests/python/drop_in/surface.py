@@ -71,7 +71,7 @@ MODULES = {
     },
     "horovod.torch.mpi_ops": _MPI_OPS,
     "horovod.torch.functions": _FUNCTIONS,
-    "horovod.torch.optimizer": _OPTIMIZER,
+    "horovod.torch.optimizer": {**_OPTIMIZER, "_DistributedOptimizer _DistributedAdasumOptimizer": None},
     "horovod.torch.sync_batch_norm": _BATCH_NORM,
     "horovod.torch.compression": {"Compression Compressor NoneCompressor FP16Compressor": None},
     "horovod.torch.elastic": {"run": "func", **_TORCH_STATE, **_SAMPLER},

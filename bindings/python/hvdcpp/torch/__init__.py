@@ -69,6 +69,8 @@ from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives as _tensors
 from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
+from hvdcpp.torch._sharding.shares import merge_state_dict_shares
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
 from hvdcpp.torch.compression import Compression
@@ -89,6 +91,9 @@ grouped_allreduce_async_ = _publish(_tensors.grouped_allreduce_async_, __name__)
 grouped_reducescatter_async = _publish(_tensors.grouped_reducescatter_async, __name__)
 reducescatter_async = _publish(_tensors.reducescatter_async, __name__)
 
+# Early versions of Horovod had the class here, and libraries still look for it.
+_DistributedOptimizer = WrappedOptimizer
+
 __all__ = [
     "Adasum",
     "Average",
@@ -103,6 +108,7 @@ __all__ = [
     "Sum",
     "SyncBatchNorm",
     "WeightedAverage",
+    "WrappedOptimizer",
     "add_process_set",
     "allgather",
     "allgather_async",
@@ -143,6 +149,7 @@ __all__ = [
     "join",
     "local_rank",
     "local_size",
+    "merge_state_dict_shares",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",

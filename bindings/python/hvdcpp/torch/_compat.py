@@ -6,11 +6,13 @@ a public one. Any other raises when it is first needed.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import pkgutil
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -130,6 +132,12 @@ def is_in_backward() -> bool:
     return bool(_current_graph_task_id() != -1)
 
 
+def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    """What has been registered on it, to run before or after its gradient is accumulated."""
+    tables = (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def is_last_gradient_hook(parameter: Tensor, hook: RemovableHandle) -> bool:
     hooks: dict[int, object] = parameter._post_accumulate_grad_hooks or {}
     return max(hooks) == hook.id
@@ -143,9 +151,21 @@ def skip_step_hooks(step: Callable[..., Any]) -> None:
     step.hooked = True  # type: ignore[attr-defined]
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """False for an optimizer that has not called `Optimizer.__init__`."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+def has_step_hooks(optimizer: Optimizer, plain_class: type[Optimizer]) -> bool:
+    """Whether the plain `step` runs hooks. It does not if the class has never called `Optimizer.__init__`."""
+    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    return isinstance(hooks, OrderedDict) and getattr(plain_class.step, "hooked", False)
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether an optimizer keeps the user's hooks in the attribute of this name."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Runs compiled functions as they were written, from torch 2.6 on."""
+    stance: Any = _find("torch.compiler:set_stance", contextlib.nullcontext)
+    return cast("contextlib.AbstractContextManager[object]", stance("force_eager"))
 
 
 def run_post_hook_first(optimizer: Optimizer, hook: RemovableHandle) -> None:

@@ -1,5 +1,10 @@
-"""`DistributedOptimizer`, where Horovod's scripts look for it."""
+"""`DistributedOptimizer` and the type of its result, where Horovod's scripts look for them."""
 
+from hvdcpp.torch._optimizer.adasum import AdasumOptimizer as _DistributedAdasumOptimizer
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
+from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
 
-__all__ = ["DistributedOptimizer"]
+# Horovod's names for the classes. Libraries import them for annotations and for isinstance().
+_DistributedOptimizer = WrappedOptimizer
+
+__all__ = ["DistributedOptimizer", "WrappedOptimizer", "_DistributedAdasumOptimizer", "_DistributedOptimizer"]

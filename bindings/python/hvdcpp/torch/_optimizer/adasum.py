@@ -30,29 +30,49 @@ class AdasumOptimizer(WrappedOptimizer):
             )
         yield
 
-    def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+    def _hvd_reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         return closure
 
-    def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+    def _hvd_update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
         if self._registration.is_alone:
-            return plain_step() if self._unscale() else None
+            return plain_step() if self._hvd_unscale() else None
         self._registration.prepare_step()
         starts: dict[Tensor, Tensor] = {}
-        if not self._unscale():
-            self._combine(starts)
+        if not self._hvd_unscale():
+            self._hvd_combine(starts)
             return None
 
-        def keep_weights() -> None:
-            for parameter in self._registration.parameters:
-                if parameter.grad is not None or (has_closure and parameter.requires_grad):
-                    starts[parameter] = parameter.detach().clone()
-
-        with innermost_step_hooks(self, keep_weights, lambda: self._combine(starts)):
+        with innermost_step_hooks(
+            self,
+            lambda: starts.update(self._hvd_copy_weights(has_closure)),
+            lambda: self._hvd_combine(starts),
+        ):
             return plain_step()
 
-    def _unscale(self) -> bool:
+    def _hvd_before_driven_update(self, has_closure: bool) -> None:
+        if not self._registration.is_alone:
+            self._registration.prepare_step()
+            vars(self)["_hvd_starts"] = self._hvd_copy_weights(has_closure)
+
+    def _hvd_after_driven_update(self) -> None:
+        if (starts := vars(self).pop("_hvd_starts", None)) is not None:
+            self._hvd_combine(starts)
+
+    def _hvd_copy_weights(self, has_closure: bool) -> dict[Tensor, Tensor]:
+        return {
+            parameter: parameter.detach().clone()
+            for parameter in self._registration.parameters
+            if parameter.grad is not None or (has_closure and parameter.requires_grad)
+        }
+
+    def state_dict_share(self) -> dict[str, Any]:
+        raise ValueError(
+            "state_dict_share: with op=Adasum each rank has a whole state of its own. Save state_dict()."
+        )
+
+    def _hvd_unscale(self) -> bool:
         """Does what a GradScaler has left to step(). False if this rank must not step."""
-        if not hasattr(self, "found_inf") or _compat.unscales_in_step(self, self._plain_class):
+        if "found_inf" not in vars(self) or _compat.unscales_in_step(self, self._plain_class):
             return True
         found_inf, scale = vars(self)["found_inf"], vars(self)["grad_scale"]
         if found_inf:
@@ -65,7 +85,7 @@ class AdasumOptimizer(WrappedOptimizer):
         vars(self).update(found_inf=None, grad_scale=None)
         return True
 
-    def _combine(self, starts: dict[Tensor, Tensor]) -> None:
+    def _hvd_combine(self, starts: dict[Tensor, Tensor]) -> None:
         """`starts` has the weights from before this rank's step, where it may have moved them."""
         parameters = self._registration.parameters
         flags = [p in starts and p.grad is not None for p in parameters]

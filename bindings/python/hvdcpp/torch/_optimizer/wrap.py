@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from hvdcpp._core import ProcessSet, global_process_set
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import (
     Adasum,
     Average,
@@ -21,9 +24,13 @@ from hvdcpp.torch._collectives import (
     check_adasum,
 )
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
+from hvdcpp.torch._optimizer.driven import follow_driven_steps
 from hvdcpp.torch._optimizer.gradients import Settings
+from hvdcpp.torch._optimizer.hessians import HessianReduction
 from hvdcpp.torch._optimizer.registration import Registration, class_name
+from hvdcpp.torch._optimizer.subclass import is_torchs_own, subclass, warn_of_hidden_attributes
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, check_options
+from hvdcpp.torch._sharding.methods import guarded_methods
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer, check_shardable
 
 __all__ = ["DistributedOptimizer", "WrappedOptimizer"]
@@ -31,7 +38,14 @@ __all__ = ["DistributedOptimizer", "WrappedOptimizer"]
 
 @functools.cache
 def _wrapped_class(plain: type, mixin: type) -> type[WrappedOptimizer]:
-    return type(plain.__name__, (mixin, plain), {"_plain_class": plain, "__module__": __name__})
+    methods = guarded_methods(plain, mixin) if mixin is ShardedOptimizer else {}
+    return subclass(plain, mixin, {**methods, "_plain_class": plain, "__module__": __name__})
+
+
+def _unregister(registration: Registration, hooks: list[RemovableHandle]) -> None:
+    registration.close()
+    for hook in hooks:
+        hook.remove()
 
 
 def _intercept_scheduler_step(optimizer: WrappedOptimizer) -> None:
@@ -41,7 +55,7 @@ def _intercept_scheduler_step(optimizer: WrappedOptimizer) -> None:
 
     @functools.wraps(scheduler_step)
     def step(*args: Any, **kwargs: Any) -> Any:
-        return self._step_with(scheduler_step, *args, **kwargs)
+        return self._hvd_step_with(scheduler_step, *args, **kwargs)
 
     optimizer.__dict__["step"] = step
 
@@ -87,9 +101,32 @@ def _check_groups(num_groups: int, groups: int | Sequence[Sequence[Tensor]] | No
         raise ValueError("A parameter can only appear once in groups.")
 
 
-def _checked_mixin(optimizer: Optimizer, op: int, shard: bool, process_set: ProcessSet) -> type:
-    if not isinstance(shard, bool):
-        raise ValueError(f"shard is {shard!r}. Pass True or False.")
+def _check_own_hooks(optimizer: Optimizer) -> None:
+    """An optimizer such as LOMO hooks the parameters, and uses each gradient before it can be reduced."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if not any(_is_bound_to(hook, optimizer) for p in parameters for hook in _compat.gradient_hooks(p)):
+        return
+    problem = (
+        f"{type(optimizer).__name__} has put hooks on its parameters. They run during backward(), and get "
+        "this rank's gradients before these are reduced. Use an optimizer that does its work in step()."
+    )
+    code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
+    if code is not None and code.co_names == ("NotImplementedError",):  # The hooks are all that it has.
+        raise ValueError(problem)
+    warnings.warn(problem, RuntimeWarning, stacklevel=3)
+
+
+def _is_bound_to(hook: Callable[..., Any], optimizer: Optimizer) -> bool:
+    hook = inspect.unwrap(hook)
+    if not inspect.isfunction(hook):
+        return getattr(hook, "__self__", None) is optimizer
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or ()))
+    return "self" in cells and cells["self"].cell_contents is optimizer
+
+
+def _checked_mixin(optimizer: Optimizer, op: int, shard: object, process_set: ProcessSet) -> type:
+    if not isinstance(shard, bool) and shard != "force":
+        raise ValueError(f"shard is {shard!r}. Pass True, False or 'force'.")
     if shard and op == Adasum:
         raise ValueError(
             "shard=True does not go with op=Adasum, under which each rank has a state of its own."
@@ -115,7 +152,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
     *,
-    shard: bool = False,
+    shard: bool | Literal["force"] = False,
 ) -> WrappedOptimizer:
     """Make `optimizer` data-parallel, in place, and return it. Every member of `process_set` calls this.
 
@@ -124,8 +161,10 @@ def DistributedOptimizer(
     `groups` is checked but changes nothing, since gradients always travel in buckets.
 
     With `shard=True`, each rank keeps the state of only its share of the parameters and updates only those;
-    `state_dict()` then needs `consolidate_state_dict()` first. With `op=Adasum`, gradients and state stay
-    local, and the ranks' updates are combined.
+    `state_dict()` then needs `consolidate_state_dict()` first. An optimizer from outside `torch.optim` is
+    sharded only if a trial shows that its results stay the same; `shard="force"` leaves the trial out.
+
+    With `op=Adasum`, gradients and state stay local, and the ranks' updates are combined.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(
@@ -134,6 +173,13 @@ def DistributedOptimizer(
     check_options(op, gradient_predivide_factor, backward_passes_per_step)
     _check_groups(num_groups, groups)
     mixin = _checked_mixin(optimizer, op, shard, process_set)
+    was_wrapped = isinstance(optimizer, WrappedOptimizer)
+    plain: type = optimizer._plain_class if isinstance(optimizer, WrappedOptimizer) else type(optimizer)
+    if not was_wrapped:
+        warn_of_hidden_attributes(optimizer, mixin)
+    if op != Adasum and not is_torchs_own(plain) and len(process_set.ranks) > 1:
+        _check_own_hooks(optimizer)
+    wrapped_class = _wrapped_class(plain, mixin)
     settings = Settings(
         op=op,
         predivide=gradient_predivide_factor,
@@ -142,22 +188,24 @@ def DistributedOptimizer(
         process_set=process_set,
         passes_per_step=backward_passes_per_step,
         class_name=class_name(optimizer),
-        is_sharded=shard,
+        is_sharded=bool(shard),
     )
     registration = Registration(optimizer, settings, _checked_names(optimizer, named_parameters))
     if isinstance(optimizer, WrappedOptimizer):
-        optimizer._on_unwrap()
+        optimizer._hvd_on_unwrap()
     registration.follow()
 
     wrapped = cast(WrappedOptimizer, optimizer)
-    if isinstance(optimizer, WrappedOptimizer):
-        optimizer._unregister()
-        optimizer.__class__ = _wrapped_class(cast(type, optimizer._plain_class), mixin)
-    else:
-        optimizer.__class__ = _wrapped_class(cast(type, type(optimizer)), mixin)
-        if "step" in optimizer.__dict__:
-            _intercept_scheduler_step(wrapped)
-    wrapped._registration = registration
-    wrapped._unregister = weakref.finalize(wrapped, registration.close)
-    wrapped._on_wrap()
+    if was_wrapped:
+        wrapped._hvd_unregister()
+    elif "step" in vars(optimizer):
+        _intercept_scheduler_step(wrapped)
+    # An optimizer that drives another may forward assignments to it, so its `__setattr__` is avoided.
+    object.__setattr__(optimizer, "__class__", wrapped_class)
+    vars(wrapped).update(
+        _registration=registration,
+        _hvd_hessians=None if is_torchs_own(plain) else HessianReduction(registration),
+        _hvd_unregister=weakref.finalize(wrapped, _unregister, registration, follow_driven_steps(wrapped)),
+    )
+    wrapped._hvd_on_wrap(shard)
     return wrapped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +13,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvdcpp import _native
-from hvdcpp._core import ProcessSet
+from hvdcpp._core import ProcessSet, rank
+from hvdcpp._native import HorovodInternalError
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
+from hvdcpp.torch._optimizer.hessians import HessianReduction
 from hvdcpp.torch._optimizer.registration import Registration
+from hvdcpp.torch._sharding import shares
+
+_OTHER_CAUSES = (
+    "{} may be the cause, too. If its step draws random numbers, the generator needs the same state on every "
+    "rank at each step, and whatever else it computes from a rank's own batch must be all-reduced."
+)
 
 
 def check_options(op: int, predivide: float, passes: int) -> None:
@@ -28,11 +37,18 @@ def check_options(op: int, predivide: float, passes: int) -> None:
 
 
 class WrappedOptimizer(Optimizer):
-    """A wrapped optimizer's class derives from this one first, and then from its plain class."""
+    """The type of what `DistributedOptimizer` returns. Such an optimizer keeps its own type as well."""
 
+    # These methods come before those of the plain class. The prefix keeps them from hiding its private ones.
     _registration: Registration
-    _unregister: Callable[[], object]
     _plain_class: type[Optimizer]
+    _hvd_unregister: Callable[[], object]
+    _hvd_is_stepping = False
+    # None for torch's own classes.
+    _hvd_hessians: HessianReduction | None = None
+
+    def __init_subclass__(cls, **_: object) -> None:
+        """Keeps the plain class's from running, which may demand arguments or register the class."""
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -89,47 +105,83 @@ class WrappedOptimizer(Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Complete the reduction, then step. A closure's loss is reduced like the gradients."""
-        return self._step_with(super().step, *args, **kwargs)
+        return self._hvd_step_with(super().step, *args, **kwargs)
 
     # The plain class's step runs the user's step hooks; this keeps torch from running them here as well.
     _compat.skip_step_hooks(step)
 
-    def _step_with(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._follow()
-        has_closure = True
-        if args and callable(args[0]):
-            args = (self._reducing(args[0]), *args[1:])
-        elif kwargs.get("closure") is not None:
-            kwargs["closure"] = self._reducing(kwargs["closure"])
-        else:
-            has_closure = False
-        result = self._update(lambda: plain_step(*args, **kwargs), has_closure)
+    def _hvd_step_with(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs, has_closure = self._hvd_begin_step(args, kwargs)
+        was_stepping, vars(self)["_hvd_is_stepping"] = self._hvd_is_stepping, True
+        try:
+            result = self._hvd_update(lambda: plain_step(*args, **kwargs), has_closure)
+        finally:
+            vars(self)["_hvd_is_stepping"] = was_stepping
+            if self._hvd_hessians is not None:
+                self._hvd_hessians.stop()
         self._registration.end_step()
         return result
 
-    def _follow(self) -> None:
+    def _hvd_begin_step(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], bool]:
+        """The arguments for the plain step, and whether a closure is among them."""
+        self._hvd_follow(args, kwargs)
+        if args and callable(args[0]):
+            return (self._hvd_reducing(args[0]), *args[1:]), kwargs, True
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": self._hvd_reducing(kwargs["closure"])}, True
+        return args, kwargs, False
+
+    def _hvd_follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A step with these arguments is about to begin."""
         self._registration.follow()
 
-    def _update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+    def _hvd_update(self, plain_step: Callable[[], Any], has_closure: bool) -> Any:
         if not has_closure:
-            self._registration.prepare_step()
+            self._hvd_prepare()
         return plain_step()
 
-    def _on_wrap(self) -> None:
+    def _hvd_prepare(self, in_closure: bool = False) -> None:
+        """Returns once the gradients are final on all members."""
+        try:
+            self._registration.prepare_step(in_closure=in_closure)
+        except HorovodInternalError as error:
+            if self._hvd_hessians is None or "weights differ" not in str(error):
+                raise
+            raise HorovodInternalError(f"{error}\n{_OTHER_CAUSES.format(type(self).__name__)}") from None
+        if self._hvd_hessians is not None and self._hvd_is_stepping and not self._registration.is_alone:
+            self._hvd_hessians.start()
+
+    def _hvd_before_driven_update(self, has_closure: bool) -> None:
+        """An optimizer that this one drives is about to step, outside this one's `step()`."""
+        if not has_closure:
+            self._hvd_prepare()
+
+    def _hvd_after_driven_update(self) -> None:
+        """That step has ended."""
+
+    def _hvd_on_wrap(self, shard: object) -> None:
         """The optimizer has just become one of this class."""
 
-    def _on_unwrap(self) -> None:
+    def _hvd_on_unwrap(self) -> None:
         """The optimizer is about to be wrapped again."""
 
-    def _reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        def reducing_closure(*args: Any, **kwargs: Any) -> Any:
-            loss = closure(*args, **kwargs)
-            self._registration.prepare_step(in_closure=True)
-            return loss if self._registration.is_alone else self._reduce_loss(loss)
+    def _hvd_reducing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        # If the optimizer that drives this one is wrapped too, it reduces the loss.
+        reduces_loss = not getattr(closure, "_hvd_reduces_loss", False)
 
+        def reducing_closure(*args: Any, **kwargs: Any) -> Any:
+            if self._hvd_hessians is not None:
+                self._hvd_hessians.stop()
+            loss = closure(*args, **kwargs)
+            self._hvd_prepare(in_closure=True)
+            return self._hvd_reduce_loss(loss) if reduces_loss and not self._registration.is_alone else loss
+
+        vars(reducing_closure)["_hvd_reduces_loss"] = True
         return reducing_closure
 
-    def _reduce_loss(self, loss: Any) -> Any:
+    def _hvd_reduce_loss(self, loss: Any) -> Any:
         """A line search must branch alike on all ranks. A rank whose closure gives no number adds zero."""
         is_number = isinstance(loss, (int, float)) or (isinstance(loss, Tensor) and loss.numel() == 1)
         device = self.param_groups[0]["params"][0].device
@@ -156,23 +208,50 @@ class WrappedOptimizer(Optimizer):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others."""
+        shares.refuse_share(args[0] if args else kwargs.get("state_dict"))
         super().load_state_dict(*args, **kwargs)
         self._registration.restart(self.backward_passes_per_step)
 
-    def consolidate_state_dict(self) -> None:
-        """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it."""
+    def consolidate_state_dict(self, to: int | None = None) -> None:
+        """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it.
+
+        All members get the whole state until the next step, or with `to` only the one of that global rank.
+        """
+        is_rank = isinstance(to, numbers.Integral) and not isinstance(to, bool)
+        if to is not None and not (is_rank and to in self.process_set.ranks):
+            raise ValueError(
+                f"consolidate_state_dict: to is {to!r}. Pass the global rank of a member of "
+                f"{self.process_set}, or None for all of them."
+            )
+
+    def state_dict_share(self) -> dict[str, Any]:
+        """This rank's share of `state_dict()`, for `merge_state_dict_shares`. Nothing is sent.
+
+        Without `shard=True`, the first member's share holds all of the state.
+        """
+        members = self.process_set.ranks if self.process_set.included() else [rank()]
+        position = members.index(rank())
+        return shares.make_share(self.state_dict() if position == 0 else {}, position, len(members), stamp=0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or an unpickled optimizer, is a plain one: it has no part in the job."""
-        return copyreg._reconstructor, (self._plain_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
+        state = self.__getstate__()
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if not is_added_attribute(name)}
+        return copyreg._reconstructor, (self._plain_class, object, None), state  # type: ignore[attr-defined]
+
+
+def is_added_attribute(name: object) -> bool:
+    """Whether wrapping, and not the plain class, has set the instance attribute of this name."""
+    return name in ("_registration", "_shards") or str(name).startswith("_hvd_")
 
 
 @contextlib.contextmanager
 def innermost_step_hooks(
-    optimizer: Optimizer, before: Callable[[], None], after: Callable[[], None]
+    optimizer: WrappedOptimizer, before: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
     """Calls the two right around the plain step's update, so that the user's own hooks see whole weights."""
-    if not _compat.has_step_hooks(optimizer):
+    if not _compat.has_step_hooks(optimizer, optimizer._plain_class):
         before()
         yield
         after()

@@ -48,9 +48,15 @@ class _Watch(_compat.DispatchMode):
         if _compat.is_foreach_operator(func):
             for index, output in enumerate(args[0] if result is None else result):
                 self._derive(output, [arg[index] if isinstance(arg, (list, tuple)) else arg for arg in args])
-        else:
+        elif not self._takes_from_batch(func, args, result):
             self._derive(result, args[1:] if func is torch.ops.aten.copy_.default else args)
         return result
+
+    def _takes_from_batch(self, func: Any, args: Any, result: object) -> bool:
+        """A part of a batch may stem from one parameter, so its origin is unknown."""
+        if not func.is_view or self._origins.get(args[0]) != _SEVERAL:
+            return False
+        return all(part.numel() < args[0].numel() for part in _tensors(result))
 
     def _derive(self, outputs: object, inputs: object) -> None:
         origins = {self._origins.get(tensor) for tensor in _tensors(inputs)} - {None}

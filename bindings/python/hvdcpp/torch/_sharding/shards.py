@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdcpp._core import ProcessSet, rank
@@ -24,6 +27,8 @@ from hvdcpp.torch._collectives import (
     submit,
     synchronize,
 )
+from hvdcpp.torch._sharding import shares
+from hvdcpp.torch._sharding.gather import gather_objects
 from hvdcpp.torch._sharding.partition import alias_groups, divide
 
 State = dict[Any, Any]
@@ -61,6 +66,10 @@ class Shards:
         self._is_loaded = False
         # Whether this rank has all of the state, its own share and host copies of the rest.
         self.is_whole = True
+        # False once the optimizer has proved unfit. Every member then keeps and updates everything.
+        self.is_enabled = True
+        # The members have the same stamp while their shares belong to the same state.
+        self._stamp = 0
         self.partition(is_loaded=any(optimizer.state.values()))
 
     def _find_members(self) -> tuple[list[int], int]:
@@ -69,6 +78,15 @@ class Shards:
 
     def _parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(p for group in self._optimizer.param_groups for p in group["params"]))
+
+    def likely_share(self) -> set[Tensor]:
+        """This rank's parameters, if all that are trainable and have no owner yet got one now."""
+        newcomers = [
+            p for p in self._parameters() if p.requires_grad and p not in self._owners and not is_lazy(p)
+        ]
+        owners = divide(list(map(_size, newcomers)), self._loads())
+        others = {parameter for parameter, owner in zip(newcomers, owners) if owner != self._position}
+        return set(filter(self.is_mine, self._parameters())) - others
 
     def is_mine(self, parameter: Tensor) -> bool:
         return self._owners.get(parameter, self._position) == self._position
@@ -85,7 +103,8 @@ class Shards:
         if not self.is_whole:
             raise RuntimeError(
                 f"{purpose} needs all of the optimizer's state, but with shard=True this rank has only its "
-                "share. Call optimizer.consolidate_state_dict() on every rank first, and after the last step."
+                "share. Call optimizer.consolidate_state_dict() on every rank first, and after the last "
+                "step. With to=, only that rank gets the state."
             )
 
     def on_load(self) -> None:
@@ -94,6 +113,8 @@ class Shards:
 
     def partition(self, is_loaded: bool) -> None:
         """Divides a whole state, and moves the others' shares to the host. Ranks need not do so together."""
+        if not self.is_enabled:
+            return
         state = self._optimizer.state
         stateful = [p for p in self._parameters() if p in self._host_copies or state.get(p)]
         self._owners, self._is_loaded = {}, is_loaded
@@ -104,12 +125,54 @@ class Shards:
                     state[parameter] = self._host_copies.pop(parameter).on_device_of(parameter)
             elif parameter not in self._host_copies:
                 self._host_copies[parameter] = _HostCopy.of(state.pop(parameter))
+        self._stamp = shares.stamp_of({parameter: self.state_of(parameter) for parameter in stateful})
 
-    def _assign(self, newcomers: Sequence[Tensor]) -> None:
-        parameters = self._parameters()
+    def state_of(self, parameter: Tensor) -> State:
+        """What this rank has of the parameter's state, wherever that is kept."""
+        copy = self._host_copies.get(parameter)
+        return self._optimizer.state.get(parameter, {}) if copy is None else copy.state
+
+    def state_on_device(self, parameter: Tensor, convert: Callable[[State], State]) -> State:
+        """The same, after `convert` and on the devices that a step needs."""
+        state, copy = convert(self.state_of(parameter)), self._host_copies.get(parameter)
+        return state if copy is None else copy._replace(state=state).on_device_of(parameter)
+
+    def disable(self) -> None:
+        """Moves the whole state into the optimizer, and stops dividing it."""
+        self.take_in_copies("going on without sharding")
+        self._owners, self._owners_digest, self._is_loaded, self.is_enabled = {}, 0, False, False
+
+    def take_in_copies(self, purpose: str) -> list[Tensor]:
+        """Moves the host copies into `optimizer.state`, which is then whole, and returns their parameters."""
+        self.require_whole(purpose)
+        copies, self._host_copies = self._host_copies, {}
+        state = self._optimizer.state
+        for parameter in self._parameters() if copies else ():
+            entry = state.pop(parameter, None)  # The entries get the order of the parameters.
+            if parameter in copies or entry is not None:
+                state[parameter] = copies[parameter].on_device_of(parameter) if parameter in copies else entry
+        return list(copies)
+
+    @contextlib.contextmanager
+    def lending_copies(self) -> Iterator[None]:
+        """Inside it, `optimizer.state` has the host copies too. Changes to them are kept."""
+        lent = self.take_in_copies("this method")
+        try:
+            yield
+        finally:
+            state = self._optimizer.state
+            for parameter in lent:
+                if parameter in state and not self.is_mine(parameter):
+                    self._host_copies[parameter] = _HostCopy.of(state.pop(parameter))
+
+    def _loads(self) -> list[int]:
         loads = [0] * len(self._members)
         for parameter in self.owned():
             loads[self._owners[parameter]] += _size(parameter)
+        return loads
+
+    def _assign(self, newcomers: Sequence[Tensor]) -> None:
+        parameters, loads = self._parameters(), self._loads()
         # Aliases get one owner, or the gathering of one would overwrite the update of the other.
         unowned: list[list[Tensor]] = []
         for aliases in alias_groups([*self.owned(), *newcomers]):
@@ -145,9 +208,11 @@ class Shards:
     def begin_update(self) -> list[Tensor]:
         """All members call this once the gradients are final. Returns the parameters that have one."""
         parameters = self._parameters()
-        votes = self._vote("step()", [parameter.grad is not None for parameter in parameters])
+        # The stamp does not come from `random`, whose sequence is the user's.
+        flags = [int.from_bytes(os.urandom(7), "little"), *(p.grad is not None for p in parameters)]
+        self._stamp, *votes = self._vote("step()", flags)
         moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
-        if newcomers := [parameter for parameter in moving if parameter not in self._owners]:
+        if self.is_enabled and (newcomers := [p for p in moving if p not in self._owners]):
             self._assign(newcomers)
         self._host_copies, self._is_loaded, self.is_whole = {}, False, not self._owners
         return moving
@@ -157,23 +222,51 @@ class Shards:
         return list(filter(self._owners.__contains__, self._parameters()))
 
     def gather_weights(self, moved: Iterable[Tensor]) -> None:
-        shares: dict[int, list[Tensor]] = {}
+        """The weights come from their owners, and those without one from the first member."""
+        by_root: dict[int, list[Tensor]] = {}
         for parameter in moved:
-            shares.setdefault(self._members[self._owners[parameter]], []).append(parameter)
+            by_root.setdefault(self._members[self._owners.get(parameter, 0)], []).append(parameter)
         handles = [
             submit(ASYNC | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root)
-            for root, share in shares.items()
+            for root, share in by_root.items()
         ]
         for handle in handles:
             synchronize(handle)
 
-    def consolidate(self) -> None:
+    def consolidate(self, to: int | None = None) -> None:
+        """Gives the whole state to the member with the global rank `to`, or to all."""
         if len(self._members) == 1:
             return
-        parameters = self._parameters()
         # Some ranks may have the whole state already, after a load or a broadcast, so all decide together.
-        if not self._vote("consolidate_state_dict()", [not self.is_whole], compares_options=False)[0]:
-            return
+        target = _ABSENT if to is None else int(to)
+        flags = [to in (None, rank()) and not self.is_whole, target, -target]
+        is_needed, highest, lowest = self._vote("consolidate_state_dict()", flags, compares_options=False)
+        if highest != -lowest:
+            first, second = (None if value == _ABSENT else value for value in (-lowest, highest))
+            raise HorovodInternalError(
+                f"consolidate_state_dict(): some ranks passed to={first} and others to={second}. Pass the "
+                "same on every rank."
+            )
+        if is_needed and to is None:
+            self._gather_on_all()
+        elif is_needed:
+            self._gather_on(target)
+
+    def _gather_on(self, root: int) -> None:
+        parameters = self._parameters()
+        share = [] if root == rank() else [i for i, p in enumerate(parameters) if self._is_sent(p)]
+        copies = ((i, _HostCopy.of(self._optimizer.state[parameters[i]])) for i in share)
+        for index, copy in gather_objects(
+            copies, len(share), root, "hvdcpp.consolidate", self._process_set, parameters
+        ):
+            self._host_copies[parameters[index]] = copy
+        self.is_whole |= root == rank()
+
+    def _is_sent(self, parameter: Tensor) -> bool:
+        return self._owners.get(parameter) == self._position and parameter in self._optimizer.state
+
+    def _gather_on_all(self) -> None:
+        parameters = self._parameters()
         own_share = functools.partial(self._own_share, parameters)
         for root in self._members:
             share = broadcast_large_object(
@@ -184,7 +277,23 @@ class Shards:
 
     def _own_share(self, parameters: Sequence[Tensor]) -> dict[int, _HostCopy]:
         state = self._optimizer.state
-        return {i: _HostCopy.of(state[p]) for i, p in enumerate(parameters) if self.is_mine(p) and p in state}
+        return {i: _HostCopy.of(state[p]) for i, p in enumerate(parameters) if self._is_sent(p)}
+
+    def share_of(self, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """This rank's share in its stored form. The first member's also holds whatever has no owner."""
+        if not self._owners:
+            content = state_dict() if self._position == 0 else {}
+            return shares.make_share(content, self._position, len(self._members), stamp=0)
+        listed = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        owners = {
+            i: self._owners[parameter] for i, parameter in enumerate(listed) if parameter in self._owners
+        }
+        content = state_dict()
+        state = {
+            key: entry for key, entry in content["state"].items() if owners.get(key, 0) == self._position
+        }
+        content = {**content, "state": state} if self._position == 0 else {"state": state}
+        return shares.make_share(content, self._position, len(self._members), self._stamp)
 
     def _options(self) -> dict[str, Any]:
         """The groups' numeric options, under the names that an error gives them."""
@@ -195,8 +304,8 @@ class Shards:
             if key not in ("params", "param_names") and (numbers := _numbers(value)) is not None
         }
 
-    def _vote(self, action: str, flags: list[bool], compares_options: bool = True) -> list[int]:
-        """Whether any member has raised each flag. Raises on all unless they can act as one optimizer."""
+    def _vote(self, action: str, flags: list[int], compares_options: bool = True) -> list[int]:
+        """The members' highest value of each flag. Raises on all unless they can act as one optimizer."""
         options = self._options() if compares_options else {}
         votes = [_ABSENT] * len(self._members)
         digest = hash((self._owners_digest, *map(options.get, sorted(options)))) % _DIGESTS
