@@ -13,6 +13,7 @@ add_library(hvdcpp_core STATIC
   monitor/monitor.cpp
   monitor/timeline.cpp
   monitor/trace_file.cpp
+  monitor/unwrapped_check.cpp
   monitor/usage.cpp
   monitor/watchdog.cpp
   negotiation/codec.cpp

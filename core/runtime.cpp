@@ -185,12 +185,22 @@ void Runtime::stop_timeline() {
   owner.monitor().timeline().stop(owner.pending().present());
 }
 
+bool Runtime::checks_unwrapped_weights() {
+  if (is_forked() || placement_.size == 1 || options_.replica_check == ReplicaCheck::kOff) return false;
+  try {
+    return !streams().has_gpu() || !streams().gpu()->is_capturing(streams().current());
+  } catch (const Error&) {  // A GPU that has failed is for the next collective to report.
+    return false;
+  }
+}
+
 void Runtime::shutdown() {
   if (is_forked()) return;
   if (options_.report && !reported_usage_.exchange(true)) {
     launch_.report("usage", coordinator_->monitor().usage().summary());
   }
   coordinator_->shutdown();
+  if (const std::string warning = unwrapped_check().take_warning(); !warning.empty()) options_.warn(warning);
 }
 
 }  // namespace hvd::core

@@ -63,6 +63,13 @@ class Runtime {
   /// Whether `Collective::labels` are worth making.
   bool has_timeline() const { return coordinator_->monitor().timeline().is_on(); }
 
+  /// Whether `unwrapped_check` is to be used, and the calling thread may wait for its GPU to read weights.
+  bool checks_unwrapped_weights();
+  /// `shutdown` logs the warning that no caller has taken from it.
+  UnwrappedCheck& unwrapped_check() { return coordinator().monitor().unwrapped_check(); }
+  /// A number that grows with each collective, and alike on ranks that make the same calls.
+  uint64_t progress() { return coordinator().monitor().progress(); }
+
   /// Tells the other ranks, and fails what is pending. May be called twice.
   void shutdown();
 

@@ -30,6 +30,7 @@ hvdcpp_add_tests(pure
   core/negotiation/tree_test.cpp
   core/monitor/trace_test.cpp
   core/negotiation/validation_test.cpp
+  core/monitor/unwrapped_check_test.cpp
   core/monitor/watchdog_test.cpp
   fuzz/negotiation_fuzz_test.cpp
   ops/cpu/cores_test.cpp

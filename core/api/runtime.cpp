@@ -1,4 +1,5 @@
 #include "core/api/boundary.h"
+#include "ops/cpu/checksum.h"
 
 namespace hvd::c_abi {
 
@@ -106,6 +107,27 @@ Failure* hvdcpp_start_timeline(Runtime* runtime, Text path, bool mark_cycles) no
 
 Failure* hvdcpp_stop_timeline(Runtime* runtime) noexcept try {
   runtime->inner->stop_timeline();
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+bool hvdcpp_checks_unwrapped_weights(Runtime* runtime) noexcept try {
+  return runtime->inner->checks_unwrapped_weights();
+} catch (...) {  // The application's `current_stream` has thrown.
+  return false;
+}
+
+Failure* hvdcpp_compare_unwrapped_weight(Runtime* runtime, Text key, Text name, const Tensor* weight) noexcept
+    try {
+  core::Runtime& inner = *runtime->inner;
+  // The caller counts passes and updates, and misses the steps in which its rank did not use this weight. A
+  // program that all-reduces its gradients by hand shows by its collectives which step it is in.
+  const core::UnwrappedWeights weights{cat(api::to_string(key), " ", inner.progress()), api::to_string(name),
+                                       ops::cpu::checksum(api::to_core(*weight))};
+  const std::string warning =
+      inner.unwrapped_check().compare(weights, core::UnwrappedCheck::patience(inner.options()));
+  if (!warning.empty()) inner.options().warn(warning);
   return nullptr;
 } catch (...) {
   return current_failure(runtime);

@@ -12,9 +12,14 @@ Monitor::Monitor(Transport& transport, PendingOperations& pending, const Options
       reports_(options.report),
       watchdog_(rank_, options, watchdog_callbacks()),
       timeline_(rank_, transport.placement().size, options,
-                [this](int to, std::string text) { post(Note::Topic::kTimeline, to, std::move(text)); }) {
+                [this](int to, std::string text) { post(Note::Topic::kTimeline, to, std::move(text)); }),
+      unwrapped_check_(rank_, transport.placement().size, [this](int to, std::string text) {
+        post(Note::Topic::kUnwrappedCheck, to, std::move(text));
+      }) {
   transport_.set_listener([this](const Note& note) {
-    note.topic == Note::Topic::kWatchdog ? watchdog_.hear(note) : timeline_.hear(note);
+    if (note.topic == Note::Topic::kWatchdog) watchdog_.hear(note);
+    if (note.topic == Note::Topic::kUnwrappedCheck) unwrapped_check_.hear(note);
+    if (note.topic == Note::Topic::kTimeline) timeline_.hear(note);
     send_notes();
   });
 }
@@ -57,7 +62,9 @@ void Monitor::record(std::span<const Handle> operations, Clock::time_point began
 void Monitor::check() {
   timeline_.flush();
   const Duration elapsed = watchdog_.advance(Clock::now());
-  const std::optional<Overdue> overdue = pending_.age(elapsed, std::exchange(has_progressed_, false));
+  const bool has_progressed = progress() != progress_at_check_;
+  progress_at_check_ = progress();
+  const std::optional<Overdue> overdue = pending_.age(elapsed, has_progressed);
   const std::optional<Error> verdict = watchdog_.review(overdue);
   send_notes();
   if (verdict) throw Error(*verdict);

@@ -7,11 +7,11 @@
 
 namespace hvd::core {
 
-/// A message of the watchdog or the timeline, which bypasses the negotiation. The notes of one sender arrive
+/// A message between the ranks' monitors, which bypasses the negotiation. The notes of one sender arrive
 /// in order, and before its departure. Unless many are queued, they also arrive before any other decision
 /// that needed a later announcement of that sender.
 struct Note {
-  enum class Topic : uint8_t { kWatchdog, kTimeline };
+  enum class Topic : uint8_t { kWatchdog, kUnwrappedCheck, kTimeline };
   static constexpr int kToAll = -1;
   /// Starts every encoded note. A negotiation message starts with its number of entries, which is never zero.
   static constexpr std::string_view kMark{"\0N", 2};

@@ -66,6 +66,16 @@ void check_adasum(Session& session, int set, bool on_gpu) {
   }
 }
 
+/// The warning, or an empty text. A rank that does not wait is ending, and leaves the warning to its runtime.
+std::string compare_unwrapped_weights(Session& session, std::string key, std::string parameter,
+                                      uint64_t checksum, bool waits) {
+  core::UnwrappedCheck& check = session.runtime().unwrapped_check();
+  const core::UnwrappedWeights weights{std::move(key), std::move(parameter), checksum};
+  if (waits) return check.compare(weights, core::UnwrappedCheck::patience(session.runtime().options()));
+  check.share(weights);
+  return "";
+}
+
 void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
   const auto field = [&](const char* name, int core::Placement::*member) {
     session.def_property_readonly(name,
@@ -101,6 +111,9 @@ void bind_session(py::module_& module) {
   session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
       .def("shutdown", &Session::shutdown)
       .def("check_adasum", &check_adasum)
+      .def("checks_unwrapped_weights",
+           [](Session& self) { return self.runtime().checks_unwrapped_weights(); })
+      .def("compare_unwrapped_weights", &compare_unwrapped_weights, no_gil)
       .def(
           "start_timeline",
           [](Session& self, const std::string& path, bool mark_cycles) {

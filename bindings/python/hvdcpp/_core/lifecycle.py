@@ -24,8 +24,14 @@ from hvdcpp._core.process_sets import (
 from hvdcpp._core.session import is_initialized, session, set_session
 from hvdcpp._settings import ignored_variables, no_effect_notice
 
+_last_calls: list[Callable[[], None]] = []
 _shutdown_callbacks: list[Callable[[], None]] = []
 _lock = threading.RLock()
+
+
+def before_shutdown(callback: Callable[[], None]) -> None:
+    """Has every shutdown call `callback` while the runtime still works. It must neither wait nor raise."""
+    _last_calls.append(callback)
 
 
 def on_shutdown(callback: Callable[[], None]) -> None:
@@ -87,6 +93,8 @@ def shutdown() -> None:
     with _lock:
         if not is_initialized():
             return
+        for callback in _last_calls:
+            callback()
         session().shutdown()
         set_session(None)
         for callback in _shutdown_callbacks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,43 +9,16 @@ from torch.optim import Optimizer
 
 from hvdcpp._core import global_process_set
 from hvdcpp._core.session import session
-from hvdcpp._native import BROADCAST
-from hvdcpp.torch._collectives import IN_PLACE, WAIT, broadcast_large_object, broadcast_object, submit
-from hvdcpp.torch._optimizer.registration import describe
+from hvdcpp.torch._collectives import broadcast_large_object, broadcast_object
+from hvdcpp.torch._parameters import broadcast_parameters
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
-
-def _named_tensors(params: object) -> list[tuple[str, Tensor]]:
-    if isinstance(params, Tensor) or not isinstance(params, Iterable):
-        raise ValueError(
-            f"broadcast_parameters: invalid params of type {type(params).__name__}. Pass model.state_dict() "
-            "or model.named_parameters()."
-        )
-    items = sorted(params.items(), key=lambda item: str(item[0])) if isinstance(params, Mapping) else params
-    named = []
-    for position, item in enumerate(items):
-        name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (position, item)
-        if not isinstance(tensor, Tensor):
-            raise ValueError(
-                f"broadcast_parameters: {name!r} is a {type(tensor).__name__}, not a tensor. Leave it out, "
-                "and send it with broadcast_object()."
-            )
-        named.append((str(name), tensor))
-    return named
+__all__ = ["broadcast_optimizer_state", "broadcast_parameters"]
 
 
-def broadcast_parameters(
-    params: Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int = 0, model: nn.Module | None = None
 ) -> None:
-    """Overwrite each tensor with the root's. Pass `model.state_dict()`, which holds the buffers too."""
-    named = _named_tensors(params)
-    terms = [(f"tensor {i}", f"'{name}' {describe(tensor)}") for i, (name, tensor) in enumerate(named)]
-    session().agree("broadcast_parameters", terms, 0)
-    tensors = [tensor for _, tensor in named]
-    submit(WAIT | IN_PLACE, BROADCAST, tensors, "broadcast_parameters", global_process_set, root=root_rank)
-
-
-def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Module | None = None) -> None:
     """Give every rank the root's optimizer state, empty or partial as it may be, and its groups' options.
 
     It takes no step, and gathers a sharded state first. `model` is accepted for Horovod's sake.

@@ -28,7 +28,7 @@ class _TensorCollectingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._tensors = tensors
 
     def persistent_id(self, obj: object) -> object:
-        if type(obj) is not Tensor or obj.layout != torch.strided:
+        if type(obj) is not Tensor or obj.layout != torch.strided or obj.is_quantized:
             return None
         self._tensors.append(obj)
         strides = torch.empty_like(obj, device="meta").stride()

@@ -32,6 +32,7 @@ from hvdcpp.torch._optimizer.subclass import is_torchs_own, subclass, warn_of_hi
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, check_options
 from hvdcpp.torch._sharding.methods import guarded_methods
 from hvdcpp.torch._sharding.optimizer import ShardedOptimizer, check_shardable
+from hvdcpp.torch._unwrapped_check import note_wrapped
 
 __all__ = ["DistributedOptimizer", "WrappedOptimizer"]
 
@@ -207,5 +208,6 @@ def DistributedOptimizer(
         _hvd_hessians=None if is_torchs_own(plain) else HessianReduction(registration),
         _hvd_unregister=weakref.finalize(wrapped, _unregister, registration, follow_driven_steps(wrapped)),
     )
+    note_wrapped(wrapped)
     wrapped._hvd_on_wrap(shard)
     return wrapped

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "hvdcpp/torch/detail/requests.h"
+#include "hvdcpp/torch/detail/unwrapped_check.h"
 
 namespace hvd {
 namespace detail {
@@ -27,6 +28,18 @@ void collect(const Items& items, NamedTensors& named) {
   }
 }
 
+/// Watches the smallest weight that is trained, which costs least to read. Of equal ones it takes the last,
+/// since it is the first layers that get frozen.
+inline void watch_for_unwrapped_optimizer(const SharedSession& session, const NamedTensors& named) {
+  const NamedTensors::value_type* smallest = nullptr;
+  for (const auto& item : named) {
+    const at::Tensor& tensor = item.second;
+    if (!tensor.requires_grad() || !tensor.is_leaf() || tensor.numel() == 0) continue;
+    if (smallest == nullptr || tensor.numel() <= smallest->second.numel()) smallest = &item;
+  }
+  if (smallest != nullptr) UnwrappedCheck::watch(session, smallest->first, smallest->second);
+}
+
 inline void broadcast_named(Runtime& runtime, const NamedTensors& named, int root) {
   Terms terms;
   Tensors tensors;
@@ -38,6 +51,7 @@ inline void broadcast_named(Runtime& runtime, const NamedTensors& named, int roo
   const CallOptions options{.name = "broadcast_parameters"};
   terms.agree(*session_of(runtime), options.name);
   start_in_place<Tensors>(torch_session(runtime), Call::broadcast(root, options).blocking(), tensors).wait();
+  watch_for_unwrapped_optimizer(session_of(runtime), named);
 }
 
 /// An optimizer's archive, or why there is none.
@@ -77,21 +91,21 @@ inline std::optional<at::Device> state_device(const torch::optim::Optimizer& opt
 }  // namespace detail
 
 /// Overwrites each tensor with the root's. It throws on all ranks if they differ in number, dtype or shape.
-inline void broadcast_parameters(Runtime& runtime, const std::vector<at::Tensor>& tensors, int root) {
+inline void broadcast_parameters(Runtime& runtime, const std::vector<at::Tensor>& tensors, int root = 0) {
   detail::NamedTensors named;
   for (const at::Tensor& tensor : tensors) named.emplace_back(std::to_string(named.size()), tensor);
   detail::broadcast_named(runtime, named, root);
 }
 
 inline void broadcast_parameters(Runtime& runtime, const torch::OrderedDict<std::string, at::Tensor>& tensors,
-                                 int root) {
+                                 int root = 0) {
   detail::broadcast_named(runtime, tensors.pairs(), root);
 }
 
 /// The parameters and the buffers of a torch::nn::Module or a torch::jit::Module.
 template <class Model>
 requires requires(const Model& model) { model.named_buffers(); }
-void broadcast_parameters(Runtime& runtime, const Model& model, int root) {
+void broadcast_parameters(Runtime& runtime, const Model& model, int root = 0) {
   detail::NamedTensors named;
   detail::collect(model.named_parameters(), named);
   detail::collect(model.named_buffers(), named);
@@ -102,13 +116,13 @@ void broadcast_parameters(Runtime& runtime, const Model& model, int root) {
 /// Likewise, for a module holder or a pointer.
 template <class Holder>
 requires requires(const Holder& model) { model->named_buffers(); }
-void broadcast_parameters(Runtime& runtime, const Holder& model, int root) {
+void broadcast_parameters(Runtime& runtime, const Holder& model, int root = 0) {
   broadcast_parameters(runtime, *model, root);
 }
 
 /// Gives every rank the root's optimizer state, empty or partial as it may be, and its groups' options. It
 /// takes no step. An optimizer of the application's own must override `save` and `load`.
-inline void broadcast_optimizer_state(Runtime& runtime, torch::optim::Optimizer& optimizer, int root) {
+inline void broadcast_optimizer_state(Runtime& runtime, torch::optim::Optimizer& optimizer, int root = 0) {
   const CallOptions options{.name = "broadcast_optimizer_state"};
   const std::optional<at::Device> device = detail::state_device(optimizer);
   Shape sizes;

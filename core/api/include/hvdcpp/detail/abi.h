@@ -237,6 +237,12 @@ void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) n
 void hvdcpp_free_operation(Operation*) noexcept;
 void hvdcpp_free_memory(Memory*) noexcept;
 
+/// Whether the next function has any use now. It has none while the current stream captures a CUDA graph.
+bool hvdcpp_checks_unwrapped_weights(Runtime*) noexcept;
+/// For a weight, in host memory, that has been updated without a DistributedOptimizer since its broadcast. It
+/// logs a warning if the previous rank passes other bits for the same key, after the same collectives.
+Failure* hvdcpp_compare_unwrapped_weight(Runtime*, Text key, Text name, const Tensor* weight) noexcept;
+
 // Calls on the reducers of one runtime must take turns.
 
 /// Fails for options that cannot be right. It does not look at `set`.
