@@ -14,7 +14,7 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import hvdcpp.torch as hvd
 
@@ -63,11 +63,11 @@ def main() -> None:
     hvd.init()  # hvd
     torch.manual_seed(hvd.rank())
     train, test = load_data()
-    sampler: DistributedSampler[int] = DistributedSampler(train, hvd.size(), hvd.rank())  # hvd
+    sampler = hvd.DistributedSampler(train)  # hvd
     batches = DataLoader(train, batch_size=max(1, GLOBAL_BATCH // hvd.size()), sampler=sampler)
 
     model = build_model()
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # hvd
+    hvd.broadcast_parameters(model)  # hvd
     optimizer = hvd.DistributedOptimizer(
         torch.optim.AdamW(model.parameters()), model.named_parameters()
     )  # hvd

@@ -82,7 +82,7 @@ def resume(path: Path, model: nn.Module, optimizer: Optimizer) -> int:
         optimizer.load_state_dict(checkpoint["optimizer"])
         step = checkpoint["step"]
         print(f"resuming from {path} after step {step}")
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # hvd
+    hvd.broadcast_parameters(model)  # hvd
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)  # hvd
     return int(hvd.broadcast_object(step))  # hvd
 

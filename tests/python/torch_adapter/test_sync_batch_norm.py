@@ -134,3 +134,91 @@ def test_training_with_two_layers_and_uneven_batches(run):
         run.combine([(model(inputs) - targets).square().sum() / 20]).backward()
         optimizer.step()
     return model.state_dict()
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@on_ranks
+def test_second_and_third_derivatives_are_those_of_the_joined_batch(affine):
+    def derivatives(norm, inputs, targets):
+        inputs = inputs.clone().requires_grad_()
+        results = []
+        loss = (norm(inputs).tanh() * targets).sum()
+        for _ in range(3):
+            slope, *of_weights = torch.autograd.grad(loss, [inputs, *norm.parameters()], create_graph=True)
+            results.append((slope, of_weights))
+            loss = (slope - targets).square().sum()
+        return results
+
+    for extent, rows in [((), uneven_rows()), ((2, 3), [3 * rank for rank in all_ranks()])]:
+        plain, synced = norms(extent, affine=affine)
+        joined = torch.randn(2, sum(rows), CHANNELS, *extent, dtype=torch.float64)
+        actual = derivatives(synced, *joined.split(rows, dim=1)[hvd.rank()])
+        # BatchNorm's own third derivative is not reliable, so the reference is its formula.
+        for (slope, of_weights), expected in zip(actual, derivatives(ByFormula(plain), *joined)):
+            torch.testing.assert_close(slope, expected[0].split(rows)[hvd.rank()])
+            torch.testing.assert_close([hvd.allreduce(part, op=hvd.Sum) for part in of_weights], expected[1])
+
+
+class ByFormula(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, inputs):
+        rows = inputs.movedim(1, -1)
+        variance, mean = torch.var_mean(rows.flatten(0, -2), dim=0, correction=0)
+        rows = (rows - mean) / (variance + self.norm.eps).sqrt()
+        return (rows * self.norm.weight + self.norm.bias if self.norm.affine else rows).movedim(-1, 1)
+
+
+@matches_one_process
+def test_training_with_a_gradient_penalty(run):
+    norm = hvd.SyncBatchNorm if run.distributed else nn.BatchNorm1d
+    model = nn.Sequential(network(), norm(FEATURES), network()).double()
+    optimizer = run.sgd(model)
+    for step in range(3):
+        inputs = torch.cat([batch(rank, step)[0] for rank in run.ranks]).double().requires_grad_()
+        outputs = model(inputs)
+        (slope,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+        optimizer.zero_grad()
+        (outputs.square().mean() + slope.square().mean() / 100).backward(inputs=list(model.parameters()))
+        optimizer.step()
+    return model.state_dict()
+
+
+@on_ranks
+def test_only_the_members_of_a_process_set_join_their_batches():
+    members = [0, 2] if hvd.size() > 2 else [0]
+    process_set = hvd.add_process_set(members)
+    synced = hvd.SyncBatchNorm(CHANNELS, process_set=process_set)
+    # A checkpoint holds the set as the rank that saved it knew it, and under an id that may be outdated.
+    loaded = hvd.broadcast_object(synced)
+    hvd.remove_process_set(process_set)
+    with pytest.raises(ValueError, match="not registered"):
+        synced(torch.ones(2, CHANNELS))
+    hvd.add_process_set([1])
+    hvd.add_process_set(process_set)
+
+    batches, incoming = torch.randn(2, hvd.size(), 4, CHANNELS)
+    partners = members if hvd.rank() in members else [hvd.rank()]
+    joined = batches[partners].requires_grad_()
+    expected = nn.BatchNorm1d(CHANNELS)(joined.flatten(0, 1)).view_as(joined)
+    expected.backward(incoming[partners])
+    position = partners.index(hvd.rank())
+    for layer in (synced, loaded):
+        own = batches[hvd.rank()].requires_grad_()
+        actual = layer(own)
+        actual.backward(incoming[hvd.rank()])
+        torch.testing.assert_close((actual, own.grad), (expected[position], joined.grad[position]))
+
+
+def test_it_is_made_on_a_device_and_with_a_dtype():
+    layer = hvd.SyncBatchNorm(CHANNELS, device="meta", dtype=torch.float64)
+    assert {(t.device.type, t.dtype) for t in (layer.weight, layer.running_var)} == {("meta", torch.float64)}
+    with pytest.raises(ValueError, match="add_process_set"):
+        hvd.SyncBatchNorm(CHANNELS, process_set=[0, 1])
+
+
+def test_it_can_be_traced_for_evaluation():
+    model, inputs = nn.Sequential(hvd.SyncBatchNorm(CHANNELS)).eval(), torch.randn(4, CHANNELS)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(inputs), model(inputs))

@@ -158,6 +158,16 @@ def id_of(process_set: ProcessSet) -> int:
     return number
 
 
+def registered_twin(process_set: ProcessSet) -> ProcessSet:
+    """The registered set with the same ranks. One that comes from a pickle has the id of an earlier job."""
+    if process_set in _registered:
+        return process_set
+    for known in _registered:
+        if known.ranks == process_set.ranks:
+            return known
+    raise ValueError(f"{process_set} is not registered. Pass it to hvd.init() or hvd.add_process_set().")
+
+
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Wait until every member has called this. It does not wait for earlier asynchronous calls."""
     session().barrier(id_of(process_set))

@@ -54,7 +54,7 @@ from hvdcpp._core import (
 )
 from hvdcpp._core.collectives import publish as _publish
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from hvdcpp.torch import _compat
+from hvdcpp.torch import _compat, _local_batch_norm_check
 from hvdcpp.torch._collectives.differentiable import (
     allgather,
     allreduce,
@@ -70,6 +70,7 @@ from hvdcpp.torch._collectives.tensors import collectives as _tensors
 from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
+from hvdcpp.torch._sampler import DistributedSampler
 from hvdcpp.torch._sharding.shares import merge_state_dict_shares
 from hvdcpp.torch._state import broadcast_optimizer_state, broadcast_parameters
 from hvdcpp.torch._sync_batch_norm import SyncBatchNorm
@@ -99,6 +100,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "DistributedSampler",
     "EvaluationSampler",
     "HorovodInternalError",
     "Max",
@@ -172,3 +174,4 @@ __all__ = [
 from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: E402, F401
 
 _compat.allow_in_checkpoints(_moved.data_classes())
+_local_batch_norm_check.install()

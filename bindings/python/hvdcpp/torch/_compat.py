@@ -22,6 +22,7 @@ from torch.utils import dlpack
 from torch.utils.hooks import RemovableHandle
 
 _Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _find(name: str, fallback: Any) -> Any:
@@ -202,6 +203,15 @@ else:
 
 # In an older torch, a dispatch mode switches off what has been compiled.
 CAN_WATCH_OPERATORS = hasattr(DispatchMode, "ignore_compile_internals")
+
+
+def called_while_compiling(function: _Function) -> _Function:
+    """A decorator. torch.compile then calls the function once, and leaves it out of the compiled code.
+
+    The public `torch.compiler.assume_constant_result` does the same, but takes seconds to import Dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_foreach_operator(operator: Any) -> bool:

@@ -1,83 +1,57 @@
-"""Batch normalisation over the batches of all ranks."""
+"""The layer `SyncBatchNorm`, and the conversion of other BatchNorm layers to it.
+
+Pickled models name this module, `SyncBatchNorm` and `_new_converted_layer`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+import torch.fx
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from hvdcpp._core import size
+from hvdcpp._core import ProcessSet, global_process_set, rank
+from hvdcpp._core.process_sets import registered_twin
 from hvdcpp.torch import _compat
-from hvdcpp.torch._collectives import Sum, allreduce_
+from hvdcpp.torch._batch_norm_function import sync_batch_norm
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+_TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def _all_but_channels(batch: Tensor) -> list[int]:
-    return [0, *range(2, batch.dim())]
+def _check_dimensions(batch: Tensor) -> None:
+    if batch.dim() < 2:
+        raise ValueError(f"expected at least 2D input (got {batch.dim()}D input)")
 
 
-def _along_channels(values: Tensor, batch: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (batch.dim() - 2))
+torch.fx.wrap("_check_dimensions")  # Symbolic tracing cannot follow a branch on a shape.
 
 
-def _joined_moments(batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and biased variance of each channel over all ranks, in float64."""
-    sums = batch.new_zeros((3, batch.shape[1]), dtype=torch.float64)
-    if batch.numel() > 0:
-        variance, mean = (m.double() for m in torch.var_mean(batch, _all_but_channels(batch), correction=0))
-        sums = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * (
-            batch.numel() // len(mean)
+def _checked(process_set: ProcessSet | None) -> ProcessSet:
+    if process_set is None:  # This is how torch's calls ask for all ranks.
+        return global_process_set
+    if not isinstance(process_set, ProcessSet):
+        raise ValueError(
+            f"SyncBatchNorm: process_set is {process_set!r}. Pass a set from hvd.add_process_set(ranks)."
         )
-    count, total, squares = allreduce_(sums, op=Sum)
-    mean = total / count
-    return count, mean, (squares / count - mean.square()).clamp_(min=0)
-
-
-class _Normalize(torch.autograd.Function):
-    """Normalises by the joined batch's statistics; its backward accounts for how they depend on the batch."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        batch: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        count: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        eps: float,
-    ) -> Tensor:
-        ctx.save_for_backward(batch, weight, count, mean, (variance + eps).rsqrt())
-        weight, bias = (None if p is None else p.to(mean.dtype) for p in (weight, bias))
-        return functional.batch_norm(batch, mean, variance, weight, bias, training=False, eps=eps)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        batch, weight, count, mean, inverse_std = ctx.saved_tensors
-        dims = _all_but_channels(batch)
-        gradient = gradient.to(mean.dtype)
-        normalized = (batch - _along_channels(mean, batch)).mul_(_along_channels(inverse_std, batch))
-        weight_gradient, bias_gradient = (gradient * normalized).sum(dims), gradient.sum(dims)
-        needs_batch, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        batch_gradient = None
-        if needs_batch:
-            slope, shift = allreduce_(torch.stack([weight_gradient, bias_gradient]), op=Sum).div_(count)
-            scale = inverse_std if weight is None else inverse_std * weight
-            normalized.mul_(_along_channels(slope, batch)).add_(_along_channels(shift, batch))
-            batch_gradient = (gradient - normalized).mul_(_along_channels(scale, batch))
-        own = batch_gradient, weight_gradient if needs_weight else None, bias_gradient if needs_bias else None
-        return (*own, None, None, None, None)
+    return process_set
 
 
 class SyncBatchNorm(_compat.BatchNormBase):
-    """BatchNorm of any dimension, with the statistics of all ranks' batches, which may differ in size.
+    """BatchNorm of any dimension, with the statistics of all members' batches, which may differ in size.
 
     Weight and bias gradients stay local, for the optimizer to average. Evaluation with running statistics
-    does not communicate.
+    does not communicate, and neither does a rank outside `process_set`.
     """
+
+    process_set = global_process_set  # For a layer that was pickled before it had this attribute.
 
     def __init__(
         self,
@@ -86,32 +60,180 @@ class SyncBatchNorm(_compat.BatchNormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        process_set: ProcessSet | None = global_process_set,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        options: dict[str, Any] = {} if bias else {"bias": False}  # Older versions of torch lack this one.
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype, **options
+        )
+        self.process_set = _checked(process_set)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: _Module, process_set: ProcessSet | None = global_process_set
+    ) -> _Module:
+        """Make every BatchNorm layer in `module` a SyncBatchNorm, in place, and return `module`.
+
+        The layers stay the same objects, with their parameters, buffers and hooks. A subclass of BatchNorm
+        keeps its own `forward`, and the batch normalisation inside it is synchronised.
+        """
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"convert_sync_batchnorm takes a torch.nn.Module, not {type(module).__name__}.")
+        process_set = _checked(process_set)
+        for name, layer in module.named_modules():
+            _check_convertible(name, layer)
+        layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, _compat.BatchNormBase)]
+        for layer in layers:
+            if isinstance(layer, nn.SyncBatchNorm):
+                layer.process_group = None  # It has no use any more, and could not be pickled.
+            layer.__class__ = _converted_class(layer.__class__)
+            layer.process_set = process_set
+        return module
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+        _check_dimensions(input)
+
+    def _set_to_sync_with(self) -> ProcessSet | None:
+        """None if this call needs no other rank."""
+        if not self.training and self.running_mean is not None:
+            return None
+        own_rank = rank()
+        process_set = registered_twin(self.process_set)
+        return process_set if len(process_set.ranks) > 1 and own_rank in process_set.ranks else None
 
     def forward(self, input: Tensor) -> Tensor:
+        process_set = self._set_to_sync_with()
+        if process_set is None:
+            return _compat.BatchNormBase.forward(self, input)
         self._check_input_dim(input)
-        if (not self.training and self.running_mean is not None) or size() == 1:
-            return super().forward(input)
-        precision = torch.promote_types(input.dtype, torch.float32)
-        with torch.no_grad():
-            count, mean, variance = _joined_moments(input.to(precision))
-            if input.numel() <= input.shape[1] and count[0] <= 1:
-                raise ValueError("Expected more than 1 value per channel over all ranks when training")
-            if self.training and self.track_running_stats:
-                self._track(mean, variance * count / (count - 1))
-        statistics = (value.to(precision) for value in (count, mean, variance))
-        output: Tensor = _Normalize.apply(input, self.weight, self.bias, *statistics, self.eps)
+        running_mean, running_var, momentum = None, None, self.momentum
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            running_mean, running_var = self.running_mean, self.running_var
+            self.num_batches_tracked.add_(1)
+            if momentum is None:
+                momentum = 1 / int(self.num_batches_tracked)
+        return sync_batch_norm(
+            input, running_mean, running_var, self.weight, self.bias, momentum or 0.0, self.eps, process_set
+        )
+
+
+def _check_convertible(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in getattr(layer, "original_name", ""):
+        reason = "it has been compiled by TorchScript"
+    elif isinstance(layer, _compat.BatchNormBase) and "forward" in vars(layer):
+        reason = "its forward has been replaced on the object"
+    else:
+        return
+    raise ValueError(
+        f"convert_sync_batchnorm cannot convert the layer {name!r}, because {reason}. Convert the model "
+        "before that."
+    )
+
+
+class _SyncingMode(TorchFunctionMode):
+    """Inside it, torch's two functions for batch normalisation use the batches of all members."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        super().__init__()
+        self._process_set = process_set
+        self.has_seen_batch_norm = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.batch_norm:
+            func = self._functional_batch_norm
+        elif func is torch.batch_norm:
+            func = self._torch_batch_norm
+        return func(*args, **(kwargs or {}))
+
+    def _functional_batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        self.has_seen_batch_norm = True
+        if not training:
+            return functional.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        return sync_batch_norm(
+            input, running_mean, running_var, weight, bias, momentum, eps, self._process_set
+        )
+
+    def _torch_batch_norm(
+        self,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+        cudnn_enabled: bool,
+    ) -> Tensor:
+        return self._functional_batch_norm(
+            input, running_mean, running_var, weight, bias, training, momentum, eps
+        )
+
+
+def _syncing(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass need not call its base's `forward`: timm's call `functional.batch_norm` themselves."""
+
+    @functools.wraps(plain_forward)
+    def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+        process_set = self._set_to_sync_with()
+        if process_set is None:
+            return plain_forward(self, *args, **kwargs)
+        mode = _SyncingMode(process_set)
+        with mode:
+            output = plain_forward(self, *args, **kwargs)
+        if not mode.has_seen_batch_norm:
+            warnings.warn(
+                f"SyncBatchNorm: {plain_forward.__qualname__}() calls neither its base class's forward nor "
+                "torch.nn.functional.batch_norm. Statistics that it computes itself cover only this rank's "
+                "batch. Call one of the two, or keep the layer in evaluation mode if it is frozen.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         return output
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        if self.num_batches_tracked is None or self.running_mean is None or self.running_var is None:
-            return
-        self.num_batches_tracked.add_(1)
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), share)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), share)
+    return forward
+
+
+class _AheadOfTorchs(SyncBatchNorm, nn.SyncBatchNorm):
+    """As a base class, it makes `super().forward` in a subclass of torch's SyncBatchNorm reach ours."""
+
+
+@functools.cache
+def _converted_class(plain: Any) -> type[SyncBatchNorm]:
+    """The class that a layer of class `plain` gets."""
+    if plain in _TORCH_LAYERS or plain is _compat.BatchNormBase:
+        return SyncBatchNorm
+    if issubclass(plain, SyncBatchNorm):
+        return plain  # type: ignore[no-any-return]
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find the class by its name, since it is made here.
+        return _new_converted_layer, (plain,), self.__getstate__()
+
+    members: dict[str, Any] = {"__module__": __name__, "__reduce_ex__": reduce}
+    if plain.forward not in (_compat.BatchNormBase.forward, nn.SyncBatchNorm.forward):
+        members["forward"] = _syncing(plain.forward)
+    if getattr(plain, "cls_to_become", None):  # A lazy layer changes its class in its first call.
+        members["cls_to_become"] = _converted_class(plain.cls_to_become)
+    base = _AheadOfTorchs if issubclass(plain, nn.SyncBatchNorm) else SyncBatchNorm
+    return type(f"Sync{plain.__name__.removeprefix('Sync')}", (plain, base), members)
+
+
+def _new_converted_layer(plain: type) -> SyncBatchNorm:
+    return object.__new__(_converted_class(plain))

@@ -13,6 +13,7 @@ from support.job import on_ranks
 
 TORCH_ONLY = {
     "DistributedOptimizer",
+    "DistributedSampler",
     "EvaluationSampler",
     "SyncBatchNorm",
     "WeightedAverage",
@@ -24,7 +25,10 @@ TORCH_ONLY = {
 
 def test_both_have_the_same_names_and_arguments():
     def arguments(function):
-        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+        parameters = inspect.signature(function).parameters.values()
+        return [
+            (p.name, p.default) for p in parameters if p.name != "gradient_op"
+        ]  # Arrays have no gradient.
 
     assert set(hvd_numpy.__all__) == set(hvd.__all__) - TORCH_ONLY
     for name in hvd_numpy.__all__:
