@@ -43,6 +43,17 @@ def test_allgather_gives_my_rows_of_the_average():
 
 
 @on_ranks
+def test_allgather_gives_my_rows_of_the_sum_if_asked():
+    rows = [2 * rank for rank in all_ranks()]
+    tensor, incoming = leaf(rows[hvd.rank()], 3), samples([sum(rows), 3])
+    hvd.allgather(tensor, gradient_op=hvd.Sum).backward(mine(incoming))
+    assert_equal(tensor.grad, reduced(incoming, hvd.Sum).split(rows)[hvd.rank()])
+    for op in (hvd.Max, torch.distributed.ReduceOp.SUM):
+        with pytest.raises(ValueError, match=r"hvd\.Average or hvd\.Sum"):
+            hvd.allgather(tensor, gradient_op=op)
+
+
+@on_ranks
 def test_broadcast_gives_the_average_to_the_root_and_zeros_to_the_others():
     tensor, incoming = leaf(4, 3), samples([4, 3])
     hvd.broadcast(tensor, last_rank()).backward(mine(incoming))

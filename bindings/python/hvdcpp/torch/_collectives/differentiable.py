@@ -128,22 +128,31 @@ def broadcast(
 
 
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Tensor,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    gradient_op: int = Average,
 ) -> Tensor:
     """Join the ranks' tensors along dimension 0, in which they may differ.
 
-    The gradient is this rank's rows of the ranks' average.
+    The gradient is this rank's rows of the ranks' average, as in Horovod. A loss over the gathered rows, such
+    as a contrastive one, needs `gradient_op=Sum` to train as one process does.
     """
     if getattr(tensor, "requires_grad", False):
-        return grouped_allgather([tensor], name, process_set)[0]
+        return grouped_allgather([tensor], name, process_set, gradient_op)[0]
     result: Tensor = submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set)
     return result
 
 
 def grouped_allgather(
-    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    gradient_op: int = Average,
 ) -> list[Tensor]:
     """`allgather` of several tensors as one operation."""
+    if not isinstance(gradient_op, int) or gradient_op not in (Average, Sum):
+        raise ValueError(f"allgather: gradient_op is {gradient_op!r}. Use hvd.Average or hvd.Sum.")
     own_rows: list[int] = []
 
     def forward(inputs: Sequence[Tensor]) -> Any:
@@ -154,8 +163,8 @@ def grouped_allgather(
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
         rows = allgather(torch.tensor([own_rows], device="cpu"), process_set=process_set)
         starts = rows[: process_set.rank()].sum(dim=0).tolist()
-        averages = grouped_allreduce(gradients, process_set=process_set)
-        return [average.narrow(0, start, count) for average, start, count in zip(averages, starts, own_rows)]
+        reduced = grouped_allreduce(gradients, op=gradient_op, process_set=process_set)
+        return [whole.narrow(0, start, count) for whole, start, count in zip(reduced, starts, own_rows)]
 
     return _differentiable(forward, backward, list(tensors))
 
