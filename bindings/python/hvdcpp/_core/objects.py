@@ -6,7 +6,7 @@ import itertools
 import pickle
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import cloudpickle
 
@@ -14,6 +14,8 @@ from hvdcpp._core.buffers import collectives as buffers
 from hvdcpp._core.process_sets import ProcessSet, global_process_set
 from hvdcpp._core.session import session
 from hvdcpp._native import HorovodInternalError
+
+_T = TypeVar("_T")
 
 # Every rank holds an object and its pickle at once. A larger one was probably passed by mistake.
 MAX_PICKLED_BYTES = 16 << 30
@@ -101,6 +103,18 @@ def broadcast_bytes(
     return data
 
 
+@overload
+def broadcast_object(
+    obj: None, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = ...
+) -> Any: ...
+
+
+@overload
+def broadcast_object(
+    obj: _T, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = ...
+) -> _T: ...
+
+
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
@@ -110,7 +124,7 @@ def broadcast_object(
     return obj if session().rank == root_rank else pickle.loads(data)
 
 
-def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+def allgather_object(obj: _T, name: str | None = None) -> list[_T]:
     """Return every rank's `obj`, in rank order. Each may have up to 16 GiB when pickled."""
     name = name or "allgather_object"
 
