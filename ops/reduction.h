@@ -11,8 +11,8 @@ enum class Compression : uint8_t { kNone, kFloat16, kBFloat16 };
 
 /// out = combine(round(in * prescale) of each rank) / divisor * postscale, rounded once at the end.
 ///
-/// 16-bit floats accumulate in float32 and narrow integers in wider ones. Integers are scaled in float64
-/// and cut toward zero. Only `prescale` may differ between ranks.
+/// 16-bit floats accumulate in float32, and a sum of integers does not wrap before it is divided or scaled.
+/// Integers are scaled in float64 and cut toward zero. Only `prescale` may differ between ranks.
 struct Reduction {
   DType dtype = DType::kFloat32;
   Combine combine = Combine::kSum;
@@ -22,12 +22,19 @@ struct Reduction {
   Compression compression = Compression::kNone;
 };
 
+/// Whether it is a sum of 64-bit integers that is divided or scaled, and so may fit only in the end.
+constexpr bool needs_128_bits(const Reduction& reduction) {
+  return (reduction.dtype == DType::kInt64 || reduction.dtype == DType::kUInt64) &&
+         reduction.combine == Combine::kSum && (reduction.divisor != 1 || reduction.postscale != 1.0);
+}
+
 /// Whether partial results may be stored in the dtype itself, and combined later, with no loss to speak of.
 constexpr bool can_reduce_in_stages(const Reduction& reduction) {
   if (reduction.combine == Combine::kMin || reduction.combine == Combine::kMax) return true;
   const size_t size = size_of(real_part(reduction.dtype));
   if (!is_integer(reduction.dtype)) return size > 2;
-  return size == 8 || (reduction.divisor == 1 && reduction.postscale == 1.0);
+  if (size == 8) return !needs_128_bits(reduction);
+  return reduction.divisor == 1 && reduction.postscale == 1.0;
 }
 
 }  // namespace hvd::ops

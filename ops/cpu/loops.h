@@ -155,6 +155,21 @@ void accumulate(const A* a, const A* b, A* out, size_t count, const Reduction& r
   if (last && reduction.postscale != 1.0) multiply(out, out, count, reduction.postscale);
 }
 
+/// The reduction for which `needs_128_bits` holds.
+template <class T>
+void sum_in_128_bits(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
+                     T* out, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    __int128_t total = 0;
+    for (const std::byte* source : sources) total += reinterpret_cast<const T*>(source + offset)[i];
+    // Most sums fit, and a 128-bit division is several times slower.
+    const auto narrowed = static_cast<T>(total);
+    total = narrowed == total ? narrowed / static_cast<T>(reduction.divisor) : total / reduction.divisor;
+    out[i] = reduction.postscale == 1.0 ? static_cast<T>(total)
+                                        : truncate<T>(static_cast<double>(total) * reduction.postscale);
+  }
+}
+
 template <class T>
 struct Reduce {
   template <class Halves>
@@ -165,6 +180,11 @@ struct Reduce {
     Tile<A> total;
     Tile<A> operand;
     const size_t count = size / sizeof(T);
+    if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
+      if (needs_128_bits(reduction)) {
+        return sum_in_128_bits(reduction, sources, offset, reinterpret_cast<T*>(out), count);
+      }
+    }
     const size_t stride = kNative && sources.size() == 2 ? count : kTile;  // One pass needs no tile.
     for (size_t start = 0; start < count; start += stride) {
       const size_t length = std::min(stride, count - start);

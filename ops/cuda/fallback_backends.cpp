@@ -1,5 +1,7 @@
 #include "ops/cuda/fallback_backends.h"
 
+#include "ops/cuda/gpu_memory.h"
+
 namespace hvd::ops::cuda {
 namespace {
 
@@ -7,11 +9,13 @@ class CopyBackend final : public Backend {
  public:
   explicit CopyBackend(SharedGpu gpu) : gpu_(std::move(gpu)) {}
 
-  void allreduce(std::span<const Piece> pieces, const Reduction& /*reduction*/) override {
-    broadcast(pieces, 0);
+  void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
+    if (reduction.postscale == 1.0) return broadcast(pieces, 0);
+    for (const Piece& piece : pieces) GpuMemory(gpu_).scale(reduction.dtype, piece, reduction.postscale);
   }
-  void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& /*reduction*/) override {
-    allgather(in[0], {&out, 1});
+  void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
+    const Piece piece{in[0].data(), out.data(), out.size()};
+    allreduce({&piece, 1}, reduction);
   }
   void allgather(ConstBytes in, std::span<const Bytes> out) override {
     gpu_->copy(in.data(), out[0].data(), in.size());

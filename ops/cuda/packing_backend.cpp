@@ -38,9 +38,23 @@ DType wire_dtype(const Reduction& reduction) {
   return size_of(dtype) == 1 ? DType::kInt32 : DType::kInt64;
 }
 
+/// The inner backend's part. It only combines, unless no dtype could hold its sum.
+Reduction inner_reduction(const Reduction& reduction) {
+  Reduction inner{.dtype = wire_dtype(reduction), .combine = reduction.combine};
+  if (needs_128_bits(reduction)) {
+    inner.divisor = reduction.divisor;
+    inner.postscale = reduction.postscale;
+  }
+  return inner;
+}
+
 Packing packing_for(const Reduction& reduction, DType wire) {
   const Scalar own = scalar_of(reduction.dtype);
   const Scalar packed = scalar_of(wire);
+  if (needs_128_bits(reduction)) {
+    return {.pack = {.from = own, .to = own, .factor = reduction.prescale},
+            .unpack = {.from = own, .to = own}};
+  }
   // A float16 sum can overflow where the average would not. Dividing by a power of two first costs no bits.
   const double headroom =
       packed == Scalar::kFloat16 ? std::bit_ceil(static_cast<unsigned>(reduction.divisor)) : 1;
@@ -65,7 +79,7 @@ class PackingBackend final : public Backend {
       : gpu_(std::move(gpu)), inner_(std::move(inner)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
-    const Reduction plain{.dtype = wire_dtype(reduction), .combine = reduction.combine};
+    const Reduction plain = inner_reduction(reduction);
     fuse(pieces, packing_for(reduction, plain.dtype),
          [&](std::span<const Piece> flat) { inner_->allreduce(flat, plain); });
   }
@@ -76,7 +90,7 @@ class PackingBackend final : public Backend {
   }
 
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
-    const Reduction plain{.dtype = wire_dtype(reduction), .combine = reduction.combine};
+    const Reduction plain = inner_reduction(reduction);
     const Packing packing = packing_for(reduction, plain.dtype);
     std::optional<Allocation> packed;
     std::vector<ConstBytes> parts(in.begin(), in.end());

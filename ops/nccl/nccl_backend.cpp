@@ -43,7 +43,8 @@ class NcclBackend final : public Backend {
       : nccl_(communicator), api_(communicator.api()), fallback_(std::move(fallback)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
-    if (is_complex(reduction.dtype) && reduction.combine == Combine::kProduct) {
+    if (needs_128_bits(reduction) ||
+        (is_complex(reduction.dtype) && reduction.combine == Combine::kProduct)) {
       return fallback_->allreduce(pieces, reduction);
     }
     nccl_.group([&] {
@@ -63,6 +64,7 @@ class NcclBackend final : public Backend {
   }
 
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
+    if (needs_128_bits(reduction)) return fallback_->reducescatter(in, out, reduction);
     const Type type = type_of(reduction.dtype);
     const Op op = op_of(reduction.combine);
     nccl_.group([&] {

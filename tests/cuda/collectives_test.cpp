@@ -112,6 +112,19 @@ TEST_P(Collectives, AllreduceHasEveryOpAndDtype) {
   });
 }
 
+TEST_P(Collectives, AnAverageOf64BitIntegersDoesNotWrap) {
+  on_gpus(GetParam(), [](GpuRank& self) {
+    std::vector<int64_t> numbers(6, INT64_MAX - 1);
+    const Tensor tensor = self.upload(
+        {.data = reinterpret_cast<std::byte*>(numbers.data()), .dtype = DType::kInt64, .shape = {6}});
+    const Handle rows =
+        self.perform({.kind = Kind::kReducescatter, .inputs = {tensor}, .op = ReduceOp::kAverage});
+    EXPECT_EQ(self.read<int64_t>(rows->results[0].view), std::vector<int64_t>(6 / self.size, INT64_MAX - 1));
+    self.perform({.inputs = {tensor}, .op = ReduceOp::kAverage});
+    EXPECT_EQ(self.read<int64_t>(tensor), numbers);
+  });
+}
+
 TEST_P(Collectives, BroadcastMovesAnyDtypeFromAnyRoot) {
   on_gpus(GetParam(), [](GpuRank& self) {
     for (int root = 0; root < self.size; ++root) {
