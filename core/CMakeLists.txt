@@ -6,6 +6,8 @@ add_library(hvdcpp_core STATIC
   engine/device_executor.cpp
   engine/driver.cpp
   engine/executor.cpp
+  engine/overlapping_tensors.cpp
+  engine/pending_memory.cpp
   engine/pending_operations.cpp
   engine/streams.cpp
   launch.cpp

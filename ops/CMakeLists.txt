@@ -17,6 +17,7 @@ add_library(hvdcpp_ops STATIC
   cuda/gpu_memory.cpp
   cuda/nvtx.cpp
   cuda/packing_backend.cpp
+  footprint.cpp
   mpi/communicator.cpp
   mpi/library.cpp
   mpi/loader.cpp

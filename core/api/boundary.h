@@ -12,6 +12,8 @@ struct hvd::c_abi::Runtime {
   core::Check interrupt;
   std::unique_ptr<core::Runtime> inner;
   std::shared_ptr<core::OptimizerRegistry> optimizers;
+  /// Whether an operation's warning has been logged. A loop would repeat it in every step.
+  std::atomic<bool> has_warned = false;
 };
 
 /// The library's side of hvdcpp/detail/abi.h.

@@ -56,7 +56,10 @@ Failure* hvdcpp_poll(Operation* operation, bool* is_done) noexcept try {
 }
 
 Failure* hvdcpp_wait(Operation* operation) noexcept try {
-  operation->runtime->inner->wait(*operation->handle, operation->runtime->interrupt);
+  Runtime& runtime = *operation->runtime;
+  runtime.inner->wait(*operation->handle, runtime.interrupt);
+  const std::string& warning = operation->handle->warning;
+  if (!warning.empty() && !runtime.has_warned.exchange(true)) runtime.inner->options().warn(warning);
   return nullptr;
 } catch (...) {
   return current_failure(operation->runtime);

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/cpu/kernels.h"
+
 namespace hvd::core {
 namespace {
 
 constexpr size_t kLongestName = size_t{16} << 10;
+/// Up to this size, a copy costs an adapter less than holding on to the memory does.
+constexpr size_t kLargestCopy = size_t{64} << 10;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Collective& collective, ErrorCode code, const Parts&... reason) {
@@ -15,7 +19,6 @@ template <class... Parts>
 }
 
 bool reduces(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kReducescatter; }
-bool keeps_shape(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kBroadcast; }
 
 void check_reduction(const Collective& collective) {
   const ReduceOp op = collective.op;
@@ -85,8 +88,40 @@ TensorSpec spec_of(const Tensor& tensor, Kind kind) {
 
 }  // namespace
 
+bool copies_inputs(const Collective& collective) {
+  if (keeps_shape(collective.kind) && collective.outputs.empty()) return false;
+  size_t size = 0;
+  for (const Tensor& input : collective.inputs) {
+    if (input.device != Device::kCpu) return false;
+    size += input.size_bytes();
+  }
+  return size <= kLargestCopy;
+}
+
+void copy_inputs(Operation& operation) {
+  operation.input_copies.reserve(operation.inputs.size());
+  for (Tensor& input : operation.inputs) {
+    const bool is_dense = input.strides.empty() || ops::is_dense(input);
+    const Tensor& copy =
+        operation.input_copies.emplace_back(input.dtype, input.shape, is_dense ? input.strides : Shape())
+            .view;
+    if (is_dense) {
+      ops::cpu::copy(input.data, copy.data, input.size_bytes());
+    } else {
+      ops::copy(input, copy);
+      input.strides.clear();
+    }
+    input.data = copy.data;
+  }
+}
+
 Handle prepare(Collective collective, const RankSet& members) {
   const Kind kind = collective.kind;
+  if (kind == Kind::kAllgather) {
+    for (Tensor& input : collective.inputs) {
+      if (input.shape.empty()) input.shape = {1};  // A scalar is one row.
+    }
+  }
   if (collective.name.size() > kLongestName) {
     fail(ErrorCode::kInvalidArgument, name_of(kind), ": the name has ", collective.name.size(),
          " bytes, and the limit is ", kLongestName, ". Use a shorter one.");

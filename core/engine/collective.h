@@ -36,6 +36,11 @@ struct Collective {
   std::vector<std::string> labels;
 };
 
+/// Whether an asynchronous call copies its inputs at once, so that nothing the caller does later can reach
+/// them. That is so for small inputs in host memory that are only read.
+bool copies_inputs(const Collective& collective);
+void copy_inputs(Operation& operation);
+
 /// Checks all that one rank can check alone, and throws before anything is sent.
 Handle prepare(Collective collective, const RankSet& members);
 

@@ -28,8 +28,14 @@ Handle Coordinator::admit(int set, const Make& make) {
 Handle Coordinator::submit(Collective collective, Schedule schedule) {
   std::shared_ptr<StreamEvents> events = streams_.make_events(collective.inputs, collective.outputs);
   Handle operation = admit(collective.set, [&](const RankSet& members) {
+    // With one rank, the operation is done before this function returns.
+    const bool is_asynchronous = schedule == Schedule::kNow && placement_.size > 1;
+    const bool copies = is_asynchronous && copies_inputs(collective);
     Handle prepared = prepare(std::move(collective), members);
     prepared->events = std::move(events);
+    prepared->is_asynchronous = is_asynchronous;
+    pending_.check_memory(*prepared);
+    if (copies) copy_inputs(*prepared);
     return prepared;
   });
   if (schedule == Schedule::kOnWait) return operation;

@@ -1,8 +1,11 @@
 #include "core/engine/executor.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <utility>
+
+#include "core/engine/overlapping_tensors.h"
 
 namespace hvd::core {
 namespace {
@@ -30,7 +33,10 @@ class Scratch {
 
   /// The elements of `tensor` in the order of `strides`.
   std::byte* readable(const Tensor& tensor, const Shape& strides = {}) {
-    if (tensor.strides == strides) return tensor.data;
+    return tensor.strides == strides ? tensor.data : copy(tensor, strides);
+  }
+
+  std::byte* copy(const Tensor& tensor, const Shape& strides) {
     const Tensor& flat = allocate(tensor.dtype, tensor.shape, strides);
     memory_.copy(tensor, flat);
     return flat.data;
@@ -77,12 +83,15 @@ ops::Reduction reduction_of(const Task& task, DType dtype, const SetContext& set
   return reduction;
 }
 
-Piece piece_of(const Task& task, size_t index, Scratch& scratch) {
-  static const Shape kRowMajor;
-  const Shape& strides = task.decision->same_layout ? request_of(task).tensors[index].strides : kRowMajor;
+Piece piece_of(const Task& task, size_t index, Scratch& scratch, const OverlappingTensors& overlapping) {
+  const Shape& strides = task.agreed_strides(index);
   const Tensor& input = task.operation->inputs[index];
-  return {scratch.readable(input, strides), scratch.writable(task.operation->output(index), strides),
-          input.size_bytes()};
+  const size_t size = input.size_bytes();
+  if (std::byte* copy = overlapping.copy_of(input)) return {copy, copy, size};
+  const std::byte* in = scratch.readable(input, strides);
+  std::byte* out = scratch.writable(task.operation->output(index), strides);
+  const bool partly_overlap = in != out && std::less()(in, out + size) && std::less()(out, in + size);
+  return {partly_overlap ? scratch.copy(input, strides) : in, out, size};
 }
 
 /// In a fused all-reduce where this rank has data for only some tasks, the backend must not prescale: that
@@ -100,6 +109,8 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
       if (target.holds(spec)) dtypes |= 1U << static_cast<int>(spec.dtype);
     }
   }
+  OverlappingTensors overlapping(target.memory);
+  overlapping.copy_from(tasks);
   std::vector<Piece> pieces;
   for (; dtypes != 0; dtypes &= dtypes - 1, pieces.clear()) {
     auto reduction = reduction_of(tasks[0], static_cast<DType>(std::countr_zero(dtypes)), target.set);
@@ -109,7 +120,7 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
       const std::vector<TensorSpec>& specs = request_of(task).tensors;
       for (size_t i = 0; i < specs.size(); ++i) {
         if (specs[i].dtype != reduction.dtype || !target.holds(specs[i])) continue;
-        pieces.push_back(task.operation != nullptr ? piece_of(task, i, scratch)
+        pieces.push_back(task.operation != nullptr ? piece_of(task, i, scratch, overlapping)
                                                    : scratch.identity(specs[i], reduction.combine));
         if (task.operation != nullptr && own_prescale != 1.0) {
           pieces.back() = prescaled(pieces.back(), reduction.dtype, own_prescale, target);
@@ -119,19 +130,26 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
     target.backend.allreduce(pieces, reduction);
     scratch.write_back();
   }
+  overlapping.write_back();
 }
 
 void broadcast(std::span<const Task> tasks, const Target& target) {
+  const int root = request_of(tasks[0]).target;
+  // A broadcast changes nothing that it reads. The copies only serve to notice results that differ.
+  OverlappingTensors overlapping(target.memory);
+  if (target.device == Device::kCpu && target.set.rank != root) overlapping.copy_from(tasks);
   Scratch scratch(target);
   std::vector<Piece> pieces;
   for (const Task& task : tasks) {
     for (size_t i = 0; i < task.operation->inputs.size(); ++i) {
-      if (target.holds(request_of(task).tensors[i])) pieces.push_back(piece_of(task, i, scratch));
+      if (target.holds(request_of(task).tensors[i]))
+        pieces.push_back(piece_of(task, i, scratch, overlapping));
     }
   }
   if (pieces.empty()) return;
-  target.backend.broadcast(pieces, target.set.members.position_of(request_of(tasks[0]).target));
+  target.backend.broadcast(pieces, target.set.members.position_of(root));
   scratch.write_back();
+  overlapping.write_back();
 }
 
 /// Cuts a row-major tensor's memory into runs of `rows[m]` rows.

@@ -13,6 +13,12 @@ struct Task {
   const Decision* decision = nullptr;
   /// Null if this rank takes part with nothing: it adds the op's identity and drops the result.
   Operation* operation = nullptr;
+
+  /// The layout in which a tensor of an all-reduce or a broadcast travels.
+  const Shape& agreed_strides(size_t index) const {
+    static const Shape kRowMajor;
+    return decision->same_layout ? decision->key.request->tensors[index].strides : kRowMajor;
+  }
 };
 
 /// A process set as one of its members sees it.

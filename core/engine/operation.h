@@ -23,6 +23,13 @@ struct Operation {
     kDone,
   };
 
+  /// Bytes of an output that an earlier operation reduces, and that this one therefore leaves as they are.
+  struct Skipped {
+    size_t index;
+    size_t offset;
+    size_t size;
+  };
+
   // The submitter sets these, and they are read-only once the operation is queued.
 
   Key key;
@@ -35,6 +42,11 @@ struct Operation {
   std::vector<std::string> labels;
   /// Null unless it has CUDA tensors.
   std::shared_ptr<StreamEvents> events;
+  /// Whether the caller goes on with other work, and may touch the tensors by mistake.
+  bool is_asynchronous = false;
+  /// What `inputs` point to, if they were copied at submission.
+  std::vector<ops::OwnedTensor> input_copies;
+  std::vector<Skipped> skipped;
 
   // The driver sets these, and the submitter may read them once `is_done`.
 
@@ -46,6 +58,8 @@ struct Operation {
   /// How many members were in join().
   int absent = 0;
   std::optional<Error> error;
+  /// Why a result may not be what the caller meant. The submitter may have set it already. Bindings show it.
+  std::string warning;
 
   /// These three are set only while the timeline or the report is on.
   std::optional<Clock::time_point> submitted;

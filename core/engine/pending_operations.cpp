@@ -59,6 +59,7 @@ void PendingOperations::enqueue(const Handle& operation) {
          "another name.");
   }
   if (key.request->name.empty()) operation->is_released = true;
+  if (operation->is_asynchronous) memory_.add(operation);
   announce_unblocked();
   ++open_count_;
   announce({key, {rank_}, rank_});
@@ -76,6 +77,7 @@ void PendingOperations::release(Operation& operation) {
   const std::scoped_lock lock(mutex_);
   if (operation.is_done() && !operation.is_released) operations_.erase(operation.key);
   operation.is_released = true;
+  if (!memory_.empty()) memory_.remove(operation);
 }
 
 void PendingOperations::announce(Announcement announcement) {

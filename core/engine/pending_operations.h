@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/engine/operation.h"
+#include "core/engine/pending_memory.h"
 #include "core/monitor/watchdog.h"
 #include "core/negotiation/fusion.h"
 #include "core/negotiation/process_sets.h"
@@ -34,9 +35,13 @@ class PendingOperations {
     enqueue(operation);
     return operation;
   }
+  /// Compares a new operation's tensors with those that are pending. Only `admit`'s `make` may call it.
+  void check_memory(Operation& operation) const {
+    if (!memory_.empty()) memory_.check(operation);
+  }
   /// Queues this rank's departure, which a deadlock or a lost peer does not prevent. Null once closed.
   Handle admit_leave();
-  /// Frees the operation's name, at once or when it is done.
+  /// Frees the operation's name, at once or when it is done. Its memory no longer counts as pending.
   void release(Operation& operation);
 
   /// Throws unless this rank can submit to the set.
@@ -99,6 +104,7 @@ class PendingOperations {
   mutable std::mutex mutex_;
   ProcessSets sets_;
   std::unordered_map<Key, Handle, Key::Hash> operations_;
+  PendingMemory memory_;
   std::vector<Announcement> announcements_;
   const Operation* blocked_on_ = nullptr;
   std::map<std::pair<int, Kind>, uint64_t> serials_;

@@ -35,6 +35,8 @@ inline constexpr int64_t kAnyRows = -1;
 inline constexpr std::string_view kControlRound = "hvdcpp.control_round";
 
 constexpr bool moves_tensors(Kind kind) { return kind <= Kind::kReducescatter; }
+/// The other kinds allocate their results, and so cannot work in place.
+constexpr bool keeps_shape(Kind kind) { return kind == Kind::kAllreduce || kind == Kind::kBroadcast; }
 std::string_view name_of(Kind kind);
 std::string_view name_of(ReduceOp op);
 std::string_view name_of(Compression compression);
@@ -80,6 +82,10 @@ struct Request {
 
   bool uses(Device device) const {
     return std::ranges::find(tensors, device, &TensorSpec::device) != tensors.end();
+  }
+  /// "allreduce 'loss'", or just "allreduce" if it has no name.
+  std::string title() const {
+    return name.empty() ? cat(name_of(kind)) : cat(name_of(kind), " '", name, "'");
   }
   bool operator==(const Request&) const = default;
 };

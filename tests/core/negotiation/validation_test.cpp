@@ -69,7 +69,7 @@ TEST(Validation, RefusesWhatOneRankCanSeeIsWrong) {
       refused(kInvalid, "must be finite", {.prescale = std::numeric_limits<double>::infinity()}, rows));
   EXPECT_TRUE(refused(kInvalid, "Min is not defined for complex64", {.op = ReduceOp::kMin},
                       {.dtype = DType::kComplex64}));
-  EXPECT_TRUE(refused(kInvalid, "a scalar", {.kind = Kind::kAllgather}, {}));
+  EXPECT_TRUE(refused(kInvalid, "a scalar", {.kind = Kind::kAlltoall}, {}));
   EXPECT_TRUE(refused(kInvalid, "each output", {.outputs = std::vector<Tensor>(1)}, rows));
   EXPECT_TRUE(refused(kInvalid, "3 rows do not divide among 2", {.kind = Kind::kAlltoall}, rows));
   for (const Shape& splits : {Shape{3}, Shape{-1, 4}, Shape{2, 2}}) {
