@@ -29,6 +29,35 @@ TEST_F(Collectives, AllreduceAppliesEachOp) {
   EXPECT_THAT(reduced({.op = Op::kSum, .prescale = 2, .postscale = 5}), ElementsAre(60, -60));
 }
 
+TEST_F(Collectives, NumbersNeedNoView) {
+  double loss = rank;
+  runtime.allreduce(loss);
+  EXPECT_EQ(loss, 1);
+  EXPECT_EQ(runtime.allreduce(rank, {.op = Op::kSum}), 3);
+  EXPECT_EQ(runtime.allreduce(INT64_MAX - rank), INT64_MAX - 1);
+  EXPECT_EQ(runtime.broadcast(rank + 0.5F, 2), 2.5F);
+  EXPECT_THAT(runtime.allgather(rank).to_vector<int>(), ElementsAre(0, 1, 2));
+  EXPECT_TRUE(runtime.any_rank(rank == 2));
+  EXPECT_FALSE(runtime.any_rank(false, {.name = "bad"}));
+}
+
+TEST_F(Collectives, MemoryThatOverlapsIsReducedOnce) {
+  constexpr size_t kCount = 300'000;
+  std::vector<float> block(kCount + 1, 1);
+  const std::span front = std::span(block).first(kCount);
+  const std::span back = std::span(block).last(kCount);
+  runtime.grouped_allreduce({front, back, block}, {.op = Op::kSum});
+  EXPECT_EQ(std::ranges::count(block, 3), kCount + 1);
+
+  runtime.allreduce(front, back, {.op = Op::kSum});
+  EXPECT_EQ(std::ranges::count(back, 9), kCount);
+
+  auto first = runtime.allreduce_async(back, {.op = Op::kSum});
+  runtime.allreduce_async(back.last(kCount / 2), {.op = Op::kSum}).wait();
+  first.wait();
+  EXPECT_EQ(std::ranges::count(back, 27), kCount);
+}
+
 TEST_F(Collectives, AdasumIsRefusedWhereRanksWouldCountUnequally) {
   std::vector<float> values = {1};
   const ProcessSet pair = runtime.add_process_set({0, 1});

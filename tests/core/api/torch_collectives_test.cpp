@@ -38,6 +38,37 @@ TEST_F(TorchCollectives, AllreduceInEachForm) {
   EXPECT_THAT(values(of_a_temporary.wait()), Each(6));
 }
 
+TEST_F(TorchCollectives, APendingTensorThatGetsOtherMemoryKeepsItsOldOne) {
+  static constexpr int64_t kCount = 30'000;
+  using Change = void (*)(const at::Tensor&);
+  const Change changes[] = {[](const at::Tensor& tensor) { tensor.set_data(torch::zeros(kCount)); },
+                            [](const at::Tensor& tensor) { tensor.resize_({10 * kCount}).zero_(); }};
+  for (const Change change : changes) {
+    const at::Tensor read = torch::ones(kCount);
+    const at::Tensor written = torch::ones(kCount);
+    if (rank != 0) runtime.barrier();
+    auto sum = allreduce_async(runtime, read, {.op = Op::kSum});
+    auto in_place = allreduce_async_(runtime, written, {.op = Op::kSum});
+    change(read);
+    change(written);
+    const at::Tensor bystanders[] = {torch::full({kCount}, 7.0), torch::full({kCount}, 7.0)};
+    if (rank == 0) runtime.barrier();
+    EXPECT_TRUE(sum.wait().eq(3).all().item<bool>());
+    EXPECT_THAT(message_of<InvalidArgumentError>([&] { in_place.wait(); }), HasSubstr("got other memory"));
+    for (const at::Tensor& bystander : bystanders) EXPECT_TRUE(bystander.eq(7).all().item<bool>());
+  }
+}
+
+TEST_F(TorchCollectives, ScalarsAreGatheredAndSparseIntegersAveragedExactly) {
+  const at::Tensor loss = torch::tensor(1.0).requires_grad_();
+  (allgather(runtime, loss) * torch::arange(3)).sum().backward();
+  EXPECT_EQ(loss.grad().dim(), 0);
+  EXPECT_THAT(values(loss.grad()), ElementsAre(rank));
+
+  const at::Tensor counts = torch::tensor({2, -2 * rank - 1, rank == 0 ? -4 : 1}).to_sparse();
+  EXPECT_THAT(values(sparse_allreduce(runtime, counts)), ElementsAre(2, -3, 0));
+}
+
 TEST_F(TorchCollectives, EveryDtypeKeepsItsValues) {
   for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar, at::kShort,
                                      at::kInt, at::kLong, at::kByte, at::kUInt16, at::kUInt32, at::kUInt64}) {

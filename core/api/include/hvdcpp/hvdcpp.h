@@ -92,11 +92,23 @@ class Runtime {
   void allreduce(const TensorView& data, const ReduceOptions& options = {}) {
     start(Call(Kind::kAllreduce, options).blocking(), data).wait();
   }
-  /// The two are the same memory or do not overlap.
+  /// The two may overlap.
   void allreduce(const ConstTensorView& input, const TensorView& output, const ReduceOptions& options = {}) {
     start(Call(Kind::kAllreduce, options).blocking(), input, output).wait();
   }
-  /// Several tensors, of any dtypes, as one operation.
+  /// Overwrites a variable with its reduction, and returns that.
+  template <Element T>
+  T allreduce(T& number, const ReduceOptions& options = {}) {
+    allreduce(TensorView(&number, {}), options);
+    return number;
+  }
+  /// Returns the reduction of a constant or a temporary.
+  template <Element T>
+  [[nodiscard]] T allreduce(const T& number, const ReduceOptions& options = {}) {
+    T copy = number;
+    return allreduce(copy, options);
+  }
+  /// Several tensors, of any dtypes, as one operation. Memory that comes twice is reduced once.
   void grouped_allreduce(const std::vector<TensorView>& data, const ReduceOptions& options = {}) {
     start(Call(Kind::kAllreduce, options).blocking(), data).wait();
   }
@@ -105,10 +117,29 @@ class Runtime {
   void broadcast(const TensorView& data, int root, const CallOptions& options = {}) {
     start(Call::broadcast(root, options).blocking(), data).wait();
   }
+  template <Element T>
+  T broadcast(T& number, int root, const CallOptions& options = {}) {
+    broadcast(TensorView(&number, {}), root, options);
+    return number;
+  }
+  template <Element T>
+  [[nodiscard]] T broadcast(const T& number, int root, const CallOptions& options = {}) {
+    T copy = number;
+    return broadcast(copy, root, options);
+  }
 
-  /// Joins the ranks' tensors along the first dimension, in which they may differ.
+  /// Whether `flag` is true on any member. All get the same answer, and so can skip a bad batch together.
+  [[nodiscard]] bool any_rank(bool flag, const CallOptions& options = {}) {
+    return allreduce(flag, {.op = Op::kMax, .name = options.name, .process_set = options.process_set});
+  }
+
+  /// Joins the ranks' tensors along the first dimension, in which they may differ. A scalar is one row.
   Tensor allgather(const ConstTensorView& input, const CallOptions& options = {}) {
     return one(start(Call(Kind::kAllgather, options).blocking(), input).wait());
+  }
+  template <Element T>
+  Tensor allgather(const T& number, const CallOptions& options = {}) {
+    return allgather(ConstTensorView(&number, {}), options);
   }
   std::vector<Tensor> grouped_allgather(const std::vector<ConstTensorView>& inputs,
                                         const CallOptions& options = {}) {

@@ -195,7 +195,8 @@ class Operation {
       : session_(std::move(other.session_)),
         tensor_count_(other.tensor_count_),
         operation_(std::exchange(other.operation_, nullptr)),
-        was_awaited_(other.was_awaited_) {}
+        was_awaited_(other.was_awaited_),
+        was_seen_done_(other.was_seen_done_.load()) {}
   Operation& operator=(Operation&&) = delete;
 
   ~Operation() {
@@ -207,8 +208,11 @@ class Operation {
   bool poll() const {
     bool is_done = false;
     check(c_abi::hvdcpp_poll(operation_, &is_done));
+    if (is_done) was_seen_done_ = true;
     return is_done;
   }
+  /// Whether `poll` has told the caller that the tensors are free again.
+  bool was_seen_done() const { return was_seen_done_; }
 
   Operation& wait() {
     was_awaited_ = true;
@@ -243,6 +247,7 @@ class Operation {
   size_t tensor_count_;
   c_abi::Operation* operation_ = nullptr;
   bool was_awaited_ = false;
+  mutable std::atomic<bool> was_seen_done_ = false;
 };
 
 }  // namespace hvd::detail

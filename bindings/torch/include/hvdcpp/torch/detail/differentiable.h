@@ -68,8 +68,14 @@ inline at::Tensor broadcast(const SharedSession& session, const at::Tensor& tens
 
 inline Shape rows_of(const Tensors& tensors) {
   Shape rows;
-  for (const at::Tensor& tensor : tensors) rows.push_back(tensor.dim() > 0 ? tensor.size(0) : 0);
+  for (const at::Tensor& tensor : tensors) rows.push_back(tensor.dim() > 0 ? tensor.size(0) : 1);
   return rows;
+}
+
+inline std::vector<Shape> shapes_of(const Tensors& tensors) {
+  std::vector<Shape> shapes;
+  for (const at::Tensor& tensor : tensors) shapes.push_back(tensor.sizes().vec());
+  return shapes;
 }
 
 inline Tensors allgather(const SharedSession& session, const Tensors& tensors, const CallOptions& options) {
@@ -79,13 +85,14 @@ inline Tensors allgather(const SharedSession& session, const Tensors& tensors, c
         return start_resizing<Tensors>(session, Call(c_abi::Kind::kAllgather, options).blocking(), inputs)
             .wait();
       },
-      [session, rows = rows_of(tensors), set = options.process_set](const Tensors& gradients) {
+      [session, rows = rows_of(tensors), shapes = shapes_of(tensors),
+       set = options.process_set](const Tensors& gradients) {
         const at::Tensor all_rows =
             allgather(session, {at::tensor(rows).unsqueeze(0)}, {.process_set = set})[0];
         const at::Tensor starts = all_rows.narrow(0, 0, session->rank_in(set)).sum(0);
         Tensors averages = allreduce(session, gradients, {.process_set = set});
         for (size_t i = 0; i < averages.size(); ++i) {
-          averages[i] = averages[i].narrow(0, starts.data_ptr<int64_t>()[i], rows[i]);
+          averages[i] = averages[i].narrow(0, starts.data_ptr<int64_t>()[i], rows[i]).reshape(shapes[i]);
         }
         return averages;
       });

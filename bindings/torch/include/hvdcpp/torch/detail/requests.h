@@ -3,7 +3,7 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_like.h>
 
-#include "hvdcpp/torch/detail/tensors.h"
+#include "hvdcpp/torch/detail/holds.h"
 
 /// Submits collectives on LibTorch's tensors. Each handle keeps its tensors alive, and its `Result` is one
 /// tensor or a list of them.
@@ -29,7 +29,9 @@ inline Operation submit(const SharedSession& session, const Call& call, const Te
 template <class Result>
 Pending<Result> start_in_place(const SharedSession& session, const Call& call, const Tensors& tensors) {
   const Tensors written = resolved(tensors);
-  return {submit(session, call, written), [tensors, written](Operation& /*done*/) {
+  Holds holds(call, written);
+  return {submit(session, call, written), [tensors, written, holds = std::move(holds)](Operation& done) {
+            holds.check(done, /*is_in_place=*/true);
             for (size_t i = 0; i < tensors.size(); ++i) {
               if (!written[i].is_same(tensors[i])) {
                 tensors[i].detach().copy_(written[i]);
@@ -49,15 +51,21 @@ Pending<Result> start_into_new(const SharedSession& session, const Call& call, c
   Tensors outputs;
   outputs.reserve(inputs.size());
   for (const at::Tensor& input : inputs) outputs.push_back(at::empty_like(input));
+  Holds holds(call, inputs);
   return {submit(session, call, inputs, outputs),
-          [inputs, outputs](Operation& /*done*/) { return as<Result>(outputs); }};
+          [inputs, outputs, holds = std::move(holds)](Operation& done) {
+            holds.check(done, /*is_in_place=*/false);
+            return as<Result>(outputs);
+          }};
 }
 
 /// An allgather or a reducescatter.
 template <class Result>
 Pending<Result> start_resizing(const SharedSession& session, const Call& call, const Tensors& tensors) {
   const Tensors inputs = resolved(tensors);
-  return {submit(session, call, inputs), [inputs](Operation& done) {
+  Holds holds(call, inputs);
+  return {submit(session, call, inputs), [inputs, holds = std::move(holds)](Operation& done) {
+            holds.check(done, /*is_in_place=*/false);
             Tensors results;
             results.reserve(inputs.size());
             for (size_t i = 0; i < inputs.size(); ++i)
@@ -69,9 +77,26 @@ Pending<Result> start_resizing(const SharedSession& session, const Call& call, c
 inline Pending<Received<at::Tensor>> start_alltoall(const SharedSession& session, const Call& call,
                                                     const at::Tensor& tensor) {
   const at::Tensor input = resolved(tensor);
-  return {submit(session, call, {input}), [input](Operation& done) {
+  Holds holds(call, {input});
+  return {submit(session, call, {input}), [input, holds = std::move(holds)](Operation& done) {
+            holds.check(done, /*is_in_place=*/false);
             return Received<at::Tensor>{adopt(done.take_result(0), input), done.received_splits()};
           }};
+}
+
+inline at::Tensor sparse_of(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef shape) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, shape, values.options().layout(at::kSparse));
+}
+
+/// Exact, and cut toward zero. Quotients and remainders are summed apart, so that no sum overflows.
+inline at::Tensor average_of_integers(const at::Tensor& indices, const at::Tensor& values,
+                                      at::IntArrayRef shape, int members) {
+  const at::Tensor wide = values.to(at::kLong);
+  const at::Tensor quotients = sparse_of(indices, wide.div(members, "floor"), shape).coalesce();
+  const at::Tensor remainders = sparse_of(indices, wide.remainder(members), shape).coalesce().values();
+  const at::Tensor floor = quotients.values().add(remainders.div(members, "floor"));
+  const at::Tensor is_below = floor.lt(0).logical_and(remainders.remainder(members).ne(0));
+  return sparse_of(quotients.indices(), floor.add(is_below).to(values.scalar_type()), shape);
 }
 
 /// A sparse tensor travels as an allgather of its indices and values.
@@ -94,13 +119,17 @@ inline Pending<at::Tensor> start_sparse(const SharedSession& session, const at::
   Call call(c_abi::Kind::kAllgather, where);
   call.collective.tolerates_join = true;
   const int divisor = options.op == Op::kAverage ? session->size_in(options.process_set) : 1;
-  return {submit(session, call, parts), [parts, divisor](Operation& done) {
+  Holds holds(call, parts);
+  return {submit(session, call, parts), [parts, divisor, holds = std::move(holds)](Operation& done) {
+            holds.check(done, /*is_in_place=*/false);
             const at::Tensor indices = adopt(done.take_result(0), parts[0]).t().contiguous();
-            at::Tensor values = adopt(done.take_result(1), parts[1]);
-            const bool is_whole = !values.is_floating_point() && !values.is_complex();
-            if (divisor != 1) values = is_whole ? values.div(divisor, "trunc") : values.div(divisor);
-            return at::_sparse_coo_tensor_unsafe(indices, values, parts[2].sizes().slice(1),
-                                                 values.options().layout(at::kSparse));
+            const at::Tensor values = adopt(done.take_result(1), parts[1]);
+            const at::IntArrayRef shape = parts[2].sizes().slice(1);
+            if (divisor == 1) return sparse_of(indices, values, shape);
+            if (values.is_floating_point() || values.is_complex()) {
+              return sparse_of(indices, values.div(divisor), shape);
+            }
+            return average_of_integers(indices, values, shape, divisor);
           }};
 }
 
