@@ -6,6 +6,7 @@ AS_FLOAT16: int
 AS_BFLOAT16: int
 ASYNC: int
 WAIT: int
+WAIT_NEXT: int
 IN_PLACE: int
 SINGLE: int
 ALLREDUCE: int

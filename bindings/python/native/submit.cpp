@@ -18,10 +18,22 @@ enum Form : int {
   kWait = 1,     ///< Returns the result, and not a Pending.
   kInPlace = 2,  ///< Writes the results into the inputs.
   kSingle = 4,   ///< Takes and gives one array, and not a list.
+  /// Returns a Pending, which hvdcpp's own code waits for at once. Its arrays therefore need no holds.
+  kWaitNext = 8,
 };
 
 /// Positions in the tuple of an adapter's array functions.
-enum class ArrayFunction : uint8_t { kExport, kConvert, kAllocate, kAdopt, kMarkWritten, kCopyBack, kCount };
+enum class ArrayFunction : uint8_t {
+  kExport,
+  kConvert,
+  kAllocate,
+  kAdopt,
+  kMarkWritten,
+  kCopyBack,
+  kRestore,
+  kHold,
+  kCount
+};
 
 py::object steal_or_throw(PyObject* object) {
   if (object == nullptr) throw py::error_already_set();
@@ -37,6 +49,8 @@ struct Slot {
   /// Each is a capsule or a memoryview, and holds its array's memory in place.
   py::object input_memory;
   py::object output_memory;
+  /// Keeps the input's memory from being freed, should its array get other memory. Null if nothing has to.
+  py::object hold;
 
   const py::object& input() const { return converted ? converted : given; }
 };
@@ -74,9 +88,10 @@ class Pending {
     take(arrays);
     collective.inputs.reserve(slots_.size());
     for (Slot& slot : slots_) {
-      collective.inputs.push_back(view_input(slot));
+      collective.inputs.push_back(view_input(slot, collective));
       if (keeps_shape() && !has(kInPlace)) collective.outputs.push_back(allocate_output(slot));
     }
+    if (leaves_arrays_to_user() && uses_inputs_later(collective)) hold_inputs();
     const auto schedule = has(kWait) ? core::Schedule::kOnWait : core::Schedule::kNow;
     operation_ = session_->runtime().submit(std::move(collective), schedule);
   }
@@ -89,19 +104,27 @@ class Pending {
     for (const Slot& slot : slots_) {
       memory.append(slot.input_memory);
       if (slot.output_memory) memory.append(slot.output_memory);
+      if (slot.hold) memory.append(slot.hold);
     }
     session_->keep_alive(operation_, std::move(memory));
   }
 
-  bool poll() { return session_->runtime().poll(*operation_); }
+  bool poll() {
+    if (!session_->runtime().poll(*operation_)) return false;
+    if (has_holds_) call_holds("release");
+    return true;
+  }
 
   /// Returns the result to the first caller that gets it, and None to any other. The result of an alltoall
   /// is a pair: the array, and a list of the rows that came from each member.
   py::object wait() {
-    session_->wait(*operation_);
+    wait_for_operation();
     session_->release_orphans();
     if (std::exchange(is_claimed_, true)) return py::none();
     try {
+      if (has_holds_) call_holds("release");
+      if (has_holds_) call_holds("check");
+      if (!operation_->warning.empty()) warn(std::exchange(operation_->warning, {}));
       return finish();
     } catch (const py::error_already_set&) {
       is_claimed_ = false;  // After Ctrl-C in an array function, the caller may wait again.
@@ -111,7 +134,42 @@ class Pending {
 
  private:
   bool has(Form flag) const { return (form_ & flag) != 0; }
-  bool keeps_shape() const { return kind_ == core::Kind::kAllreduce || kind_ == core::Kind::kBroadcast; }
+  bool leaves_arrays_to_user() const { return !has(kWait) && !has(kWaitNext); }
+  bool keeps_shape() const { return core::keeps_shape(kind_); }
+
+  static void warn(const std::string& text) {
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, text.c_str(), 1) != 0) throw py::error_already_set();
+  }
+
+  void wait_for_operation() try { session_->wait(*operation_); } catch (const py::error_already_set&) {
+    // After Ctrl-C, a blocking call stays pending while the program goes on.
+    if (!leaves_arrays_to_user()) hold_inputs();
+    throw;
+  } catch (const core::Error&) {
+    if (has_holds_) call_holds("release");
+    throw;
+  }
+
+  /// Whether the runtime will touch the inputs after an asynchronous call has returned.
+  bool uses_inputs_later(const core::Collective& collective) const {
+    if (session_->runtime().placement().size > 1) return !core::copies_inputs(collective);
+    return !collective.inputs.empty() && collective.inputs[0].device != core::Device::kCpu;
+  }
+
+  void hold_inputs() {
+    for (Slot& slot : slots_) {
+      py::object hold = call(ArrayFunction::kHold, slot.input().ptr(), has(kInPlace) ? Py_True : Py_False);
+      if (hold.is_none()) continue;
+      slot.hold = std::move(hold);
+      has_holds_ = true;
+    }
+  }
+
+  void call_holds(const char* method) const {
+    for (const Slot& slot : slots_) {
+      if (slot.hold) slot.hold.attr(method)();
+    }
+  }
 
   template <class... Objects>
   py::object call(ArrayFunction function, Objects... objects) const {
@@ -130,14 +188,17 @@ class Pending {
     slots_ = group_;
   }
 
-  ops::Tensor view_input(Slot& slot) const {
+  ops::Tensor view_input(Slot& slot, const core::Collective& collective) const {
     const bool reduces = kind_ == core::Kind::kAllreduce || kind_ == core::Kind::kReducescatter;
     const auto export_input = [&] {
       slot.input_memory = call(ArrayFunction::kExport, slot.input().ptr(), reduces ? Py_True : Py_False);
       return view_exported(slot.input_memory, has(kInPlace));
     };
     if (std::optional<ops::Tensor> view = export_input()) return std::move(*view);
-    slot.converted = call(ArrayFunction::kConvert, slot.given.ptr(), has(kInPlace) ? Py_True : Py_False);
+    const py::object op = reduces ? py::int_(static_cast<int>(collective.op)) : py::object(py::none());
+    const bool is_scaled = collective.prescale != 1.0 || collective.postscale != 1.0;
+    slot.converted = call(ArrayFunction::kConvert, slot.given.ptr(), has(kInPlace) ? Py_True : Py_False,
+                          op.ptr(), is_scaled ? Py_True : Py_False);
     return addressable(export_input());
   }
 
@@ -166,8 +227,15 @@ class Pending {
     slot.result = call(ArrayFunction::kAdopt, slot.output_memory.ptr(), slot.input().ptr());
   }
 
+  /// Gives a new result the form in which its input was given.
+  void restore(Slot& slot) const {
+    slot.result = call(ArrayFunction::kRestore, slot.given.ptr(), slot.result.ptr());
+    slot.converted = {};
+  }
+
   py::object finish() {
     for (size_t i = 0; i < slots_.size(); ++i) {
+      if (slots_[i].converted && keeps_shape() && !has(kInPlace)) restore(slots_[i]);
       if (slots_[i].result) continue;
       if (keeps_shape()) {
         finish_in_place(slots_[i]);
@@ -191,6 +259,7 @@ class Pending {
   std::vector<Slot> group_;
   std::span<Slot> slots_;
   core::Handle operation_;
+  bool has_holds_ = false;
   bool is_claimed_ = false;
 };
 
@@ -277,7 +346,7 @@ class SubmitMethod {
   static py::object submit(std::shared_ptr<Session> session, Arguments arguments) {
     PyObject* functions = arguments[kFunctions];
     if (!PyTuple_Check(functions) || PyTuple_GET_SIZE(functions) != static_cast<int>(ArrayFunction::kCount)) {
-      throw py::type_error("submit takes a tuple of 6 array functions");
+      throw py::type_error("submit takes a tuple of 8 array functions");
     }
     const int form = read_int(arguments[kForm], "form", "a form");
     if ((form & kWait) != 0) {
@@ -320,6 +389,7 @@ void bind_submit(py::module_& module) {
   module.def("allocate_like", &allocate_like);
   module.attr("ASYNC") = 0;
   module.attr("WAIT") = static_cast<int>(kWait);
+  module.attr("WAIT_NEXT") = static_cast<int>(kWaitNext);
   module.attr("IN_PLACE") = static_cast<int>(kInPlace);
   module.attr("SINGLE") = static_cast<int>(kSingle);
   module.attr("ALLREDUCE") = static_cast<int>(core::Kind::kAllreduce);

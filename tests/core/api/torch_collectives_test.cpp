@@ -159,7 +159,7 @@ TEST_F(TorchCollectives, TensorsThatCannotTravelAreRefused) {
   EXPECT_THAT(refusal(torch::ones({2}).to_sparse()), HasSubstr("sparse_allreduce"));
   EXPECT_THAT(refusal(torch::ones({2}, at::kMeta)), HasSubstr("on meta"));
   EXPECT_THROW(sparse_allreduce(runtime, torch::ones({2})), InvalidArgumentError);
-  EXPECT_THROW(allgather(runtime, torch::ones({})), InvalidArgumentError);
+  EXPECT_THROW(reducescatter(runtime, torch::ones({})), InvalidArgumentError);
 }
 
 TEST(TorchStreams, ACudaBuildOfLibTorchHasTheFunctionThatTellsTheStream) {

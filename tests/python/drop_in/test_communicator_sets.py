@@ -1,4 +1,4 @@
-"""Process sets made of mpi4py's communicators."""
+"""Process sets made of mpi4py's communicators, and mpi4py's ops."""
 
 import pytest
 
@@ -28,6 +28,26 @@ def split_the_job():
     hvd.add_process_set([0, 2])
     hvd.add_process_set([1])
     say(*seen)
+
+
+def reduce_with_ops_of_mpi4py():
+    from mpi4py import MPI
+
+    import hvdcpp.numpy as hvd
+
+    hvd.init(MPI.COMM_WORLD)
+    results = [int(hvd.allreduce(2 + hvd.rank(), op=op)) for op in (MPI.SUM, MPI.MIN, MPI.MAX, MPI.PROD)]
+    with pytest.raises(ValueError, match="op is"):
+        hvd.allreduce(1, op=MPI.BXOR)
+    with pytest.raises(ValueError, match="True or False"):
+        hvd.allreduce(1, MPI.SUM)
+    say(*results)
+
+
+@pytest.mark.slow
+def test_an_op_of_mpi4py_gives_the_reduction_that_it_names():
+    command = mpirun("mpich", 2, MPI4PY_LIBMPI=library("mpich"))
+    assert succeeds(command, reduce_with_ops_of_mpi4py) == ["5 2 3 6"] * 2
 
 
 def test_each_part_of_a_split_communicator_becomes_a_set():

@@ -274,8 +274,8 @@ def test_nothing_is_copied_that_need_not_be():
 
 
 @on_ranks
-def test_an_input_is_read_where_it_lies_and_is_held_only_until_the_end():
-    array = np.zeros(4)
+def test_a_large_input_is_read_where_it_lies_and_is_held_only_until_the_end():
+    array = np.zeros(10_000)
     if hvd.rank() == 0:
         handle = hvd.allreduce_async(array, op=hvd.Sum)
         array[:] = 7  # Safe here, because the other ranks have not submitted yet.
@@ -285,7 +285,7 @@ def test_an_input_is_read_where_it_lies_and_is_held_only_until_the_end():
     reference = weakref.ref(array)
     del array
     assert reference() is not None
-    assert hvd.synchronize(handle).tolist() == [7] * 4
+    assert hvd.synchronize(handle).tolist() == [7] * 10_000
     assert reference() is None
 
 
@@ -304,6 +304,51 @@ def read_only(array):
     return array
 
 
+@on_ranks
+def test_a_number_is_one_row_of_an_allgather_and_any_rank_finds_a_flag():
+    assert_equal(hvd.allgather(hvd.rank()), np.arange(hvd.size()))
+    assert [hvd.any_rank(np.bool_(hvd.rank() == bad)) for bad in (0, 1, -1)] == [True, True, False]
+
+
+@on_ranks
+def test_an_average_of_64_bit_integers_does_not_wrap():
+    for dtype, number in ((np.int64, -(2**63) + 1), (np.uint64, 2**64 - 1)):
+        array = np.full(hvd.size(), number, dtype)
+        assert_equal(hvd.allreduce(array), array)
+        assert_equal(hvd.reducescatter(array), array[:1])
+
+
+@on_ranks
+def test_numpys_scalars_serve_as_ops_but_its_bools_do_not():
+    assert hvd.allreduce(1, op=np.int64(hvd.Sum)) == hvd.size()
+    with pytest.warns(DeprecationWarning, match="average="):
+        assert hvd.allreduce(1, np.False_) == hvd.size()
+    with pytest.raises(ValueError, match="op is"):
+        hvd.reducescatter(np.ones(6), op=np.True_)
+    for op in (hvd.Sum, np.sum):
+        with pytest.raises(ValueError, match="True or False"):
+            hvd.allreduce(1, op)
+
+
+@on_ranks
+def test_memory_that_comes_twice_in_a_group_is_summed_once():
+    inputs = samples([300_000])
+    array = mine(inputs)
+    hvd.grouped_allreduce_([array[:200_000], array[::-1], array[100_000:]], op=hvd.Sum)
+    assert_equal(array, total(inputs))
+
+
+@on_ranks
+def test_a_pending_array_cannot_be_resized():
+    array = np.ones(4)
+    handle = hvd.allreduce_async_(array[1:], op=hvd.Sum)
+    with pytest.raises(ValueError, match="cannot resize"):
+        array.resize(1000, refcheck=False)
+    hvd.synchronize(handle)
+    array.resize(5, refcheck=False)
+    assert array.tolist() == [1, *[hvd.size()] * 3, 0]
+
+
 REFUSALS = [
     ("read-only", lambda: hvd.allreduce_(read_only(np.ones(2)))),
     ("read-only", lambda: hvd.broadcast_(read_only(np.ones(2)), 0)),
@@ -318,7 +363,7 @@ REFUSALS = [
     ("whose dtype is float128", lambda: hvd.allreduce(np.ones(1, np.longdouble))),
     ("whose dtype is .*'a'", lambda: hvd.allgather(np.zeros(1, [("a", "f4")]))),
     ("masked array", lambda: hvd.allreduce(np.ma.array([1.0], mask=[True]))),
-    ("scalar", lambda: hvd.allgather(1)),
+    ("scalar", lambda: hvd.reducescatter(1)),
     ("name must be a string", lambda: hvd.allreduce(1, name=3)),
     ("invalid root rank", lambda: hvd.broadcast(1, -1)),
 ]

@@ -15,10 +15,12 @@ from hvdcpp._core.capabilities import (
     nccl_built,
     rocm_built,
 )
-from hvdcpp._core.collectives import Adasum, Average, Max, Min, Product, Sum, check_adasum
+from hvdcpp._core.collectives import check_adasum
+from hvdcpp._core.flags import any_rank
 from hvdcpp._core.handles import poll, synchronize
 from hvdcpp._core.lifecycle import init, on_shutdown, shutdown
 from hvdcpp._core.objects import allgather_object, broadcast_object
+from hvdcpp._core.ops import Adasum, Average, Max, Min, Product, Sum
 from hvdcpp._core.process_sets import (
     ProcessSet,
     add_process_set,
@@ -53,6 +55,7 @@ __all__ = [
     "Sum",
     "add_process_set",
     "allgather_object",
+    "any_rank",
     "barrier",
     "broadcast_object",
     "ccl_built",

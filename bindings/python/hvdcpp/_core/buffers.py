@@ -16,7 +16,7 @@ class BufferCollectives(Collectives[Any]):
         return array
 
     @staticmethod
-    def convert(given: Any, in_place: bool) -> Any:
+    def convert(given: Any, in_place: bool, op: int | None, is_scaled: bool) -> Any:
         return given
 
     @staticmethod

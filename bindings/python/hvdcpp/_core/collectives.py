@@ -10,12 +10,12 @@ import abc
 import functools
 import inspect
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from hvdcpp._core.compression import Compressor, NoneCompressor, compressed
 from hvdcpp._core.handles import handle_for, with_finish
+from hvdcpp._core.ops import Adasum, Average, Sum, op_from, read_op
 from hvdcpp._core.process_sets import ProcessSet, global_process_set, id_of
 from hvdcpp._core.session import session
 from hvdcpp._native import (
@@ -33,8 +33,6 @@ from hvdcpp._native import (
 Array = TypeVar("Array")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-Average, Sum, Adasum, Min, Max, Product = range(6)
-
 
 def publish(method: _Function, module: str) -> _Function:
     """A method of an adapter's `Collectives` as a plain function, which is named as one of `module`.
@@ -51,25 +49,23 @@ def publish(method: _Function, module: str) -> _Function:
     return cast(_Function, function)
 
 
-def op_from(average: bool | None, op: int | None, depth: int = 2) -> int:
-    """The op that an all-reduce's arguments ask for. `depth` frames lie between this one and the user's."""
-    if average is None:
-        return Average if op is None else op
-    if op is not None:
-        raise ValueError("allreduce: op supersedes average. Pass only op.")
-    warnings.warn(
-        "average= is deprecated; use op=hvd.Average or op=hvd.Sum", DeprecationWarning, stacklevel=depth + 2
-    )
-    return Average if average else Sum
-
-
 def check_adasum(process_set: ProcessSet, on_gpu: bool) -> None:
     """Raises NotImplementedError, as Horovod does, where some ranks would count more than others."""
     session().check_adasum(id_of(process_set), on_gpu)
 
 
+class Hold(Protocol):
+    """For as long as it lives, it keeps the memory that an array had at submission from being freed."""
+
+    def release(self) -> None:
+        """The runtime is done with the memory, and the user may change the array again. It may come twice."""
+
+    def check(self) -> None:
+        """Raises ValueError if the array was changed too early, and the result is lost."""
+
+
 class Collectives(abc.ABC, Generic[Array]):
-    """An adapter subclasses this, defines the six array functions, and passes the others to `publish`.
+    """An adapter subclasses this, defines the array functions, and passes the others to `publish`.
 
     The native module calls the array functions on the thread that submits or waits, with the GIL held. They
     are static because it calls them for every array. "Memory" is a DLPack capsule, or an object with the
@@ -79,7 +75,8 @@ class Collectives(abc.ABC, Generic[Array]):
     def __init__(self) -> None:
         # In the order of ArrayFunction in native/submit.cpp.
         self._array_functions = (
-            self.export, self.convert, self.allocate, self.adopt, self.mark_written, self.copy_back
+            self.export, self.convert, self.allocate, self.adopt, self.mark_written, self.copy_back,
+            self.restore, self.hold,
         )  # fmt: skip
 
     @staticmethod
@@ -92,10 +89,11 @@ class Collectives(abc.ABC, Generic[Array]):
 
     @staticmethod
     @abc.abstractmethod
-    def convert(given: Any, in_place: bool) -> Array:
+    def convert(given: Any, in_place: bool, op: int | None, is_scaled: bool) -> Array:
         """An array that can be exported in place of `given`. Raises ValueError if there is none.
 
-        It is also called for a buffer whose elements are misaligned or byte-swapped.
+        It is also called for a buffer whose elements are misaligned or byte-swapped. `op` is None unless the
+        call reduces, and `is_scaled` says whether it has a scale factor.
         """
 
     @staticmethod
@@ -117,6 +115,16 @@ class Collectives(abc.ABC, Generic[Array]):
     @abc.abstractmethod
     def copy_back(given: Array, converted: Array) -> None:
         """Ends an in-place call that has worked on what `convert` returned."""
+
+    @staticmethod
+    def restore(given: Any, result: Array) -> Any:
+        """What the user gets for the new result of an all-reduce or a broadcast, if `given` was converted."""
+        return result
+
+    @staticmethod
+    def hold(array: Array, in_place: bool) -> Hold | None:
+        """Called for an input that the runtime will use after the call. None if its export is enough."""
+        return None
 
     def is_on_gpu(self, array: object) -> bool:
         return False
@@ -154,6 +162,7 @@ class Collectives(abc.ABC, Generic[Array]):
 
         `form` is WAIT to return the result or ASYNC to return a handle, with two optional flags. IN_PLACE
         writes into the inputs. With SINGLE, `arrays` and the result are one array and not a list.
+        WAIT_NEXT is a cheaper ASYNC, for a handle that is synchronized before any code of the user's runs.
         """
         if op == Adasum and kind == ALLREDUCE:
             arrays = arrays if form & SINGLE else list(arrays)
@@ -375,7 +384,7 @@ class Collectives(abc.ABC, Generic[Array]):
     def allgather(
         self, tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> Array:
-        """Join the ranks' tensors along dimension 0, in which they may differ."""
+        """Join the ranks' tensors along dimension 0, in which they may differ. A scalar is one row."""
         result: Array = self.submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set)
         return result
 
@@ -411,6 +420,7 @@ class Collectives(abc.ABC, Generic[Array]):
         postscale_factor: float = 1.0,
     ) -> Array:
         """Return this rank's rows of the Average or Sum. The first ranks get any rows that are left over."""
+        op = read_op(op)
         tensor, context = compression.compress(tensor)
         reduced = self.submit(
             WAIT | SINGLE, REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor
@@ -429,7 +439,14 @@ class Collectives(abc.ABC, Generic[Array]):
     ) -> int:
         """Start `reducescatter` and return a handle for `synchronize`."""
         handle: int = self.submit(
-            ASYNC | SINGLE, REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor
+            ASYNC | SINGLE,
+            REDUCESCATTER,
+            tensor,
+            name,
+            process_set,
+            read_op(op),
+            prescale_factor,
+            postscale_factor,
         )
         return handle
 
@@ -444,6 +461,7 @@ class Collectives(abc.ABC, Generic[Array]):
         postscale_factor: float = 1.0,
     ) -> list[Array]:
         """`reducescatter` of several tensors as one operation."""
+        op = read_op(op)
         return compressed(
             compression,
             tensors,
@@ -463,7 +481,7 @@ class Collectives(abc.ABC, Generic[Array]):
     ) -> int:
         """Start `grouped_reducescatter` and return one handle."""
         handle: int = self.submit(
-            ASYNC, REDUCESCATTER, tensors, name, process_set, op, prescale_factor, postscale_factor
+            ASYNC, REDUCESCATTER, tensors, name, process_set, read_op(op), prescale_factor, postscale_factor
         )
         return handle
 

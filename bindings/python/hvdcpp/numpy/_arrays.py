@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,21 @@ def _is_addressable(array: Array) -> bool:
     return bool(array.dtype.isnative and array.flags.aligned and has_whole_strides)
 
 
+class _ArrayHold:
+    """`resize(refcheck=False)` frees even exported memory, but refuses an array with a weak reference."""
+
+    def __init__(self, array: Array) -> None:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        self._owner: weakref.ref[Array] | None = weakref.ref(array)
+
+    def release(self) -> None:
+        self._owner = None
+
+    def check(self) -> None:
+        """NumPy has raised where the array was to be resized."""
+
+
 class ArrayCollectives(Collectives[Array]):
     """The collectives on NumPy arrays. The base class documents these methods."""
 
@@ -45,7 +61,7 @@ class ArrayCollectives(Collectives[Array]):
         return array if type(array) is np.ndarray and array.dtype.char in _TYPE_CODES else None
 
     @staticmethod
-    def convert(given: Any, in_place: bool) -> Array:
+    def convert(given: Any, in_place: bool, op: int | None, is_scaled: bool) -> Array:
         if in_place and not isinstance(given, np.ndarray):
             raise ValueError(
                 f"hvdcpp.numpy cannot write a result into this {type(given).__name__}. Pass an ndarray, or "
@@ -70,6 +86,10 @@ class ArrayCollectives(Collectives[Array]):
     def copy_back(given: Array, converted: Array) -> None:
         # For a subclass of ndarray the two are the same memory, and NumPy then copies nothing.
         np.copyto(np.asarray(given), converted)
+
+    @staticmethod
+    def hold(array: Array, in_place: bool) -> _ArrayHold:
+        return _ArrayHold(array)
 
     def splits_from_list(self, counts: list[int], splits: object) -> Array:
         return np.array(counts, dtype=np.int64)

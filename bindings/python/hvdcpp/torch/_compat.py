@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.utils import dlpack
@@ -103,6 +103,21 @@ def shares_memory(tensor: Tensor) -> bool:
     if _count_users(_address_of_storage(tensor)) == 1:
         return False
     return bool(_count_users(_address_of_storage_object(tensor)) > _count_for_one_user())
+
+
+# Exchanges two storages' memory, its ownership, and whether they can be resized. Older versions lack it.
+swap_memory: Callable[[UntypedStorage, UntypedStorage], object] = _require(
+    "torch:UntypedStorage._swap_data_ptr_"
+)
+CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")
+_storage_from_pointer = _require("torch:_C._construct_storage_from_data_pointer")
+_CPU = torch.device("cpu")
+
+
+def borrowing_storage(storage: UntypedStorage) -> UntypedStorage:
+    """A storage over the same host memory, which neither owns it nor can be resized."""
+    borrower: UntypedStorage = _storage_from_pointer(storage.data_ptr(), _CPU, storage.nbytes())
+    return borrower
 
 
 # CUDA

@@ -155,13 +155,6 @@ def test_reducescatter_only_sums_and_averages():
 
 
 @on_ranks
-def test_allgather_needs_a_dimension():
-    with pytest.raises((ValueError, hvd.HorovodInternalError), match=r"scalar|dim"):
-        hvd.allgather(torch.tensor(1.0))
-    assert_runtime_works()
-
-
-@on_ranks
 def test_float8_cannot_be_reduced():
     with pytest.raises((ValueError, hvd.HorovodInternalError), match="float8"):
         hvd.allreduce(torch.ones(4).to(torch.float8_e4m3fn))

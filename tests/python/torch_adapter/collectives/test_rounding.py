@@ -1,6 +1,8 @@
 """The last bits of a reduction: where it rounds, and that timing and fusion change nothing."""
 
+import math
 import random
+from fractions import Fraction
 
 import pytest
 import torch
@@ -81,6 +83,47 @@ def test_an_integer_average_is_exact_and_cut_toward_zero():
         count = 2 if dtype in UNSIGNED else 4
         tensor = torch.tensor(totals[:count] if hvd.rank() == 0 else [0] * count).to(dtype)
         assert_equal(hvd.allreduce(tensor), torch.tensor([3, 2, -3, -2][:count]).to(dtype))
+
+
+def extremes(dtype):
+    """A row for each rank, and their exact averages, cut toward zero. Most of the sums do not fit."""
+    limits, size = torch.iinfo(dtype), hvd.size()
+    rows = [
+        [
+            limits.max,
+            limits.min,
+            limits.max - 3 * rank,
+            limits.min + 3 * rank,
+            limits.max if rank else limits.min,
+        ]
+        for rank in range(size)
+    ]
+    return rows, [math.trunc(Fraction(sum(column), size)) for column in zip(*rows)]
+
+
+@on_ranks
+def test_an_integer_average_is_exact_although_the_sum_does_not_fit():
+    for dtype in INTEGERS:
+        rows, averages = extremes(dtype)
+        for repeats in (hvd.size(), 3000 * hvd.size()):
+            tensor = torch.tensor(rows[hvd.rank()] * repeats, dtype=dtype)
+            assert hvd.allreduce(tensor).tolist() == averages * repeats, dtype
+            assert hvd.grouped_allreduce([tensor, tensor])[1].tolist() == averages * repeats, dtype
+            assert hvd.reducescatter(tensor).tolist() == averages * (repeats // hvd.size()), dtype
+
+
+@on_ranks
+def test_an_int64_sum_is_scaled_before_it_wraps():
+    total = hvd.allreduce(torch.tensor([2**62, -(2**63)]), op=hvd.Sum, postscale_factor=0.25)
+    assert total.tolist() == [hvd.size() * 2**60, -hvd.size() * 2**61]
+
+
+@on_ranks
+def test_a_sparse_integer_average_is_exact_too():
+    for dtype in (torch.uint8, torch.int32, torch.int64):
+        rows, averages = extremes(dtype)
+        tensor = torch.tensor(rows[hvd.rank()], dtype=dtype).to_sparse()
+        assert hvd.sparse_allreduce_async(tensor, None, hvd.Average)().to_dense().tolist() == averages
 
 
 def test_all_ranks_get_the_same_bits(job):

@@ -12,7 +12,7 @@ from hvdcpp._core import (
     synchronize,
 )
 from hvdcpp._core.compression import compressed
-from hvdcpp._native import ASYNC, IN_PLACE, WAIT
+from hvdcpp._native import ASYNC, IN_PLACE, WAIT, WAIT_NEXT
 from hvdcpp.torch._collectives.differentiable import allreduce, alltoall
 from hvdcpp.torch._collectives.large_objects import broadcast_large_object
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
@@ -28,6 +28,7 @@ __all__ = [
     "ASYNC",
     "IN_PLACE",
     "WAIT",
+    "WAIT_NEXT",
     "Adasum",
     "Average",
     "Compression",

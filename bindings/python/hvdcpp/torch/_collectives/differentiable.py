@@ -7,20 +7,42 @@ would cost more than a small collective does.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Union, overload
+from typing import Any, TypeVar, Union, overload
 
 import torch
 from torch import Tensor
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
-from hvdcpp._core.collectives import op_from
 from hvdcpp._core.compression import compressed
+from hvdcpp._core.ops import op_from, read_op
 from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
 from hvdcpp.torch._collectives.tensors import collectives, submit
 from hvdcpp.torch.compression import Compression, Compressor, NoneCompressor
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Splits = Union[Sequence[int], Tensor]
+Value = TypeVar("Value", Tensor, float, complex)
+
+
+class _TensorsOnly:
+    """Compresses the tensors of a group, and leaves its numbers as they are."""
+
+    def __init__(self, compression: Compressor) -> None:
+        self._compression = compression
+
+    def compress(self, value: Any) -> tuple[Any, Any]:
+        return self._compression.compress(value) if isinstance(value, Tensor) else (value, None)
+
+    def decompress(self, value: Any, ctx: Any) -> Any:
+        return self._compression.decompress(value, ctx) if isinstance(value, Tensor) else value
+
+
+def _compressed(
+    compression: Compressor, values: Iterable[Any], collective: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    if compression is NoneCompressor:
+        return collective(list(values))
+    return compressed(_TensorsOnly(compression), values, collective)
 
 
 class _Collective(torch.autograd.Function):
@@ -45,24 +67,29 @@ def _differentiable(forward: Step, backward: Step, tensors: Sequence[Tensor]) ->
 
 def _allreduce_with_gradient(
     compression: Compressor,
-    tensors: Iterable[Tensor],
+    tensors: Iterable[Any],
     name: str | None,
     process_set: ProcessSet,
     op: int,
     prescale: float,
     postscale: float,
-) -> list[Tensor]:
+) -> list[Any]:
     def forward(inputs: Sequence[Tensor]) -> Any:
         return submit(WAIT, ALLREDUCE, inputs, name, process_set, op, prescale, postscale)
 
-    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
-        return _allreduce_with_gradient(NoneCompressor, gradients, None, process_set, op, prescale, postscale)
+    def backward(gradients: Sequence[Tensor | None]) -> list[Any]:
+        # The result for a number has no gradient.
+        given = [gradient for gradient in gradients if gradient is not None]
+        results = iter(
+            _allreduce_with_gradient(NoneCompressor, given, None, process_set, op, prescale, postscale)
+        )
+        return [None if gradient is None else next(results) for gradient in gradients]
 
-    return compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+    return _compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
 
 
 def allreduce(
-    tensor: Tensor,
+    tensor: Value,
     average: bool | None = None,
     name: str | None = None,
     compression: Compressor = Compression.none,
@@ -70,24 +97,27 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Tensor:
+) -> Value:
     """Return the reduction of `tensor` over the ranks; by default the average. Differentiable.
 
-    Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`.
+    Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`. A plain number
+    gives a number, and the average of ints is a float.
     """
-    op = op_from(average, op, depth=1)
+    if average is not None or type(op) is not int:
+        op = op_from(average, op, depth=1)
     if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
-        return _allreduce_with_gradient(
+        results: list[Value] = _allreduce_with_gradient(
             compression, [tensor], name, process_set, op, prescale_factor, postscale_factor
-        )[0]
-    result: Tensor = submit(
+        )
+        return results[0]
+    result: Value = submit(
         WAIT | SINGLE, ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor
     )
     return result
 
 
 def grouped_allreduce(
-    tensors: Iterable[Tensor],
+    tensors: Iterable[Value],
     average: bool | None = None,
     name: str | None = None,
     compression: Compressor = Compression.none,
@@ -95,7 +125,7 @@ def grouped_allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> list[Tensor]:
+) -> list[Value]:
     """`allreduce` of several tensors as one operation. They may differ in dtype."""
     op = op_from(average, op, depth=1)
     return _allreduce_with_gradient(
@@ -103,7 +133,7 @@ def grouped_allreduce(
     )
 
 
-def _broadcast_with_gradient(tensor: Tensor, root: int, name: str | None, process_set: ProcessSet) -> Tensor:
+def _broadcast_with_gradient(tensor: Any, root: int, name: str | None, process_set: ProcessSet) -> Any:
     def forward(inputs: Sequence[Tensor]) -> Any:
         return submit(WAIT, BROADCAST, inputs, name, process_set, root=root)
 
@@ -115,25 +145,26 @@ def _broadcast_with_gradient(tensor: Tensor, root: int, name: str | None, proces
 
 
 def broadcast(
-    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Tensor:
-    """Return the root's `tensor`. `root_rank` is a global rank, in a process set too.
+    tensor: Value, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Value:
+    """Return the root's `tensor`, or number. `root_rank` is a global rank, in a process set too.
 
     The gradient is the ranks' average on the root, and zeros elsewhere.
     """
     if getattr(tensor, "requires_grad", False):
-        return _broadcast_with_gradient(tensor, root_rank, name, process_set)
-    result: Tensor = submit(WAIT | SINGLE, BROADCAST, tensor, name, process_set, root=root_rank)
+        differentiable: Value = _broadcast_with_gradient(tensor, root_rank, name, process_set)
+        return differentiable
+    result: Value = submit(WAIT | SINGLE, BROADCAST, tensor, name, process_set, root=root_rank)
     return result
 
 
 def allgather(
-    tensor: Tensor,
+    tensor: Tensor | complex,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     gradient_op: int = Average,
 ) -> Tensor:
-    """Join the ranks' tensors along dimension 0, in which they may differ.
+    """Join the ranks' tensors along dimension 0, in which they may differ. A number or a scalar is one row.
 
     The gradient is this rank's rows of the ranks' average, as in Horovod. A loss over the gathered rows, such
     as a contrastive one, needs `gradient_op=Sum` to train as one process does.
@@ -145,28 +176,32 @@ def allgather(
 
 
 def grouped_allgather(
-    tensors: Iterable[Tensor],
+    tensors: Iterable[Tensor | complex],
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     gradient_op: int = Average,
 ) -> list[Tensor]:
     """`allgather` of several tensors as one operation."""
-    if not isinstance(gradient_op, int) or gradient_op not in (Average, Sum):
+    gradient_op = read_op(gradient_op)
+    if gradient_op not in (Average, Sum):
         raise ValueError(f"allgather: gradient_op is {gradient_op!r}. Use hvd.Average or hvd.Sum.")
-    own_rows: list[int] = []
+    values: list[Any] = list(tensors)
+    shapes = [value.shape if isinstance(value, Tensor) else None for value in values]
 
     def forward(inputs: Sequence[Tensor]) -> Any:
-        results = submit(WAIT, ALLGATHER, inputs, name, process_set)
-        own_rows.extend(tensor.shape[0] for tensor in inputs)
-        return results
+        return submit(WAIT, ALLGATHER, inputs, name, process_set)
 
-    def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
+    def backward(gradients: Sequence[Tensor]) -> list[Any]:
+        own_rows = [shape[0] if shape else 1 for shape in shapes]
         rows = allgather(torch.tensor([own_rows], device="cpu"), process_set=process_set)
         starts = rows[: process_set.rank()].sum(dim=0).tolist()
         reduced = grouped_allreduce(gradients, op=gradient_op, process_set=process_set)
-        return [whole.narrow(0, start, count) for whole, start, count in zip(reduced, starts, own_rows)]
+        return [
+            None if shape is None else whole.narrow(0, start, count).reshape(shape)
+            for whole, start, count, shape in zip(reduced, starts, own_rows, shapes)
+        ]
 
-    return _differentiable(forward, backward, list(tensors))
+    return _differentiable(forward, backward, values)
 
 
 def reducescatter(
@@ -187,7 +222,14 @@ def reducescatter(
             [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
         )[0]
     result: Tensor = submit(
-        WAIT | SINGLE, REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor
+        WAIT | SINGLE,
+        REDUCESCATTER,
+        tensor,
+        name,
+        process_set,
+        read_op(op),
+        prescale_factor,
+        postscale_factor,
     )
     return result
 
@@ -202,6 +244,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
+    op = read_op(op)
 
     def forward(inputs: Sequence[Tensor]) -> Any:
         return submit(WAIT, REDUCESCATTER, inputs, name, process_set, op, prescale_factor, postscale_factor)
@@ -210,7 +253,7 @@ def grouped_reducescatter(
         factor = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Sum else 1)
         return grouped_allgather([gradient * factor for gradient in gradients], process_set=process_set)
 
-    return compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+    return _compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
 
 
 def _alltoall_with_gradient(

@@ -10,9 +10,24 @@ from torch import Tensor
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, synchronize
 from hvdcpp._core.handles import with_finish
+from hvdcpp._core.ops import read_op
 from hvdcpp._native import ALLGATHER, ASYNC
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.tensors import submit
+
+
+def _average_of_integers(
+    indices: Tensor, values: Tensor, shape: torch.Size, members: int
+) -> tuple[Tensor, Tensor]:
+    """Exact, and cut toward zero. Quotients and remainders are summed apart, so that no sum overflows."""
+    wide = values.long()
+    quotients, remainders = (
+        torch.sparse_coo_tensor(indices, part, shape, check_invariants=False).coalesce()
+        for part in (wide // members, wide % members)
+    )
+    floor = quotients.values() + remainders.values() // members
+    is_below = (floor < 0) & (remainders.values() % members != 0)
+    return quotients.indices(), (floor + is_below).to(values.dtype)
 
 
 def sparse_allreduce_async(
@@ -20,22 +35,26 @@ def sparse_allreduce_async(
 ) -> Callable[[], Tensor]:
     """Start the Average or Sum of a sparse COO tensor.
 
-    Returns a function, not a handle. It waits and gives all members' entries, uncoalesced.
+    Returns a function, not a handle. It waits and gives all members' entries, uncoalesced
+    except in an Average of integers.
     """
     if not (isinstance(tensor, Tensor) and tensor.is_sparse):
         raise ValueError(
             "sparse_allreduce_async takes a sparse COO tensor. Use allreduce_async for a dense one."
         )
+    op = read_op(op)
     if op not in (Average, Sum):
         raise ValueError(f"sparse_allreduce_async: op is {op!r}. Use Average or Sum.")
     shape, dtype, members = tensor.shape, tensor.dtype, len(process_set.ranks)
 
     def finish(gathered: list[Tensor]) -> Tensor:
         indices, values, _ = gathered
-        if op == Average:
-            is_whole = not (dtype.is_floating_point or dtype.is_complex)
-            values.div_(members, rounding_mode="trunc" if is_whole else None)
-        return torch.sparse_coo_tensor(indices.t().contiguous(), values, shape, check_invariants=False)
+        indices = indices.t().contiguous()
+        if op == Average and (dtype.is_floating_point or dtype.is_complex):
+            values.div_(members)
+        elif op == Average:
+            indices, values = _average_of_integers(indices, values, shape, members)
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
 
     values = _compat.sparse_values(tensor)
     # The third tensor is empty. It makes the runtime compare the ranks' shapes, so no index is out of range.

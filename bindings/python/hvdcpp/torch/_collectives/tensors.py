@@ -12,6 +12,8 @@ from hvdcpp import _native
 from hvdcpp._core import call_sites
 from hvdcpp._core.collectives import Collectives
 from hvdcpp.torch import _compat
+from hvdcpp.torch._collectives.holds import TensorHold
+from hvdcpp.torch._collectives.numbers import tensor_of_number
 from hvdcpp.torch.compression import BF16Compressor, Compressor, FP16Compressor
 
 _FLOAT8 = frozenset(
@@ -80,8 +82,10 @@ class TensorCollectives(Collectives[Tensor]):
             raise _refusal(array) from (error if array.layout == torch.strided else None)
 
     @staticmethod
-    def convert(given: Any, in_place: bool) -> Tensor:
-        return resolved(given)
+    def convert(given: Any, in_place: bool, op: int | None, is_scaled: bool) -> Tensor:
+        return (
+            resolved(given) if isinstance(given, Tensor) else tensor_of_number(given, in_place, op, is_scaled)
+        )
 
     @staticmethod
     def allocate(like: Tensor) -> tuple[Tensor, Any]:
@@ -108,6 +112,14 @@ class TensorCollectives(Collectives[Tensor]):
     @staticmethod
     def copy_back(given: Tensor, converted: Tensor) -> None:
         given.detach().copy_(converted)
+
+    @staticmethod
+    def restore(given: Any, result: Tensor) -> Any:
+        return result if isinstance(given, Tensor) else result.item()
+
+    @staticmethod
+    def hold(array: Tensor, in_place: bool) -> TensorHold | None:
+        return TensorHold(array, in_place) if array.numel() else None
 
     def is_on_gpu(self, array: object) -> bool:
         return isinstance(array, Tensor) and array.is_cuda

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from hvdcpp._core import ProcessSet, global_process_set
+from hvdcpp._core.ops import read_op
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import (
     Adasum,
@@ -171,6 +172,7 @@ def DistributedOptimizer(
         raise ValueError(
             f"DistributedOptimizer takes a torch.optim.Optimizer, not {type(optimizer).__name__}."
         )
+    op = read_op(op)
     check_options(op, gradient_predivide_factor, backward_passes_per_step)
     _check_groups(num_groups, groups)
     mixin = _checked_mixin(optimizer, op, shard, process_set)

@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from hvdcpp._core import ProcessSet, rank
 from hvdcpp._native import BROADCAST, HorovodInternalError
 from hvdcpp.torch._collectives import (
-    ASYNC,
     IN_PLACE,
+    WAIT_NEXT,
     Max,
     allreduce_,
     broadcast_large_object,
@@ -227,7 +227,9 @@ class Shards:
         for parameter in moved:
             by_root.setdefault(self._members[self._owners.get(parameter, 0)], []).append(parameter)
         handles = [
-            submit(ASYNC | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root)
+            submit(
+                WAIT_NEXT | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root
+            )
             for root, share in by_root.items()
         ]
         for handle in handles:
