@@ -48,7 +48,7 @@ def test_allgather_gives_my_rows_of_the_sum_if_asked():
     tensor, incoming = leaf(rows[hvd.rank()], 3), samples([sum(rows), 3])
     hvd.allgather(tensor, gradient_op=hvd.Sum).backward(mine(incoming))
     assert_equal(tensor.grad, reduced(incoming, hvd.Sum).split(rows)[hvd.rank()])
-    for op in (hvd.Max, torch.distributed.ReduceOp.SUM):
+    for op in (hvd.Max, torch.distributed.ReduceOp.MAX):
         with pytest.raises(ValueError, match=r"hvd\.Average or hvd\.Sum"):
             hvd.allgather(tensor, gradient_op=op)
 
