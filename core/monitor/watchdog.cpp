@@ -14,7 +14,7 @@ enum class MessageType : uint8_t { kQuestion, kAnswer, kVerdict };
 /// Ticks come every 50 ms, so a much longer gap means that this rank was stopped itself.
 constexpr Duration kLongestTick = 500ms;
 constexpr Duration kTimeForStacks = 1s;
-constexpr Duration kTimeForVerdict = 5s;
+constexpr Duration kTimeForVerdict = 500ms;
 constexpr size_t kLongestStacks = 8 << 10;
 constexpr size_t kMostStacks = 2;
 
@@ -44,34 +44,45 @@ Duration Watchdog::advance(Clock::time_point now) {
 }
 
 std::optional<Error> Watchdog::review(const std::optional<Overdue>& overdue) {
-  const auto is_past = [&](Duration limit) {
-    return overdue && limit > 0s && overdue->waited >= limit + turn_;
-  };
-  const bool is_final = is_past(options_.stall_shutdown);
-  const Duration limit = is_final ? options_.stall_shutdown : options_.stall_warning;
-  if (inquiry_ && !(overdue && is_past(limit) && inquiry_->key == overdue->key)) inquiry_.reset();
-  if (!overdue || !is_past(limit)) return std::nullopt;
-  if (!inquiry_) {
-    if (awake_ < (is_final ? next_final_ : next_warning_)) return std::nullopt;
-    inquiry_ = Inquiry{.number = ++inquiries_,
-                       .key = overdue->key,
-                       .is_final = is_final,
-                       .asked_at = awake_,
-                       .silent = callbacks_.present().without({rank_})};
-    ask(*inquiry_);
-  }
+  std::optional<Error> failure = review_failure(overdue);
+  if (!failure) review_warning(overdue);
+  return failure;
+}
 
-  const Duration patience =
-      std::clamp<Duration>(limit / 4, 500ms, 2s) + (inquiry_->is_final ? kTimeForStacks : 0s);
-  if (!inquiry_->silent.empty() && awake_ < inquiry_->asked_at + patience) return std::nullopt;
-  const Inquiry inquiry = std::move(*inquiry_);
-  inquiry_.reset();
-  const Finding finding = conclude(inquiry, *overdue);
-  if (!inquiry.is_final) {
-    next_warning_ = inquiry.asked_at + options_.stall_warning;
-    options_.warn(finding.text);
+void Watchdog::review_warning(const std::optional<Overdue>& overdue) {
+  std::optional<Inquiry>& inquiry = warning_inquiry_;
+  if (!overdue || !is_past(overdue, options_.stall_warning) || is_past(overdue, options_.stall_shutdown)) {
+    inquiry.reset();
+    return;
+  }
+  if (inquiry && !(inquiry->key == overdue->key)) inquiry.reset();
+  if (!inquiry && awake_ >= next_warning_) inquiry = ask(overdue->key, /*is_final=*/false);
+  if (!inquiry || !is_complete(*inquiry)) return;
+  next_warning_ = inquiry->asked_at + options_.stall_warning;
+  const Finding finding = conclude(*inquiry, *overdue);
+  inquiry.reset();
+  options_.warn(finding.text);
+}
+
+std::optional<Error> Watchdog::review_failure(const std::optional<Overdue>& overdue) {
+  std::optional<Inquiry>& inquiry = final_inquiry_;
+  const Duration limit = options_.stall_shutdown;
+  if (!overdue || !is_past(overdue, std::max(limit - patience(/*is_final=*/true), limit / 4))) {
+    inquiry.reset();
     return std::nullopt;
   }
+  const bool is_due = is_past(overdue, limit);
+  if (inquiry && !(inquiry->key == overdue->key)) inquiry.reset();
+  // Ranks that answer do so at once. They are asked again at the limit, to say where they are by then.
+  const bool is_stale = inquiry && inquiry->is_early && is_due && inquiry->silent.empty();
+  if (is_stale || (!inquiry && awake_ >= next_final_)) {
+    inquiry = ask(overdue->key, /*is_final=*/true);
+    inquiry->is_early = !is_due;
+  }
+  if (!inquiry || !is_due || !is_complete(*inquiry)) return std::nullopt;
+
+  const Finding finding = conclude(*inquiry, *overdue);
+  inquiry.reset();
   std::string verdict;
   wire::Writer out(verdict);
   out.number(MessageType::kVerdict);
@@ -81,17 +92,35 @@ std::optional<Error> Watchdog::review(const std::optional<Overdue>& overdue) {
   return Error(ErrorCode::kStall, finding.text, finding.culprit);
 }
 
-void Watchdog::ask(const Inquiry& inquiry) const {
+bool Watchdog::is_past(const std::optional<Overdue>& overdue, Duration limit) const {
+  return overdue && limit > 0s && overdue->waited >= limit + turn_;
+}
+
+bool Watchdog::is_complete(const Inquiry& inquiry) const {
+  return inquiry.silent.empty() || awake_ >= inquiry.asked_at + patience(inquiry.is_final);
+}
+
+Duration Watchdog::patience(bool is_final) const {
+  const Duration limit = is_final ? options_.stall_shutdown : options_.stall_warning;
+  return std::clamp<Duration>(limit / 4, 500ms, 2s) + (is_final ? kTimeForStacks : 0s);
+}
+
+Watchdog::Inquiry Watchdog::ask(const Key& key, bool is_final) {
   std::string question;
   wire::Writer out(question);
   out.number(MessageType::kQuestion);
-  out.number(inquiry.number);
-  out.number(inquiry.is_final);
-  out.number(inquiry.key.request->kind);
-  out.number(inquiry.key.request->set);
-  out.text(inquiry.key.request->name);
-  out.number(inquiry.key.serial);
+  out.number(++inquiries_);
+  out.number(is_final);
+  out.number(key.request->kind);
+  out.number(key.request->set);
+  out.text(key.request->name);
+  out.number(key.serial);
   callbacks_.post(Note::kToAll, std::move(question));
+  return {.number = inquiries_,
+          .key = key,
+          .is_final = is_final,
+          .asked_at = awake_,
+          .silent = callbacks_.present().without({rank_})};
 }
 
 void Watchdog::answer(int asker, wire::Reader& in) {
@@ -101,9 +130,12 @@ void Watchdog::answer(int asker, wire::Reader& in) {
   const RequestStatus status =
       callbacks_.status({std::make_shared<const Request>(std::move(request)), in.number()});
 
-  next_warning_ = awake_ + options_.stall_warning + turn_ + 2 * kCheckInterval;
-  if (is_final) next_final_ = awake_ + kTimeForVerdict;
-  if (inquiry_ && asker < rank_ && (is_final || !inquiry_->is_final)) inquiry_.reset();
+  if (is_final) {
+    next_final_ = awake_ + patience(is_final) + kTimeForVerdict;
+  } else {
+    next_warning_ = awake_ + options_.stall_warning + turn_ + 2 * kCheckInterval;
+  }
+  if (asker < rank_) (is_final ? final_inquiry_ : warning_inquiry_).reset();
 
   const bool shows_stacks =
       is_final && !status.has_submitted && status.waits_in.empty() && options_.application.stacks;
@@ -128,10 +160,13 @@ void Watchdog::hear(const Note& note) {
     const int culprit = in.number<int>() - 1;
     throw Error(ErrorCode::kStall, std::string(in.text()), culprit);
   }
-  if (!inquiry_ || in.number() != inquiry_->number) return;
-  inquiry_->silent = inquiry_->silent.without({note.from});
+  const uint64_t number = in.number();
+  std::optional<Inquiry>& inquiry =
+      final_inquiry_ && final_inquiry_->number == number ? final_inquiry_ : warning_inquiry_;
+  if (!inquiry || inquiry->number != number) return;
+  inquiry->silent = inquiry->silent.without({note.from});
   Answer answer{{in.number<bool>(), std::string(in.text())}, std::string(in.text())};
-  if (!answer.status.has_submitted) inquiry_->latecomers[note.from] = std::move(answer);
+  if (!answer.status.has_submitted) inquiry->latecomers[note.from] = std::move(answer);
 }
 
 Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& overdue) const {

@@ -28,6 +28,7 @@ struct RequestStatus {
 ///
 /// The waiting rank asks all others by notes, which bypass the negotiation. That is necessary because the
 /// rank that has stopped may be the one that runs the negotiator, or may be in the middle of a transfer.
+/// It takes seconds to be sure that a rank does not answer, so that question is asked ahead of the limit.
 class Watchdog {
  public:
   struct Callbacks {
@@ -59,6 +60,8 @@ class Watchdog {
     uint64_t number = 0;
     Key key;
     bool is_final = false;
+    /// A final one that was asked before the limit had passed.
+    bool is_early = false;
     Duration asked_at{};
     RankSet silent;
     std::map<int, Answer> latecomers;
@@ -69,7 +72,13 @@ class Watchdog {
     int culprit = -1;
   };
 
-  void ask(const Inquiry& inquiry) const;
+  void review_warning(const std::optional<Overdue>& overdue);
+  std::optional<Error> review_failure(const std::optional<Overdue>& overdue);
+  bool is_past(const std::optional<Overdue>& overdue, Duration limit) const;
+  /// Whether all ranks have answered, or have had the time to.
+  bool is_complete(const Inquiry& inquiry) const;
+  Duration patience(bool is_final) const;
+  Inquiry ask(const Key& key, bool is_final);
   void answer(int asker, wire::Reader& in);
   Finding conclude(const Inquiry& inquiry, const Overdue& overdue) const;
 
@@ -83,7 +92,8 @@ class Watchdog {
   Duration next_warning_{};
   Duration next_final_{};
   uint64_t inquiries_ = 0;
-  std::optional<Inquiry> inquiry_;
+  std::optional<Inquiry> warning_inquiry_;
+  std::optional<Inquiry> final_inquiry_;
 };
 
 }  // namespace hvd::core

@@ -103,6 +103,28 @@ TEST(Watchdog, BlamesAStoppedRankAndNotThoseBehindIt) {
   EXPECT_EQ(job.errors.at(0).peer(), 2);
 }
 
+TEST(Watchdog, AStoppedRankFailsTheJobAtTheLimitAndNoLater) {
+  for (const Duration limit : {3s, 10s, 120s, 121s}) {
+    for (const int stopped : {0, 2}) {
+      WatchedJob job(3, {}, {.stall_shutdown = limit});
+      job.silent = {stopped};
+      job.run(limit - 50ms);
+      EXPECT_THAT(job.errors, IsEmpty());
+      job.run(300ms);
+      ASSERT_EQ(job.errors.size(), 2);
+      EXPECT_EQ(job.errors.at(1).peer(), stopped);
+    }
+  }
+}
+
+TEST(Watchdog, ARankThatIsResumedBeforeTheLimitGetsItsWarningAndNoError) {
+  WatchedJob job(2, {}, {.stall_warning = 8s, .stall_shutdown = 11s});
+  job.silent = {1};
+  job.run(10500ms);
+  EXPECT_THAT(job.warnings, ElementsAre(HasSubstr("rank 1: does not answer")));
+  EXPECT_THAT(job.errors, IsEmpty());
+}
+
 TEST(Watchdog, TheTimeOfASuspendedJobDoesNotCount) {
   WatchedJob job(2, {1});
   job.run(30s);
