@@ -147,6 +147,52 @@ def test_the_file_as_editors_save_it(config):
     assert (assignments(options), options.notices) == (["HOROVOD_CACHE_CAPACITY=7"], [])
 
 
+def test_a_repeated_section_adds_to_the_first():
+    options = parse(
+        config="params:\n  cache_capacity: 7\nlogging:\nparams:\n  fusion_threshold_mb: 1\nparams:"
+    )
+    assert assignments(options) == ["HOROVOD_CACHE_CAPACITY=7", "HOROVOD_FUSION_THRESHOLD=1048576"]
+    assert not options.notices
+
+
+@pytest.mark.parametrize("again", ["  cache_capacity", "params.cache_capacity"])
+def test_a_repeated_key_is_mentioned_if_its_value_differs(again):
+    assert not parse(config=f"params:\n  cache_capacity: 7\n{again}: 07").notices
+    options = parse(config=f"params:\n  cache_capacity: 7\n{again}: 8")
+    assert assignments(options) == ["HOROVOD_CACHE_CAPACITY=8"]
+    assert options.notices == [
+        "config.yaml: params.cache_capacity is repeated with another value; line 3 overrides line 2"
+    ]
+
+
+def test_a_key_overrides_the_one_that_an_anchor_brings_in():
+    shared = "{cache_capacity: 1, fusion_threshold_mb: 0}"
+    options = parse(
+        config=f"params:\n  cache_capacity: 7\n  <<: [&a {shared}, *a, {{fusion_threshold_mb: 2}}]"
+    )
+    assert assignments(options) == ["HOROVOD_CACHE_CAPACITY=7", "HOROVOD_FUSION_THRESHOLD=0"]
+    assert not options.notices
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [("0120", 120), ("089", 89), ("1_024", 1024), ("0_120", 120), ("+5", 5), ("0x10", 16), ("0b11", 3)],
+)
+def test_a_number_in_the_file_is_never_octal(text, number):
+    options = parse(config=f"params:\n  cache_capacity: {text}\nstall_check:\n  warning_time_seconds: {text}")
+    assert options.value("cache_capacity") == options.value("stall_warning") == number
+
+
+@pytest.mark.parametrize("name", ["no", "On", "0120", "1.10", "1_000", "0x10", "12:30", "2024-13-01"])
+def test_a_file_name_stays_as_it_is_written(name):
+    assert assignments(parse(config=f"timeline:\n  filename: {name}")) == [f"HOROVOD_TIMELINE={name}"]
+
+
+@pytest.mark.parametrize(("text", "is_on"), [("no", False), ("'Off'", False), ("YES", True), ("on", True)])
+def test_a_switch_in_the_file_takes_yaml_s_words(text, is_on):
+    assert parse(config=f"stall_check:\n  enabled: {text}").value("disables_stall_check") != is_on
+
+
 def test_an_unknown_key_is_mentioned_and_the_job_runs():
     (notice,) = parse(config="params:\n  cache_capacty: 7").notices
     assert notice.endswith(
@@ -165,6 +211,9 @@ def test_an_unknown_key_is_mentioned_and_the_job_runs():
         ("params:\n  cache_capacity: -1", "params.cache_capacity: expected a whole number"),
         ("params:\n  cache_capacity: [1]", "expected one value"),
         ("stall_check:\n  enabled: maybe", "true or false"),
+        ("stall_check:\n  warning_time_seconds: 1:30", "line 2: .* seconds such as 30 or 0.5, got '1:30'"),
+        ("params:\n  cache_capacity: yes", "expected a whole number.*got 'yes'"),
+        ("params: &a\n  <<: *a", "not valid YAML"),
         ("controller: ray", "mpi or gloo"),
     ],
 )
