@@ -69,14 +69,32 @@ def test_exports_keep_their_say(workspace):
     assert done.stdout.endswith(":/mine\n[0] off\n")
 
 
+def test_horovodrun_is_on_the_path_and_needs_no_python_there(workspace):
+    (workspace.directory / "horovodrun").symlink_to("/bin/false")
+    script = workspace.script("""
+        print(subprocess.check_output(["horovodrun", "--check-build"], text=True))
+        inner = ["-np", "2", sys.executable, "-c", "import horovod; print(horovod.__version__)"]
+        subprocess.run(["horovodrun", *inner], check=True)
+    """)
+    done = workspace.run("-np", "1", "--as-horovod", "-x", f"PATH={workspace.directory}", script)
+    assert done.returncode == 0, done.stderr
+    lines = [line.removeprefix("[0] ").strip() for line in done.stdout.splitlines()]
+    assert lines[0] == "Horovod v0.28.1:"
+    assert {"Available Frameworks:", "[X] PyTorch", "[ ] TensorFlow", "[ ] Gloo"} <= set(lines)
+    assert sorted(lines[-2:]) == ["[0] 0.28.1", "[1] 0.28.1"]
+
+
 @pytest.mark.root
 def test_it_reaches_other_hosts(workspace):
-    script = workspace.script("import horovod; print(horovod.__version__)")
+    script = workspace.script("""
+        import horovod
+        print(horovod.__version__, subprocess.check_output(["horovodrun", "-v"], text=True), end="")
+    """)
     prefix = [mpi.WITH_HOSTS, "2", "--"]
     done = workspace.run(
         "--as-horovod", "-H", "host1,host2", script, prefix=prefix, env=mpi.environment("openmpi")
     )
-    assert sorted_lines(done) == ["[0] 0.28.1", "[1] 0.28.1"]
+    assert sorted_lines(done) == ["[0] 0.28.1 0.28.1", "[1] 0.28.1 0.28.1"]
 
 
 def test_unasked_the_real_horovod_stays_and_is_never_replaced_halfway(workspace, beside_horovod):

@@ -1,7 +1,8 @@
 """Makes `import horovod` give hvdcpp.
 
 The stand-in package lies in a folder that is on no search path until it is asked for. So a real Horovod
-can be installed beside it, and child processes need nothing but PYTHONPATH.
+can be installed beside it, and child processes need nothing but PYTHONPATH. The same goes for the command
+`horovodrun` and PATH.
 """
 
 from __future__ import annotations
@@ -11,18 +12,28 @@ import os
 import sys
 from collections.abc import Mapping
 
-_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
+# The release whose behaviour is matched. Scripts compare it to decide which calls they may use.
+HOROVOD_VERSION = "0.28.1"
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_FOLDER = os.path.join(_HERE, "path")
+_PROGRAMS = os.path.join(_HERE, "bin")
 
 
 def stand_in_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environment`, so that a process that starts with it finds the stand-in."""
-    search_path = environment.get("PYTHONPATH")
-    others = [entry for entry in search_path.split(os.pathsep) if entry != _FOLDER] if search_path else []
     return {
-        "PYTHONPATH": os.pathsep.join([_FOLDER, *others]),
+        "PYTHONPATH": _put_first(_FOLDER, environment.get("PYTHONPATH")),
+        "PATH": _put_first(_PROGRAMS, environment.get("PATH", os.defpath)),
+        "HVDCPP_PYTHON": sys.executable,  # For horovodrun, since the python on PATH may be another.
         # Horovod lets replicas differ, and a script that ran there must not start to fail.
         "HVDCPP_CHECK_REPLICAS": environment.get("HVDCPP_CHECK_REPLICAS") or "warn",
     }
+
+
+def _put_first(folder: str, search_path: str | None) -> str:
+    others = [entry for entry in search_path.split(os.pathsep) if entry != folder] if search_path else []
+    return os.pathsep.join([folder, *others])
 
 
 def as_horovod() -> None:

@@ -8,14 +8,30 @@ import json
 from collections.abc import Sequence
 
 from hvdcpp import __version__
+from hvdcpp._as_horovod import HOROVOD_VERSION
 from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.starters.mpi_flavors import find_mpirun
 
 Row = tuple[str, bool, str]  # name, available, what was found or else why not
 
+_HOROVOD_SECTIONS = {
+    "Frameworks": ("TensorFlow", "PyTorch", "MXNet"),
+    "Controllers": ("MPI", "Gloo"),
+    "Tensor Operations": ("NCCL", "DDL", "CCL", "MPI", "Gloo"),
+}
+
 
 def build_report() -> str:
     return f"hvdcpp {__version__}\n\n" + format_rows([_pytorch(), *_backends(), _mpi_launcher()])
+
+
+def horovod_report() -> str:
+    """The same findings under the headings of `horovodrun --check-build`."""
+    found = {name for name, is_available, _ in (_pytorch(), *_backends()) if is_available}
+    lines = [f"Horovod v{HOROVOD_VERSION}:"]
+    for heading, names in _HOROVOD_SECTIONS.items():
+        lines += ["", f"Available {heading}:", *(f"    [{'X' if n in found else ' '}] {n}" for n in names)]
+    return "\n".join([*lines, "", f"This is hvdcpp {__version__}; `hvdrun --check-build` shows more."])
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from hvdcpp import __version__
+from hvdcpp._as_horovod import HOROVOD_VERSION
 from hvdcpp._launcher.base.errors import LaunchError, say
 from hvdcpp._launcher.base.hosts import Host, fill
 from hvdcpp._launcher.command_line.flags import help_text
@@ -17,19 +18,22 @@ from hvdcpp._launcher.starters.builder import JobBuilder
 from hvdcpp._launcher.supervision.job import Job
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run hvdrun and return its exit code. Call it from the main thread."""
+def main(arguments: Sequence[str] | None = None, is_horovodrun: bool = False) -> int:
+    """Run hvdrun and return its exit code. Call it from the main thread.
+
+    As `horovodrun` it answers questions in Horovod's form, since programs read those answers.
+    """
     _open_missing_standard_streams()
     try:
         options = parse_options(sys.argv[1:] if arguments is None else arguments)
         if options.show_help or options.show_all_help:
             print(help_text(options.show_all_help))
         elif options.show_version:
-            print(__version__)
+            print(HOROVOD_VERSION if is_horovodrun else __version__)
         elif options.check_build:
-            from hvdcpp._launcher.check_build import build_report
+            from hvdcpp._launcher.check_build import build_report, horovod_report
 
-            print(build_report())
+            print(horovod_report() if is_horovodrun else build_report())
         else:
             return _run(options)
     except LaunchError as error:

@@ -10,11 +10,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from hvdcpp import common, runner
+from hvdcpp._as_horovod import HOROVOD_VERSION
 from hvdcpp.runner import run
 
 __all__ = ["common", "run", "runner"]
-# The release whose behaviour is matched. Scripts compare it to decide which calls they may use.
-__version__ = "0.28.1"
+__version__ = HOROVOD_VERSION
 
 
 def _own_name(alias: str) -> str:
