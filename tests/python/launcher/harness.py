@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -48,8 +49,37 @@ def wait_until(condition, seconds=PATIENCE):
         time.sleep(0.01)
 
 
+def read_until(fd, wanted):
+    seen = b""
+    while wanted not in seen:
+        assert select.select([fd], [], [], PATIENCE)[0], seen
+        chunk = os.read(fd, 4096)
+        assert chunk, seen
+        seen += chunk
+    return seen
+
+
 def process_state(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def family(pid):
+    """A process and its descendants, parents first, each with its name."""
+    entries = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            start, _, rest = path.read_text().rpartition(")")
+            entries[int(path.parent.name)] = start.partition("(")[2], int(rest.split()[1])
+    found = [pid]
+    for parent in found:
+        found += [child for child, entry in entries.items() if entry[1] == parent]
+    return {member: entries[member][0] for member in found}
+
+
+def send_to_all(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class Workspace:

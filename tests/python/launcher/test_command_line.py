@@ -26,6 +26,14 @@ from support import mpi
         ("-np 2 -x 1=2 true", 2, "NAME=VALUE"),
         ("-np 5 -H a:2,b:2 true", 2, "too few slots: -np asks for 5, and the hosts have 4 (a:2, b:2)"),
         ("-np 2 --hostfile absent true", 2, "cannot read 'absent'"),
+        ("--nproc-per-node 2 true", 2, "is a flag of torchrun; give the number of ranks with -np N"),
+        ("--nproc_per_node=2 true", 2, "--nproc_per_node is a flag of torchrun"),
+        ("-np 2 --master-port 29500 true", 2, "torchrun; leave it out"),
+        ("-np 2 --stdin-rank 2 true", 2, "there is no rank 2; the last one is rank 1"),
+        ("-np 2 -m", 2, "-m needs a value"),
+        ("-m -np 2 train", 2, "after all other flags, got '-np'"),
+        ("-m train -np 2", 2, "number of ranks before the command"),
+        ("-np 2 -m src/train.py", 2, "is a path"),
         ("-np 2 absent.py", 127, "no such file: 'absent.py'"),
         ("-np 2 absent", 127, "not found on PATH: 'absent'"),
         ("-np 2 /etc/passwd", 126, "not a command"),
@@ -57,6 +65,12 @@ def test_script_runs_under_the_same_interpreter_with_its_own_arguments(workspace
     script = workspace.script("print(sys.executable, sys.argv[1:])")
     done = workspace.run("-n", "1", script, "-np", "a 'b' $c", "--")
     assert sorted_lines(done) == [f"[0] {sys.executable} {['-np', 'a ' + repr('b') + ' $c', '--']}"]
+
+
+def test_a_module_runs_as_under_python_with_its_own_arguments(workspace):
+    workspace.script("print(sys.executable, __name__, __spec__.name, *sys.argv[1:])")
+    done = workspace.run("-np", "1", "-m", "rank", "-np", "--", "-m")
+    assert sorted_lines(done) == [f"[0] {sys.executable} __main__ rank -np -- -m"]
 
 
 def test_ranks_learn_their_place_and_the_flags(workspace):

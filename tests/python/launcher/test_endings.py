@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 
@@ -151,6 +152,32 @@ def test_the_grace_period_has_an_end(workspace):
     job.terminate()
     done = finish(job)
     assert (done.returncode, done.stdout) == (143, "")
+    assert workspace.processes() == []
+
+
+def test_every_descendant_is_killed_although_finding_them_is_slow(workspace):
+    program = """
+import subprocess, time
+from hvdcpp._launcher.base import processes
+find = processes.descendants
+processes.descendants = lambda spared: (time.sleep(0.4), find(spared))[1]
+child = subprocess.Popen(["sleep", "100"])
+processes.kill_descendants()
+print(child.poll())
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=workspace.directory, timeout=PATIENCE
+    )
+    assert int(printed) == -signal.SIGKILL
+
+
+@pytest.mark.slow
+def test_the_children_of_64_ranks_end_with_them(workspace):
+    command = 'trap "" TERM; setsid sleep 100 & touch ready.$HOROVOD_RANK; wait'
+    job = workspace.start("-np", "64", "--grace-period", "0", "sh", "-c", command)
+    wait_until(lambda: len(list(workspace.directory.glob("ready.*"))) == 64, seconds=120)
+    job.terminate()
+    assert job.wait(PATIENCE) == 143
     assert workspace.processes() == []
 
 

@@ -4,17 +4,7 @@ import select
 import signal
 import subprocess
 
-from launcher.harness import PATIENCE, finish, last_line, sorted_lines
-
-
-def read_until(fd, wanted):
-    seen = b""
-    while wanted not in seen:
-        assert select.select([fd], [], [], PATIENCE)[0], seen
-        chunk = os.read(fd, 4096)
-        assert chunk, seen
-        seen += chunk
-    return seen
+from launcher.harness import PATIENCE, finish, last_line, read_until, sorted_lines
 
 
 def test_lines_stay_whole_and_on_their_stream(workspace):

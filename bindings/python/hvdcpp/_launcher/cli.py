@@ -12,6 +12,8 @@ from hvdcpp import __version__
 from hvdcpp._as_horovod import HOROVOD_VERSION
 from hvdcpp._launcher.base.errors import LaunchError, say
 from hvdcpp._launcher.base.hosts import Host, fill
+from hvdcpp._launcher.base.limits import Limits, advice
+from hvdcpp._launcher.base.loop import keep_threads_small
 from hvdcpp._launcher.command_line.flags import help_text
 from hvdcpp._launcher.command_line.options import Options, parse_options
 from hvdcpp._launcher.starters.builder import JobBuilder
@@ -39,12 +41,17 @@ def main(arguments: Sequence[str] | None = None, is_horovodrun: bool = False) ->
     except LaunchError as error:
         say(str(error))
         return error.exit_code
+    except MemoryError as error:
+        hint = advice(Limits.of().on_memory()) or "; see `ulimit -a`"
+        say(f"{str(error) or 'ran out of memory'}{hint}")
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
 
 
 def _run(options: Options) -> int:
+    keep_threads_small()
     for notice in options.notices:
         say(notice)
     jobs = JobBuilder(options)

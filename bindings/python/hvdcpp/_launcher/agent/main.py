@@ -18,10 +18,12 @@ from collections.abc import Mapping
 
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
-from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Signal, StartFailed, StartRank
+from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Reported, Signal, StartFailed, StartRank
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
 from hvdcpp._launcher.base import processes
+from hvdcpp._launcher.base.limits import Limits
+from hvdcpp._launcher.base.loop import keep_threads_small
 from hvdcpp._launcher.base.machine import usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
 
@@ -38,7 +40,7 @@ _EXIT_DELAY_SECONDS = 0.3
 _SIGNALS_FOR_THE_RANK_ALONE = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 # The agent survives these and does not pass them on. mpirun and batch systems send them to the whole process
 # group, so the rank has got them too.
-_SIGNALS_TO_OUTLIVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS_TO_OUTLIVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(*fds: str) -> None:
@@ -53,6 +55,7 @@ def serve(link: Link) -> None:
     start = link.control.receive()
     if not isinstance(start, StartRank):
         return
+    keep_threads_small()
     if start.is_elastic:
         notice_silence(link.control.socket)
     with processes.leaving_nothing_behind():
@@ -79,8 +82,10 @@ def _listen_for_signals() -> socket.socket:
     reader.setblocking(False)
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *_SIGNALS_TO_OUTLIVE):
+    for number in (signal.SIGCHLD, *SIGNALS_TO_OUTLIVE):
         signal.signal(number, lambda *_: None)
+    # hvdrun blocks these for mpirun, and Hydra hands that on. The rank must get them.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS_TO_OUTLIVE)
     return reader
 
 
@@ -127,6 +132,7 @@ class _Agent:
             relay_input(link.streams, rank.stdin)
         self._timers = sched.scheduler()
         self._passed_on: set[int] = set()
+        self._limits = Limits()
         self._was_signalled = False
         self._is_dismissed = False
 
@@ -159,6 +165,8 @@ class _Agent:
             self._signal_all(message.number)
         elif self._rank.returncode is None:
             processes.send_signal([self._rank.pid], message.number)
+            if message.number == signal.SIGTERM:  # A stopped rank could not act on it.
+                processes.send_signal([self._rank.pid], signal.SIGCONT)
 
     def _forward_reports(self) -> None:
         for report in self._reports.take():
@@ -166,6 +174,10 @@ class _Agent:
 
     def _reap(self) -> None:
         self._note_signals()
+        if self._rank.returncode is None:
+            # A wrapper script may have set limits of its own. They can be read until the rank is reaped.
+            with contextlib.suppress(OSError):
+                self._limits = Limits.of(self._rank.pid)
         for pid, returncode in processes.reap_children():
             if pid == self._rank.pid:
                 self._rank.returncode = returncode
@@ -181,6 +193,8 @@ class _Agent:
 
     def _report_exit(self, returncode: int) -> None:
         self._forward_reports()  # hvdrun must know whom the rank lost before it judges the exit.
+        if self._limits != Limits():
+            self._control.send(Reported("limits", list(self._limits)))
         if -returncode in self._passed_on:
             self._control.send(Exited(returncode, "hvdrun"))
         else:
@@ -188,12 +202,13 @@ class _Agent:
 
     def _end_leftovers(self) -> None:
         self._timers.enter(_TERMINATE_LEFTOVERS_SECONDS, 0, self._signal_all, (signal.SIGTERM,))
-        # If hvdrun is ending the job, it decides when to kill. The rank may have been a shell script
-        # whose child still has a checkpoint to save.
-        if not self._passed_on & {signal.SIGTERM, signal.SIGINT}:
-            self._timers.enter(_KILL_LEFTOVERS_SECONDS, 0, self._kill_leftovers)
+        self._timers.enter(_KILL_LEFTOVERS_SECONDS, 0, self._kill_leftovers)
 
     def _kill_leftovers(self) -> None:
+        # If hvdrun is ending the job, it decides when to kill. The rank may have been a shell script
+        # whose child still has a checkpoint to save.
+        if self._passed_on & {signal.SIGTERM, signal.SIGINT}:
+            return
         if processes.has_children():
             processes.kill_descendants()
         self._finish_relaying()

@@ -10,6 +10,8 @@
 | `exiting CODE` | it exits with that code, but may first have to wait for MPI |
 | `raised`       | its script, an elastic one, has ended in an exception       |
 | `usage N...`   | its figures for `--report`                                  |
+
+The agent adds an event of its own, `limits N...`, with the `Limits` under which the rank has ended.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import queue
 import sched
@@ -11,16 +12,31 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Callable
 
+_STACK_BYTES = 512 << 10
+_M_ARENA_MAX = -8
+
 
 def start_thread(target: Callable[..., object], *arguments: object) -> threading.Thread:
-    """Start a daemon thread that takes no signals, so that they always wake the main thread."""
+    """Start a daemon thread that takes no signals, so that they always wake the main thread.
+
+    Raises MemoryError if the system refuses.
+    """
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         thread.start()
+    except RuntimeError as error:
+        raise MemoryError("cannot start a thread") from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
     return thread
+
+
+def keep_threads_small() -> None:
+    """By default each thread reserves 72 MiB for its stack and its heap, which count against `ulimit -v`."""
+    threading.stack_size(_STACK_BYTES)
+    with contextlib.suppress(AttributeError):  # Only glibc has such heaps.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class Loop:
@@ -45,6 +61,22 @@ class Loop:
 
     def run_pending(self) -> None:
         self.run_until(self._callbacks.empty)
+
+    @contextlib.contextmanager
+    def raising_memory_errors(self) -> Iterator[None]:
+        """Raise a thread's MemoryError in the loop, which would otherwise wait for that thread for ever."""
+
+        def fail() -> None:
+            raise MemoryError
+
+        def hook(failure: threading.ExceptHookArgs) -> object:
+            return self.post(fail) if issubclass(failure.exc_type, MemoryError) else previous(failure)
+
+        previous, threading.excepthook = threading.excepthook, hook
+        try:
+            yield
+        finally:
+            threading.excepthook = previous
 
     @contextlib.contextmanager
     def handling(self, signals: Iterable[int], callback: Callable[[int], object]) -> Iterator[None]:

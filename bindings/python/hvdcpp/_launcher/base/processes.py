@@ -56,9 +56,16 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 
 def kill_descendants(spared: Collection[int] = ()) -> None:
-    deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
-    while (pids := descendants(spared)) and time.monotonic() < deadline:
-        send_signal(pids, signal.SIGKILL)
+    """Every descendant gets SIGKILL, however long it takes to find them. Only the wait has a limit."""
+    killed: set[int] = set()
+    deadline = 0.0
+    while pids := descendants(spared):
+        if not killed.issuperset(pids):
+            send_signal(pids, signal.SIGKILL)
+            killed.update(pids)
+            deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
+        elif time.monotonic() > deadline:
+            return
         time.sleep(0.005)
 
 

@@ -82,6 +82,11 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
     "job": (
         Flag(("-np", "-n", "--num-proc"), "the number of ranks",
              "N", _parse_size, "one for each slot of the hosts", field="size"),
+        Flag(("-m", "--module"), "run a module, as `python -m` does; its arguments follow",
+             "MODULE", values.parse_module, field="module"),
+        Flag(("--stdin-rank",), "the rank that reads standard input, as a debugger does",
+             "RANK", values.whole_number(0, 1 << 20), "0", field="stdin_rank",
+             details="See [Debugging a rank](hvdrun.md#debugging-a-rank)."),
         Flag(("-x",), "give every rank this variable; may be repeated",
              "NAME[=VALUE]", values.parse_export, field="exports", repeats=True),
         Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod",
@@ -168,6 +173,20 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
 REFUSED_FLAGS = {
     "--jsrun": "hvdrun cannot drive jsrun; run `jsrun python train.py` itself, or list the hosts with -H",
 }
+
+# What to do in place of each flag of torchrun, which also takes them with underscores.
+TORCHRUN_FLAGS = {
+    "--nproc-per-node": "give the number of ranks with -np N, or that of each host with -H a:N,b:N",
+    **dict.fromkeys(("--nnodes", "--node-rank"), "run hvdrun on one host only, and list all with -H a:N,b:N"),
+    **dict.fromkeys(
+        ("--master-addr", "--master-port", "--local-addr", "--standalone",
+         "--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf"),
+        "leave it out, since hvdrun connects the ranks itself",
+    ),
+    "--max-restarts": "--min-np N restarts the ranks after a failure, and --reset-limit N says how often",
+    **dict.fromkeys(("--log-dir", "--redirects", "--tee"), "--output-filename DIR keeps each rank's output"),
+    "--no-python": "leave it out, since hvdrun runs any command",
+}  # fmt: skip
 
 FLAGS_BY_GROUP: dict[Group, tuple[Flag, ...]] = {
     group: (

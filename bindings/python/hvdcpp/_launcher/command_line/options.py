@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from hvdcpp._launcher.command_line.flags import (
     EXAMPLE,
     FLAGS_BY_GROUP,
     REFUSED_FLAGS,
+    TORCHRUN_FLAGS,
     FlagValue,
 )
 from hvdcpp._settings import SETTINGS, ignored_variables, no_effect_notice
@@ -41,6 +43,8 @@ class Options(NamedTuple):
     elastic: Mapping[str, Any]
     notices: Sequence[str]  # Lines to print before the job starts.
     size: int | None = None
+    module: str | None = None  # `command` runs it.
+    stdin_rank: int | None = None
     exports: Sequence[tuple[str, str]] = ()
     as_horovod: bool = False
     grace_seconds: float = DEFAULT_GRACE_SECONDS
@@ -89,7 +93,7 @@ class Options(NamedTuple):
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
-    """The command starts at the first word that is no flag, or after `--`.
+    """The command starts at the first word that is no flag, after `--`, or at `-m`.
 
     argparse would not do: it refuses values that start with a dash, as those of --mpi-args do.
     """
@@ -100,6 +104,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         if word == "--":
             break
         given.append(_take_flag(word, words))
+        if given[-1].flag.field == "module":
+            words = [sys.executable, "-m", given[-1].value, *words]
+            break
     options = _assemble(words, given)
     if options.show_help or options.show_all_help or options.show_version or options.check_build:
         return options
@@ -143,6 +150,8 @@ def _take_flag(word: str, rest: list[str]) -> FlagValue:
     if name in REFUSED_FLAGS:
         raise UsageError(f"{name}: {REFUSED_FLAGS[name]}")
     flag = _FLAGS_BY_NAME.get(name)
+    if flag is None and (instead := TORCHRUN_FLAGS.get(name.replace("_", "-"))):
+        raise UsageError(f"{name} is a flag of torchrun; {instead}")
     if flag is None:
         raise UsageError(f"unknown flag {name!r}; {_suggestion(name)}")
     if flag.parse is None:

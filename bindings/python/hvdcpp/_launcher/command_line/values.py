@@ -84,6 +84,16 @@ def parse_command(text: str) -> str:
     return text
 
 
+def parse_module(text: str) -> str:
+    if "/" in text or (text.endswith(".py") and os.path.isfile(text)):
+        raise ValueError(
+            f"{text!r} is a path; leave out this flag to run a file, or write it as package.module"
+        )
+    if not re.match(r"\w", text):
+        raise ValueError(f"expected a module such as package.train, after all other flags, got {text!r}")
+    return text
+
+
 def parse_path(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError(f"expected a path, got {text!r}")

@@ -85,9 +85,7 @@ class Attempt(Job):
     def _let_ranks_leave(self) -> None:
         if not self.is_stopping:
             self.is_stopping = self.left_for_other_hosts = True
-            self.loop.call_later(
-                self._spec.grace_seconds, self._stop, signal.SIGTERM, self._failure_seconds[1]
-            )
+            self._schedule(self._spec.grace_seconds, self._stop, signal.SIGTERM, self._failure_seconds[1])
 
     def _on_last_commit(self) -> None:
         self._expects_commits = False
@@ -95,6 +93,10 @@ class Attempt(Job):
     def _on_output_error(self, error: OSError) -> None:
         self.lost_its_output = True
         super()._on_output_error(error)
+
+    def _on_hangup(self) -> None:
+        self.lost_its_output = True
+        super()._on_hangup()
 
     def _is_over(self) -> bool:
         return super()._is_over() and (self._has_given_up or not self._expects_commits)

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import math
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from typing import Callable
 
-from hvdcpp._launcher.base.errors import LaunchError, say
+from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import Loop
+from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.elastic.attempt import Attempt
 from hvdcpp._launcher.elastic.commit_store import CommitStore
@@ -24,6 +24,7 @@ from hvdcpp._launcher.elastic.state_directory import StateDirectory
 from hvdcpp._launcher.starters.builder import JobBuilder
 from hvdcpp._launcher.starters.preflight import BadHostsError
 from hvdcpp._launcher.starters.ssh import Ssh
+from hvdcpp._launcher.supervision.console import print_ending
 from hvdcpp._launcher.supervision.job import Usage, signals_to_handle
 from hvdcpp._launcher.supervision.verdict import Verdict, signal_name
 
@@ -59,7 +60,7 @@ class Supervisor:
     def run(self) -> int:
         """Run the job to its end, and return hvdrun's exit code. Raises LaunchError."""
         for notice in self._settings.notices:
-            _report(notice)
+            notify(notice)
         with self._loop.handling(signals_to_handle(), self._on_signal), contextlib.ExitStack() as cleanup:
             store = self._open_store(cleanup)
             if script := self._settings.discovery_script:
@@ -72,12 +73,10 @@ class Supervisor:
             except _Ended as end:
                 verdict = end.verdict
             if verdict.exit_code == 0 and self._settings.state_directory and not store.has_stored:
-                _report(
+                notify(
                     "--state-dir holds nothing: the script called no state.commit() under @hvd.elastic.run"
                 )
-        with contextlib.suppress(OSError):
-            sys.stderr.buffer.write(self._time_table + verdict.render())
-            sys.stderr.flush()
+        print_ending(self._time_table + verdict.render(), verdict.exit_code == 0, self._ending is not None)
         return verdict.exit_code
 
     def _open_store(self, cleanup: contextlib.ExitStack) -> CommitStore:
@@ -85,17 +84,16 @@ class Supervisor:
         if self._settings.state_directory:
             directory = StateDirectory(self._settings.state_directory)
             cleanup.callback(directory.close)
-        store = CommitStore(directory, _report)
+        store = CommitStore(directory, notify)
         cleanup.callback(store.close)
         if store.commit:
-            _report(f"resuming from {store.commit.origin}")
+            notify(f"resuming from {store.commit.origin}")
         return store
 
     def _run_ranks(self, store: CommitStore) -> None:
         store.begin_attempt()
         self._attempt = attempt = self._prepare_attempt(store)
         verdict = attempt.watch()
-        attempt.console.close(b"")
         self._usages += attempt.usages
         self._time_table = attempt.time_table(self._usages)
         self._attempt = None
@@ -107,9 +105,9 @@ class Supervisor:
         if self._ending:
             raise _Ended(self._ending)
         if refusal := self._restarts.request(failure, has_committed=store.has_progressed()):
-            _report(refusal.reason)
+            notify(refusal.reason)
             raise _Ended(refusal.verdict)
-        _report(failure.summary if failure else "the hosts have changed")
+        notify(failure.summary if failure else "the hosts have changed")
         if failure and (host := attempt.host_to_blame()):
             self._blacklist(host)
 
@@ -117,7 +115,7 @@ class Supervisor:
         now = time.monotonic()
         seconds = self._pool.blacklist(host, now)
         if host not in dict(self._pool.choose(self._settings.min_size, now)):
-            _report(f"host {host} is blacklisted" + ("" if seconds == math.inf else f" for {seconds:.0f} s"))
+            notify(f"host {host} is blacklisted" + ("" if seconds == math.inf else f" for {seconds:.0f} s"))
 
     def _prepare_attempt(self, store: CommitStore) -> Attempt:
         settings, restarts = self._settings, self._restarts.count
@@ -135,7 +133,7 @@ class Supervisor:
             self._pool.mark_in_use(hosts)
             if restarts:
                 start = "the last commit" if store.commit else "the beginning"
-                _report(f"restart {restarts}: from {start}, on {', '.join(f'{n}:{s}' for n, s in hosts)}")
+                notify(f"restart {restarts}: from {start}, on {', '.join(f'{n}:{s}' for n, s in hosts)}")
             return Attempt(spec, starter, self._loop, store, restarts, settings.is_elastic)
 
     def _await_hosts(self, needed: int, deadline: float) -> list[Host]:
@@ -200,7 +198,7 @@ class Supervisor:
         }
         if message not in self._complained_at:
             self._complained_at[message] = now
-            _report(message)
+            notify(message)
 
     def _review_regularly(self) -> None:
         """Wakes the loop regularly, since no event marks the end of a cooldown or of a time limit."""
@@ -221,8 +219,3 @@ class Supervisor:
             self._attempt.on_signal(number)
         elif number == signal.SIGTSTP:
             signal.raise_signal(signal.SIGSTOP)
-
-
-def _report(message: str) -> None:
-    with contextlib.suppress(OSError):
-        say(message)

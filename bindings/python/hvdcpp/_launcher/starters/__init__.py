@@ -9,6 +9,7 @@ The MPI starter uses the rest:
     mpi_flavors    finds mpirun, and writes the command line for Open MPI or for Hydra
     preflight      checks every host over ssh before mpirun runs
     ssh            the ssh options that the preflight and mpirun share
+    shield         keeps the signals that end a job away from mpirun and its helpers
     rendezvous     how an agent that mpirun started connects to hvdrun
 
 mpirun only ever runs `rendezvous.main`, with fixed arguments. The user's command, directory and variables

@@ -8,13 +8,18 @@ import shlex
 import socket
 from collections.abc import Mapping, Sequence
 
-from hvdcpp._launcher.base.errors import UsageError, say
+from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, merge_local_names
+from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.local_starter import LocalStarter
 from hvdcpp._launcher.supervision.job import Starter
 from hvdcpp._launcher.supervision.logs import LogDirectory, Output
 from hvdcpp._launcher.supervision.spec import JobSpec, resolve_command
+from hvdcpp._settings import SETTINGS
+
+# The other ranks wait for as long as a person at a debugger takes. The start timeout cannot be lifted.
+_PATIENT_VARIABLES = {SETTINGS["stall_shutdown"].variable: "0", SETTINGS["start_timeout"].variable: "86400"}
 
 
 class JobBuilder:
@@ -37,7 +42,7 @@ class JobBuilder:
             raise UsageError(f"the shm backend cannot span {len(hosts)} hosts; use --backend auto")
         size = sum(host.slots for host in hosts)
         _allow_open_files(size)
-        variables = {**options.variables(), **(more_variables or {})}
+        variables = {**options.variables(), **self._stdin_variables(size), **(more_variables or {})}
         starter: Starter
         if options.value("backend") == "mpi" or [host.name for host in hosts] != [local_name]:
             # Imported here, so that a job on one host does not pay for it.
@@ -46,16 +51,29 @@ class JobBuilder:
             variables = {**forwarded_variables(os.environ), **variables}
             starter = mpi_starter = prepare_mpi_starter(options, hosts, local_name)
             if options.verbose:
-                say(shlex.join(mpi_starter.command))
+                notify(shlex.join(mpi_starter.command))
         else:
             starter = LocalStarter()
             for flag in options.mpirun_flags:
-                say(f"{flag} has no effect: this job needs no mpirun (--backend mpi would use it)")
+                notify(f"{flag} has no effect: this job needs no mpirun (--backend mpi would use it)")
         if options.verbose:
             placement = ", ".join(f"{name}:{slots}" for name, slots in hosts)
-            say(f"running {shlex.join(self._command)} on {placement}")
+            notify(f"running {shlex.join(self._command)} on {placement}")
         output = Output(options.shows_time, self._logs.prepare(size) if self._logs else ())
-        return JobSpec(self._command, hosts, variables, options.grace_seconds, output), starter
+        spec = JobSpec(self._command, hosts, variables, options.grace_seconds, output, options.stdin_rank)
+        return spec, starter
+
+    def _stdin_variables(self, size: int) -> dict[str, str]:
+        """What `--stdin-rank` sets, in a job of `size` ranks."""
+        options = self._options
+        if options.stdin_rank is None:
+            return {}
+        if options.stdin_rank >= size:
+            problem = f"--stdin-rank: there is no rank {options.stdin_rank}; the last one is rank {size - 1}"
+            if not options.elastic:
+                raise UsageError(problem)
+            notify(f"{problem}, so no rank reads the input for now")
+        return {name: value for name, value in _PATIENT_VARIABLES.items() if not options.setting(name)}
 
 
 def _allow_open_files(ranks: int) -> None:

@@ -10,6 +10,7 @@ import time
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
 from hvdcpp._launcher.base.errors import LaunchError
+from hvdcpp._launcher.base.limits import describe_error
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.verdict import History, Verdict
 
@@ -28,7 +29,7 @@ class LocalStarter:
                 link = self._start_agent(slot.rank)
             except OSError as error:
                 raise LaunchError(
-                    f"cannot start rank {slot.rank}: {error.strerror}; see `ulimit -a`"
+                    f"cannot start rank {slot.rank}: {describe_error(error)}; see `ulimit -a`"
                 ) from None
             job.attach(slot.rank, link)
 

@@ -16,12 +16,14 @@ from hvdcpp._launcher.agent.protocol import STDERR
 from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
+from hvdcpp._launcher.base.limits import Limits
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.base.machine import interface_addresses
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
 from hvdcpp._launcher.starters.preflight import HostInfo, Preflight, ProbeRequest, inspect_host
 from hvdcpp._launcher.starters.rendezvous import Listener
+from hvdcpp._launcher.starters.shield import block_signals
 from hvdcpp._launcher.starters.ssh import Ssh
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.spec import working_directory
@@ -59,6 +61,7 @@ class MpiStarter:
             start_new_session=True,
             # SIGPIPE stays ignored. If hvdrun is killed, mpirun must survive the broken pipe and tidy up.
             restore_signals=False,
+            preexec_fn=block_signals,
         )
         self._listener.start(functools.partial(job.loop.post, job.attach))
         start_thread(self._watch, self._mpirun, job)
@@ -103,7 +106,8 @@ class MpiStarter:
     def _check_started(self, job: Job, when: str) -> None:
         if slots := job.unstarted_slots():
             hosts = ", ".join(dict.fromkeys(slot.host for slot in slots))
-            job.abort(Verdict(1, f"ranks on {hosts} had not started {when}", self._last_output()))
+            note = f" (note that {limits})" if (limits := Limits.of().on_all()) else ""
+            job.abort(Verdict(1, f"ranks on {hosts} had not started {when}{note}", self._last_output()))
 
     def _last_output(self) -> list[bytes]:
         return quote("mpirun's output", list(self._tail.copy()))

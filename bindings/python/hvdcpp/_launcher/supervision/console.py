@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
+import math
 import os
 import re
-import select
 import threading
+import time
 from typing import Callable
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
+from hvdcpp._launcher.base.writer import writer_for
 from hvdcpp._launcher.supervision.logs import FILE_NAMES, LogFile, Output, timestamp
 
 # Longer lines are broken, so that binary output cannot use up the memory.
@@ -18,6 +21,8 @@ MAX_LINE_BYTES = 64 << 20
 _TAIL_LINES = 60
 _TAIL_LINE_BYTES = 2000
 _ERASE_LINE = b"\r\x1b[K"
+_BRIEF_SECONDS = 0.3
+_DROPPED = b"hvdrun: some output was dropped, since nothing read it while the job was ending\n"
 
 
 class _Screen:
@@ -25,27 +30,30 @@ class _Screen:
 
     def __init__(self, fd: int) -> None:
         self.is_terminal = os.isatty(fd)
+        self.writer = writer_for(fd)
         self.lock = threading.Lock()
         self.unfinished: Stream | None = None
 
 
 class Console:
-    """hvdrun's stdout and stderr. `on_error` is called, on any thread, when one cannot be written."""
+    """hvdrun's stdout and stderr. The callbacks run on any thread.
+
+    `on_hangup` is called when the terminal has closed, and `on_error` when a write fails for another reason.
+    """
 
     def __init__(
-        self,
-        on_error: Callable[[OSError], None],
-        output: Output | None = None,
-        stdout_fd: int = STDOUT,
-        stderr_fd: int = STDERR,
+        self, on_error: Callable[[OSError], None], on_hangup: Callable[[], None], output: Output
     ) -> None:
-        self._output = output or Output()
+        self._output = output
         self._on_error = on_error
-        self._fds = {STDOUT: stdout_fd, STDERR: stderr_fd}
-        stdout = _Screen(stdout_fd)
-        stderr = stdout if os.path.sameopenfile(stdout_fd, stderr_fd) else _Screen(stderr_fd)
+        self._on_hangup = on_hangup
+        stdout = _Screen(STDOUT)
+        stderr = stdout if os.path.sameopenfile(STDOUT, STDERR) else _Screen(STDERR)
         self._screens = {STDOUT: stdout, STDERR: stderr}
+        self._may_drop = False
+        self._has_dropped = False
         self._is_closed = False
+        self._written_at = -math.inf
 
     def open_stream(self, kind: int, tag: str, rank: int | None = None) -> Stream:
         shows_time, folders = self._output
@@ -56,26 +64,60 @@ class Console:
             self._screens[kind], lambda data: self._write(kind, data), tag.encode(), shows_time, log
         )
 
-    def is_writing(self) -> bool:
-        return any(screen.lock.locked() for screen in self._screens.values())
+    def has_written_within(self, seconds: float) -> bool:
+        is_writing = any(screen.lock.locked() for screen in self._screens.values())
+        return is_writing or time.monotonic() < self._written_at + seconds
 
-    def close(self, last_words: bytes) -> None:
-        """Print `last_words` on stderr, and nothing after them."""
+    def drop_when_blocked(self) -> None:
+        """From now on, output that nobody reads is dropped, so that it holds up neither a rank nor hvdrun."""
+        self._may_drop = True
+
+    def close(self) -> None:
+        """Print nothing more of the ranks."""
         self._is_closed = True
-        if last_words:
-            screen = self._screens[STDERR]
-            with screen.lock, contextlib.suppress(OSError):
-                _write_all(self._fds[STDERR], b"\n" + last_words if screen.unfinished else last_words)
+        stderr = self._screens[STDERR]
+        text = b"\n" if stderr.unfinished else b""
+        if self._has_dropped:
+            text += _DROPPED
+        if text:
+            _print_briefly(text)
 
     def _warn(self, text: str) -> None:
         self.open_stream(STDERR, "hvdrun: ").feed(f"{text}\n".encode(errors="backslashreplace"))
 
     def _write(self, kind: int, data: bytes) -> None:
+        screen = self._screens[kind]
+
+        def drops() -> bool:
+            return self._may_drop and screen.writer.is_blocked()
+
         try:
-            if not self._is_closed:
-                _write_all(self._fds[kind], data)
+            if data and not self._is_closed and (drops() or not screen.writer.write(kind, data, drops)):
+                self._has_dropped = True
         except OSError as error:
-            self._on_error(error)
+            if screen.is_terminal and error.errno == errno.EIO:
+                self._on_hangup()
+            else:
+                self._on_error(error)
+        self._written_at = time.monotonic()
+
+
+def print_ending(text: bytes, has_succeeded: bool, is_interrupted: bool) -> None:
+    """Print the last lines of a job. Only one that has succeeded waits for a blocked reader."""
+    if not text:
+        return
+    if is_interrupted:
+        _print_briefly(text)
+        return
+    writer = writer_for(STDERR)
+    with contextlib.suppress(OSError):
+        writer.write(STDERR, text, lambda: not has_succeeded and writer.is_blocked())
+
+
+def _print_briefly(text: bytes) -> None:
+    writer, deadline = writer_for(STDERR), time.monotonic() + _BRIEF_SECONDS
+    with contextlib.suppress(OSError):
+        writer.write(STDERR, text, lambda: writer.is_blocked() or time.monotonic() > deadline)
 
 
 class Stream:
@@ -177,12 +219,3 @@ class Stream:
         else:
             clear = b"\r" if previous is self else b"\n"
         return clear + (timestamp() if self._shows_time else b"") + self._tag + self._line
-
-
-def _write_all(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:
-            select.select([], [fd], [])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import signal
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Callable, Protocol
 
 from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, StartFailed, StartRank
 from hvdcpp._launcher.agent.relay import send_input
 from hvdcpp._launcher.base import processes
+from hvdcpp._launcher.base.limits import describe_error
 from hvdcpp._launcher.base.loop import Loop
-from hvdcpp._launcher.supervision.console import Console
+from hvdcpp._launcher.supervision.console import Console, print_ending
 from hvdcpp._launcher.supervision.rank import Rank
 from hvdcpp._launcher.supervision.spec import JobSpec, Slot
 from hvdcpp._launcher.supervision.verdict import History, Vanished, Verdict, signal_name
@@ -54,16 +56,23 @@ class Job:
 
     def __init__(self, spec: JobSpec, starter: Starter, loop: Loop | None = None) -> None:
         self.loop = loop or Loop()
-        self.console = Console(functools.partial(self.loop.post, self._on_output_error), spec.output)
+        self.console = Console(
+            on_error=functools.partial(self.loop.post, self._on_output_error),
+            on_hangup=functools.partial(self.loop.post, self._on_hangup),
+            output=spec.output,
+        )
         self._spec = spec
         self._starter = starter
         self._ranks = [Rank(slot.rank, spec.tag(slot.rank), self.console) for slot in spec.slots]
-        self._history = History([slot.host for slot in spec.slots])
+        self._history = History([slot.host for slot in spec.slots], spec.stdin_rank)
         self._running: set[Rank] = set()
         self._printing: set[Rank] = set()
+        self._signalled: set[tuple[Rank, int]] = set()
         self._unattached = len(self._ranks)
         self._verdict: Verdict | None = None
-        self._is_interrupted = False
+        self._is_interrupted = False  # A signal has told hvdrun to end.
+        self._is_in_grace_period = False
+        self._has_killed = False
         self._has_given_up = False
         self.is_stopping = False
         self.usages: list[Usage] = []
@@ -72,12 +81,13 @@ class Job:
         """Run the job to its end, and return hvdrun's exit code."""
         with self.loop.handling(signals_to_handle(), self.on_signal):
             verdict = self.watch()
-        self.console.close(self.time_table(self.usages) + verdict.render())
+        last_lines = self.time_table(self.usages) + verdict.render()
+        print_ending(last_lines, verdict.exit_code == 0, self._is_interrupted)
         return verdict.exit_code
 
     def watch(self) -> Verdict:
         """Start the ranks, and wait until nothing is left of them."""
-        with processes.leaving_nothing_behind():
+        with processes.leaving_nothing_behind(), self.loop.raising_memory_errors():
             try:
                 self._starter.start(self)
                 self.loop.run_until(self._is_over)
@@ -87,6 +97,7 @@ class Job:
                     rank.dismiss()
                 self._starter.finish()
                 self._close_links()
+                self.console.close()
         return self._verdict or self._judge()
 
     def time_table(self, usages: Iterable[Usage]) -> bytes:
@@ -152,6 +163,8 @@ class Job:
             self.usages.append((rank.number, message.numbers))
         elif isinstance(message, Reported):
             self._history.note_report(rank.number, message)
+            if message.event == "stalled":  # The rank must be able to print its error, and exit.
+                self.console.drop_when_blocked()
         elif rank in self._running:
             self._running.remove(rank)
             ending = message if isinstance(message, (Exited, StartFailed)) else Vanished()
@@ -171,7 +184,13 @@ class Job:
         if isinstance(error, BrokenPipeError):
             self.abort(Verdict(128 + signal.SIGPIPE))
         else:
-            self.abort(Verdict(1, f"cannot write the job's output: {error.strerror}"))
+            # If stderr is the same file, the exit code is all that can name the cause.
+            exit_code = 128 + signal.SIGXFSZ if error.errno == errno.EFBIG else 1
+            self.abort(Verdict(exit_code, f"cannot write the job's output: {describe_error(error)}"))
+
+    def _on_hangup(self) -> None:
+        """A write has found the terminal closed. Its SIGHUP may come later, or never."""
+        self._terminate(signal.SIGHUP)
 
     def on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
@@ -186,16 +205,26 @@ class Job:
     def _interrupt(self, number: int) -> None:
         self._is_interrupted = True
         if self.is_stopping:
+            self.console.drop_when_blocked()
             self._kill()
         else:
             self._verdict = Verdict(128 + number, f"interrupted by {signal_name(number)}")
             self._stop(signal.SIGINT, kill_after=_KILL_SECONDS)
 
     def _terminate(self, number: int) -> None:
-        self._is_interrupted = True
-        if not self.is_stopping:
+        """Give the ranks the grace period, even if the job has just begun to end for another reason.
+
+        That reason may be an effect of the same event, which reached a rank or the output's reader first.
+        """
+        was_interrupted, self._is_interrupted = self._is_interrupted, True
+        if was_interrupted or self._has_killed:
+            return
+        if self._verdict or not self._history.has_failed() or self._history.was_terminated():
             self._verdict = Verdict(128 + number, f"terminated by {signal_name(number)}")
-            self._stop(signal.SIGTERM, kill_after=self._spec.grace_seconds)
+        self._is_in_grace_period = True
+        self._begin_to_stop()
+        self._signal_ranks(self._ranks, signal.SIGTERM)
+        self.loop.call_later(self._spec.grace_seconds, self._kill)
 
     def _suspend(self) -> None:
         _send_signal(self._ranks, signal.SIGSTOP)
@@ -205,20 +234,37 @@ class Job:
         _send_signal(self._ranks, signal.SIGCONT)
 
     def _stop_after_failure(self) -> None:
-        self.is_stopping = True
+        self._begin_to_stop()
         # The culprit may still be printing its traceback, and its own exit code is wanted.
         culprit = self._history.culprit()
         survivors = [rank for rank in self._ranks if rank.number != culprit]
         terminate_after, kill_after = self._failure_seconds
-        self.loop.call_later(terminate_after, _send_signal, survivors, signal.SIGTERM)
-        self.loop.call_later(kill_after, self._kill)
+        self._schedule(terminate_after, self._signal_ranks, survivors, signal.SIGTERM)
+        if self._history.has_stalled():  # That culprit is stopped or hangs, and has nothing to print.
+            self._schedule(terminate_after, _send_signal, [self._ranks[culprit]], signal.SIGKILL)
+        self._schedule(kill_after, self._kill)
 
     def _stop(self, number: int, kill_after: float) -> None:
+        self._begin_to_stop()
+        self._signal_ranks(self._ranks, number)
+        self._schedule(kill_after, self._kill)
+
+    def _begin_to_stop(self) -> None:
         self.is_stopping = True
-        _send_signal(self._ranks, number)
-        self.loop.call_later(kill_after, self._kill)
+        self.console.drop_when_blocked()
+
+    def _schedule(self, seconds: float, step: Callable[..., None], *arguments: object) -> None:
+        """Take a step of a quick ending later, unless the grace period has begun by then."""
+        self.loop.call_later(seconds, lambda: self._is_in_grace_period or step(*arguments))
+
+    def _signal_ranks(self, ranks: Iterable[Rank], number: int) -> None:
+        """Send a signal that ends the job. Each rank gets it once, since its handler may be saving."""
+        fresh = [rank for rank in ranks if (rank, number) not in self._signalled]
+        self._signalled.update((rank, number) for rank in fresh)
+        _send_signal(fresh, number)
 
     def _kill(self) -> None:
+        self._has_killed = True
         _send_signal(self._ranks, signal.SIGKILL)
         self.loop.call_later(_LAST_OUTPUT_SECONDS, self._give_up)
 
@@ -230,7 +276,7 @@ class Job:
             self._has_given_up = True
 
     def _is_worth_waiting(self) -> bool:
-        return self.console.is_writing() and not self._is_interrupted
+        return self.console.has_written_within(_LAST_OUTPUT_SECONDS) and not self._is_interrupted
 
 
 def _send_signal(ranks: Iterable[Rank], number: int) -> None:

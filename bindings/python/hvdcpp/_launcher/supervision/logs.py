@@ -11,6 +11,7 @@ from typing import BinaryIO, Callable, NamedTuple
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
 from hvdcpp._launcher.base.errors import UsageError
+from hvdcpp._launcher.base.limits import describe_error
 
 FILE_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
@@ -70,7 +71,7 @@ class LogFile:
             self._file.flush()
         except OSError as error:
             self._has_failed = True
-            self._warn(f"cannot write {self._path!r} ({error.strerror}); that log ends here")
+            self._warn(f"cannot write {self._path!r} ({describe_error(error)}); that log ends here")
 
     def close(self) -> None:
         if self._file:

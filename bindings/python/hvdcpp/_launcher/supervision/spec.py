@@ -15,6 +15,8 @@ from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.supervision.logs import Output, timestamp
 
+_SKIP_BREAKPOINTS = {"PYTHONBREAKPOINT": "hvdcpp._breakpoint.skip"}
+
 
 class Slot(NamedTuple):
     """The place of one rank. Its cross group is the ranks that have the same local rank."""
@@ -59,12 +61,16 @@ class JobSpec:
         variables: Mapping[str, str],
         grace_seconds: float,
         output: Output,
+        stdin_rank: int | None = None,
     ) -> None:
         self.command = list(command)
         self.slots = assign_slots(hosts)
         self.directory = working_directory()
         self.grace_seconds = grace_seconds
         self.output = output
+        self.stdin_rank = stdin_rank or 0
+        # Once the user has chosen a rank to debug, a breakpoint() on another one must not end the job.
+        self._variables_without_stdin = {} if stdin_rank is None else _SKIP_BREAKPOINTS
         self._variables = {
             **_terminal_variables(
                 tag_width=len(self.tag(0)) + (len(timestamp()) if output.shows_time else 0)
@@ -81,7 +87,9 @@ class JobSpec:
     def start_message(self, rank: int, relays_stdin: bool) -> StartRank:
         stdin: Literal["inherit", "relay"] = "relay" if relays_stdin else "inherit"
         variables = {**self._variables, **self.slots[rank].variables()}
-        return StartRank(self.command, self.directory, variables, stdin if rank == 0 else "empty")
+        if rank == self.stdin_rank:
+            return StartRank(self.command, self.directory, variables, stdin)
+        return StartRank(self.command, self.directory, variables | self._variables_without_stdin, "empty")
 
 
 def working_directory() -> str:

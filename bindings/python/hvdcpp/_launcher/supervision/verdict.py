@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Union
 
 from hvdcpp._launcher.agent.protocol import Exited, Reported, StartFailed
+from hvdcpp._launcher.base.limits import Limits
+from hvdcpp._launcher.supervision.hints import input_hint, limit_hint
 
 _LINES_WITHOUT_TRACEBACK = 20
 _MOST_NAMES = 3
@@ -38,8 +40,10 @@ class Verdict(NamedTuple):
 class History:
     """What became of each rank, in the order in which hvdrun heard of it."""
 
-    def __init__(self, hosts: Sequence[str]) -> None:
+    def __init__(self, hosts: Sequence[str], stdin_rank: int = 0) -> None:
         self._hosts = hosts
+        self._stdin_rank = stdin_rank
+        self._limits: dict[int, Limits] = {}
         self._endings: dict[int, Ending] = {}
         self._lost_peers: dict[int, int] = {}
         self._arrivals = [0] * len(hosts)  # How often each rank has entered init().
@@ -56,6 +60,8 @@ class History:
             self._on_mpi.add(rank)
         elif report.event == "exiting" and report.numbers:
             self._reported_exit_codes[rank] = report.numbers[0]
+        elif report.event == "limits":
+            self._limits[rank] = Limits(*report.numbers[: len(Limits._fields)])
         if self._first_failed is not None:
             return  # After the first failure, ranks lose each other only because hvdrun ends them.
         if report.event == "arrived":
@@ -108,6 +114,17 @@ class History:
         ending = self._ending_of_culprit(self._chain())
         return isinstance(ending, Vanished) or (isinstance(ending, Exited) and ending.ended_by == "others")
 
+    def was_terminated(self) -> bool:
+        """Whether the failure looks like the work of a SIGTERM that hvdrun did not send."""
+        ending = self._own_ending(self.culprit())
+        died_of_it = ending is not None and _exit_code(ending) == 128 + signal.SIGTERM
+        return died_of_it or self.was_ended_from_outside()
+
+    def has_stalled(self) -> bool:
+        """Whether the culprit is to blame for keeping another rank waiting past the stall limit."""
+        chain = self._chain()
+        return len(chain) > 1 and chain[-2] in self._stalled
+
     def first_early_leaver(self) -> str | None:
         return self.name(self._early_leavers[0]) if self._early_leavers else None
 
@@ -124,7 +141,9 @@ class History:
                 culprit = next(self._failed_before_runtime_did(stderr_tails), culprit)
                 ending = ending if culprit == chain[-1] else self._own_ending(culprit)
             assert ending is not None
-            return Verdict(_exit_code(ending), f"{self.name(culprit)} {_describe(ending)}", evidence(culprit))
+            hint = self._hint(culprit, _exit_code(ending), stderr_tails[culprit])
+            summary = f"{self.name(culprit)} {_describe(ending)}{hint}"
+            return Verdict(_exit_code(ending), summary, evidence(culprit))
 
         witness = chain[-2]  # The rank that reported losing the culprit.
         exit_code = _exit_code(self._own_ending(chain[0]) or Exited(1)) or 1
@@ -142,7 +161,14 @@ class History:
             summary = f"{self.name(culprit)} kept rank {witness} waiting past the stall limit"
             return Verdict(exit_code, summary, evidence(culprit) + evidence(witness))
         summary = f"{self.name(culprit)} left the job while rank {witness} still waited for it"
+        summary += self._hint(culprit, exit_code, stderr_tails[culprit])
         return Verdict(exit_code, summary, evidence(witness) + evidence(culprit))
+
+    def _hint(self, rank: int, exit_code: int, stderr_tail: Sequence[bytes]) -> str:
+        last_words = _last_words(stderr_tail)
+        if rank != self._stdin_rank and (hint := input_hint(rank, last_words)):
+            return hint
+        return limit_hint(exit_code, last_words, self._limits.get(rank, Limits()))
 
     def _failed_before_runtime_did(self, stderr_tails: Sequence[Sequence[bytes]]) -> Iterator[int]:
         """The ranks whose own exception came before the runtime's.
@@ -190,10 +216,14 @@ class History:
 
 
 def quote(source: str, tail: Sequence[bytes]) -> list[bytes]:
-    """The part of a tail worth repeating: the last traceback with its causes, or else the last few lines."""
+    """The part of a tail that is worth repeating, under a heading."""
+    return [_own_line(f"the end of {source}:"), *_last_words(tail)] if tail else []
+
+
+def _last_words(tail: Sequence[bytes]) -> Sequence[bytes]:
+    """The last traceback with its causes, or else the last few lines."""
     starts = _starts_of_last_chain(tail)
-    lines = tail[starts[0] :] if starts else tail[-_LINES_WITHOUT_TRACEBACK:]
-    return [_own_line(f"the end of {source}:"), *lines] if lines else []
+    return tail[starts[0] :] if starts else tail[-_LINES_WITHOUT_TRACEBACK:]
 
 
 def _starts_of_last_chain(tail: Sequence[bytes]) -> list[int]:
