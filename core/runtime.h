@@ -70,6 +70,11 @@ class Runtime {
   /// A number that grows with each collective, and alike on ranks that make the same calls.
   uint64_t progress() { return coordinator().monitor().progress(); }
 
+  /// False after `shutdown` or a failure, and in a forked child.
+  bool is_running() const { return !is_forked() && coordinator_->pending().is_open(); }
+  /// Sends this checksum of weights along when the rank leaves. If a rank that left earlier had another value
+  /// for the same subject, this one warns. Nobody waits for anybody.
+  void compare_on_leaving(Term weights) { coordinator().pending().add_to_departure(std::move(weights)); }
   /// Tells the other ranks, and fails what is pending. May be called twice.
   void shutdown();
 

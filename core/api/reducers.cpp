@@ -70,11 +70,28 @@ class AdapterGradients final : public core::Gradients {
   }
   void remember() override { call(calls_.remember); }
   bool is_remembered(size_t parameter) override { return ask(calls_.is_remembered, parameter); }
+  void note(core::Indices parameters) override {
+    if (has_checks()) call(calls_.note, list_of(parameters));
+  }
+  Change change(bool may_read) override {
+    auto change = c_abi::Change::kNone;
+    if (has_checks()) call(calls_.change, may_read, &change);
+    return static_cast<Change>(change);
+  }
+  uint64_t hyperparameters() override {
+    uint64_t hash = 0;
+    if (has_checks()) call(calls_.hyperparameters, &hash);
+    return hash;
+  }
+  bool ends_in_good_order() override { return has_checks() && std::uncaught_exceptions() == 0; }
   std::unique_ptr<core::Loan> lend_weights() override { return show(/*weights=*/true); }
   bool weights_were_edited() override { return ask(calls_.weights_were_edited); }
 
  private:
   static c_abi::Indices list_of(core::Indices indices) { return {indices.data(), indices.size()}; }
+
+  /// False for a program that was built against the first release.
+  bool has_checks() const { return calls_.note != nullptr; }
 
   void call(auto callback, auto... arguments) const { pass_on(callback(calls_.context, arguments...)); }
 
@@ -171,6 +188,20 @@ Failure* hvdcpp_connect_optimizer(Reducer* reducer, List<OptimizerParameter> lis
 
 Failure* hvdcpp_synchronize_optimizer(Reducer* reducer, bool is_step) noexcept try {
   reducer->optimizer->synchronize(api::phase_of(is_step));
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
+Failure* hvdcpp_synchronize_after_closure(Reducer* reducer) noexcept try {
+  reducer->optimizer->synchronize_after_closure();
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
+Failure* hvdcpp_end_step_with_closure(Reducer* reducer) noexcept try {
+  reducer->optimizer->end_step_with_closure();
   return nullptr;
 } catch (...) {
   return current_failure(reducer->runtime);

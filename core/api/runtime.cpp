@@ -48,6 +48,7 @@ Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placemen
 }
 
 void hvdcpp_shutdown(Runtime* runtime) noexcept try {
+  runtime->optimizers->record_final_weights();
   runtime->inner->shutdown();
 } catch (const std::exception& error) {
   runtime->inner->options().warn(cat("could not leave the job in order: ", error.what()));

@@ -8,6 +8,14 @@ namespace {
 /// An interrupt in the middle of a transfer ends the runtime, so it is allowed only in one that is stuck.
 constexpr int kChecksBeforeInterrupt = 10;
 
+/// `term` is one that Negotiator::leave has kept.
+std::string final_weights_differ(int rank, const Term& term) {
+  return cat("DistributedOptimizer: the ranks' weights differ at the end of the job, between rank ",
+             term.value, " and rank ", rank, " (", term.subject,
+             "). Unless one of them changed its model after training, the replicas have diverged: give every "
+             "rank the same hyperparameters, and change weights on all ranks alike.");
+}
+
 }  // namespace
 
 Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& seat, Streams& streams,
@@ -17,7 +25,7 @@ Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& sea
       seat_(seat),
       waiter_(transport.waiter()),
       rank_(transport.placement().rank),
-      fusion_threshold_(options.fusion_threshold),
+      options_(options),
       device_(streams, transport, options, [this] { check_in_transfer(); }),
       monitor_(transport, pending, options),
       shutdown_(transport, pending, seat, device_, monitor_) {
@@ -60,7 +68,7 @@ bool Driver::step() {
   if (!announcements_.empty()) transport_.announce(announcements_);
   if (!transport_.receive(batch_)) return false;
   if (monitor_.timeline().is_on()) monitor_.timeline().mark_cycle();
-  for (const FusedDecisions& decisions : plan_fusion(batch_, fusion_threshold_)) {
+  for (const FusedDecisions& decisions : plan_fusion(batch_, options_.fusion_threshold)) {
     if (!shutdown_.is_closed()) run(decisions);
   }
   return true;
@@ -81,7 +89,10 @@ void Driver::run(const FusedDecisions& decisions) {
   const SetContext* set = context_of(request.set);
   if (set == nullptr) return;
   if (!moves_tensors(request.kind)) device_.apply(first);
-  if (request.kind == Kind::kLeave && first.value == rank_) return shutdown_.close_after_leaving();
+  if (request.kind == Kind::kLeave && first.value == rank_) {
+    for (const Term& term : request.terms) options_.warn(final_weights_differ(rank_, term));
+    return shutdown_.close_after_leaving();
+  }
 
   const auto began = monitor_.is_timing() ? std::optional(Clock::now()) : std::nullopt;
   start_operations(decisions, began);

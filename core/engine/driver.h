@@ -53,7 +53,7 @@ class Driver {
   DriverSeat& seat_;
   ops::Waiter& waiter_;
   const int rank_;
-  const size_t fusion_threshold_;
+  const Options& options_;
   std::map<int, SetContext> sets_;
   DeviceExecutor device_;
   Monitor monitor_;

@@ -65,10 +65,23 @@ void PendingOperations::enqueue(const Handle& operation) {
   announce({key, {rank_}, rank_});
 }
 
+bool PendingOperations::is_open() const {
+  const std::scoped_lock lock(mutex_);
+  return !closing_reason_;
+}
+
+void PendingOperations::add_to_departure(Term term) {
+  // A search over hyperparameters may use thousands of optimizers, and an announcement should stay small.
+  constexpr size_t kMostTerms = 32;
+  const std::scoped_lock lock(mutex_);
+  if (departure_terms_.size() == kMostTerms) departure_terms_.erase(departure_terms_.begin());
+  departure_terms_.push_back(std::move(term));
+}
+
 Handle PendingOperations::admit_leave() {
   const std::scoped_lock lock(mutex_);
   if (closing_reason_) return nullptr;
-  Handle operation = operation_for({.kind = Kind::kLeave});
+  Handle operation = operation_for({.kind = Kind::kLeave, .terms = departure_terms_});
   enqueue(operation);
   return operation;
 }

@@ -41,6 +41,8 @@ class PendingOperations {
   }
   /// Queues this rank's departure, which a deadlock or a lost peer does not prevent. Null once closed.
   Handle admit_leave();
+  void add_to_departure(Term term);
+  bool is_open() const;
   /// Frees the operation's name, at once or when it is done. Its memory no longer counts as pending.
   void release(Operation& operation);
 
@@ -110,6 +112,7 @@ class PendingOperations {
   std::map<std::pair<int, Kind>, uint64_t> serials_;
   std::optional<Error> deadlock_;
   std::optional<Error> closing_reason_;
+  std::vector<Term> departure_terms_;
 
   // Written under the lock, and read without it.
   std::atomic<size_t> open_count_ = 0;

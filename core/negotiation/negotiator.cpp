@@ -15,10 +15,7 @@ RankSet Negotiator::Pending::holders() const {
 void Negotiator::receive(Announcement announcement, Batch& decided) {
   require_plausible(announcement, size_);
   const Request& request = *announcement.key.request;
-  if (request.kind == Kind::kLeave) {
-    record({.key = announcement.key, .value = announcement.ranks.first()}, decided);
-    return;
-  }
+  if (request.kind == Kind::kLeave) return leave(announcement, decided);
   // A request that can never complete is dropped here. Its sender fails it on learning of the deadlock, the
   // removal of the set or the departure.
   if (is_deadlocked_) return;
@@ -33,6 +30,21 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   const int last = announcement.last;
   merge(std::move(announcement), pending.variants);
   decide_if_ready(entry, last, decided);
+}
+
+/// The decision keeps only the terms that contradict an earlier departure, each with that rank as its value.
+void Negotiator::leave(const Announcement& announcement, Batch& decided) {
+  const int rank = announcement.ranks.first();
+  Request request = *announcement.key.request;
+  for (const Term& term : std::exchange(request.terms, {})) {
+    FinalValue& first = final_values_.try_emplace(term.subject, FinalValue{term.value, rank}).first->second;
+    if (first.value != term.value && !std::exchange(first.was_contradicted, true)) {
+      request.terms.push_back({term.subject, cat(first.rank)});
+    }
+  }
+  record(
+      {.key = {std::make_shared<const Request>(std::move(request)), announcement.key.serial}, .value = rank},
+      decided);
 }
 
 void Negotiator::record_blocked(const Announcement& blocked, Batch& decided) {

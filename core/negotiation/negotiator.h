@@ -30,6 +30,7 @@ class Negotiator {
   };
   using Table = std::unordered_map<Key, Pending, Key::Hash>;
 
+  void leave(const Announcement& announcement, Batch& decided);
   void join(const Announcement& announcement, Batch& decided);
   void record_blocked(const Announcement& blocked, Batch& decided);
   RankSet missing_from(const Key& key) const;
@@ -37,10 +38,18 @@ class Negotiator {
   void judge(const Pending& pending, Decision& decision);
   void record(Decision decision, Batch& decided);
 
+  /// What the first rank to leave with a subject said about it.
+  struct FinalValue {
+    std::string value;
+    int rank = 0;
+    bool was_contradicted = false;
+  };
+
   int size_;
   ProcessSets sets_;
   Table pending_;
   RankSet joined_;
+  std::unordered_map<std::string, FinalValue> final_values_;
   Waits waits_;
   bool is_deadlocked_ = false;
   uint64_t arrivals_ = 0;

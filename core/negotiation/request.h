@@ -21,7 +21,7 @@ enum class Kind : uint8_t {
   kAddSet,
   kRemoveSet,
   kJoin,
-  kLeave,
+  kLeave,    ///< Its `terms` are compared with those of the ranks that left before. See Negotiator::leave.
   kWaiting,  ///< Announced by a rank that is blocked, and decided only for a deadlock. See waits.h.
 };
 

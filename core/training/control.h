@@ -16,6 +16,8 @@ struct TrainingContext {
   const Blocking& blocking;
   int set;
   RankSet members;
+  /// They wait here until the ranks have finished their rounds, because showing one may throw.
+  mutable std::vector<std::string> warnings{};
 };
 
 inline void wait_for(const TrainingContext& context, Operation& operation) {
@@ -76,8 +78,18 @@ class Tally {
     kBucketFields,
   };
 
+  enum OfLastResult : size_t {
+    kKept,       ///< The gradients still hold the last round's result, which no step has used.
+    kDiscarded,  ///< That result was cleared instead.
+    kResultFields,
+  };
+
   Tally(size_t parameters, size_t buckets)
-      : bucket_base_(parameters * kParameterFields), values_(bucket_base_ + buckets * kBucketFields) {}
+      : bucket_base_(kResultFields + parameters * kParameterFields),
+        values_(bucket_base_ + buckets * kBucketFields) {}
+
+  void set(OfLastResult field, bool value) { values_[field] = value ? 1 : 0; }
+  bool has(OfLastResult field) const { return values_[field] != 0; }
 
   void set(size_t parameter, OfParameter field, int value = 1) { values_[at(parameter, field)] = value; }
   void set(size_t bucket, OfBucket field) { values_[at(bucket, field)] = 1; }
@@ -92,7 +104,9 @@ class Tally {
   int active_ranks() const { return active_ranks_; }
 
  private:
-  static size_t at(size_t parameter, OfParameter field) { return parameter * kParameterFields + field; }
+  static size_t at(size_t parameter, OfParameter field) {
+    return kResultFields + parameter * kParameterFields + field;
+  }
   size_t at(size_t bucket, OfBucket field) const { return bucket_base_ + bucket * kBucketFields + field; }
 
   size_t bucket_base_;

@@ -27,9 +27,10 @@ GradientReducer::GradientReducer(const TrainingContext& context, int64_t id, std
       passes_(options.passes_per_step),
       states_(*gradients_, sizes.size(), options.op),
       edits_(*gradients_),
+      loop_check_(context, *gradients_),
       streams_(context.runtime.streams()),
       sender_(context, options_, names_, *gradients_, streams_),
-      replicas_(context, names_, *gradients_),
+      replicas_(context, id, names_, *gradients_),
       parameters_(sizes.size()) {
   const size_t capacity = std::min(kBucketBytes, context.runtime.options().fusion_threshold);
   for (auto& members : plan_buckets(sizes, capacity)) {
@@ -45,16 +46,21 @@ GradientReducer::~GradientReducer() {
 
 void GradientReducer::inherit(const GradientReducer& old, std::span<const int64_t> previous) {
   passes_.inherit(old.passes_);
+  loop_check_.inherit(old.loop_check_);
   replicas_.inherit(old.replicas_);
   states_.inherit(old.states_, previous);
 }
 
 void GradientReducer::set_owned(Indices parameters) {
+  owned_.assign(parameters.begin(), parameters.end());
+  // Another optimizer may be told of the next write to a noted gradient.
+  loop_check_.on_autograd_write();
   states_.set_owned(parameters);
   gradients_->hook(parameters);
 }
 
 void GradientReducer::begin_pass() {
+  loop_check_.on_autograd_write();
   passes_.begin(/*may_reduce=*/!is_retired_);
   // A rank in join() has missed rounds, so the ranks' plans may differ. The next round makes a common one.
   if (context_.runtime.join_count() != joins_at_plan_) {
@@ -76,6 +82,7 @@ bool GradientReducer::needs_preparation(size_t parameter) const {
 }
 
 void GradientReducer::before_accumulation(size_t parameter) {
+  if (!passes_.is_running()) loop_check_.before_pass();
   if (!needs_preparation(parameter)) return;
   edits_.pause();
   states_.rescale(parameter);
@@ -105,6 +112,14 @@ BucketAllreduce GradientReducer::send(Indices parameters, const std::string& wha
   return sender_.start(parameters, prefix_ + what, mode);
 }
 
+bool GradientReducer::end_pass() {
+  if (!passes_.is_running()) return false;
+  replicas_.on_pass(passes_.is_syncing());
+  const bool is_due = passes_.end();
+  if (!is_due) loop_check_.on_local_pass(owned_);
+  return is_due;
+}
+
 void GradientReducer::abandon_pass() {
   if (passes_.is_running()) passes_.abandon();
   for (Bucket& bucket : buckets_) {
@@ -126,11 +141,13 @@ void GradientReducer::abandon_pass() {
 void GradientReducer::on_zero_grad() {
   passes_.restart_count();
   states_.on_zero_grad();
+  loop_check_.on_zero_grad();
 }
 
 void GradientReducer::on_step() {
   passes_.restart_count();
   states_.on_step();
+  loop_check_.on_step();
 }
 
 bool GradientReducer::needs_round() {
@@ -180,7 +197,12 @@ Tally GradientReducer::exchange_tally() {
     if (forms[k] == Gradients::kDense) tally.set(unsent[k], Tally::kDense);
     if (forms[k] > Gradients::kDense) tally.set(unsent[k], Tally::kSparseDims, forms[k]);
   }
+  // A rank that ran no pass for this optimizer has not looked at its gradients yet.
+  loop_check_.before_pass();
+  tally.set(Tally::kKept, loop_check_.has_kept());
+  tally.set(Tally::kDiscarded, loop_check_.has_discarded());
   tally.exchange(context_, prefix_ + "tally");
+  if (tally.has(Tally::kKept) && tally.has(Tally::kDiscarded)) loop_check_.on_disagreement();
   return tally;
 }
 
@@ -255,6 +277,7 @@ void GradientReducer::plan_next_pass(const Tally& tally) {
     }
   }
   states_.on_round(reduced, tally.active_ranks(), context_.members.size());
+  loop_check_.on_round(reduced);
   if (!newly_early.empty()) gradients_->guard(newly_early);
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/training/bucket_sender.h"
 #include "core/training/gradient_states.h"
+#include "core/training/loop_check.h"
 #include "core/training/pass_tracker.h"
 #include "core/training/replica_check.h"
 
@@ -27,6 +28,7 @@ class GradientReducer {
   int64_t id() const { return id_; }
   PassTracker& passes() { return passes_; }
   EditDetector& edits() { return edits_; }
+  LoopCheck& loop_check() { return loop_check_; }
   ReplicaComparison& replicas() { return replicas_; }
 
   /// Takes over from a reducer with other parameters; `previous[i]` is parameter i's old position, or -1.
@@ -40,6 +42,8 @@ class GradientReducer {
   void before_accumulation(size_t parameter);
   /// Autograd has added to a gradient; on a GPU, in the current stream.
   void on_ready(size_t parameter);
+  /// Backward has ended. Returns whether a round is due.
+  bool end_pass();
   /// Backward raised. Returns once no gradient is in use.
   void abandon_pass();
   void on_zero_grad();
@@ -93,11 +97,13 @@ class GradientReducer {
   PassTracker passes_;
   GradientStates states_;
   EditDetector edits_;
+  LoopCheck loop_check_;
   GradientStreams streams_;
   BucketSender sender_;
   ReplicaComparison replicas_;
 
   std::vector<Parameter> parameters_;
+  std::vector<size_t> owned_;
   std::vector<Bucket> buckets_;
   /// What the round under way has sent after the pass.
   std::vector<BucketAllreduce> late_;

@@ -30,6 +30,8 @@ class Gradients {
   /// The form of a sparse gradient is its number of sparse dimensions.
   enum Form : int { kNone = -1, kDense = 0 };
 
+  enum class Change : int32_t { kNone, kEdited, kCleared };
+
   virtual ~Gradients() = default;
 
   /// From now on, report the gradients of these parameters and of no others. When a parameter changes hands,
@@ -64,7 +66,15 @@ class Gradients {
   virtual void remember() = 0;
   virtual bool is_remembered(size_t parameter) = 0;
 
-  // An adapter can do without the rest, but then its replicas are not compared.
+  // An adapter can do without the rest, but then its loops are not checked and its replicas not compared.
+
+  /// Records the identity and version of these gradients, for `change`, and forgets the earlier record.
+  virtual void note(Indices /*parameters*/) {}
+  /// What has become of the noted gradients. Only with `may_read` does it look at values, to tell gradients
+  /// that were zeroed in place from edited ones.
+  virtual Change change(bool /*may_read*/) { return Change::kNone; }
+  /// A hash of the optimizer's learning rates and the like. It is asked in every step.
+  virtual uint64_t hyperparameters() { return 0; }
 
   /// One tensor in host memory for each parameter: its weights or, from a GPU, a digest of them. The loan is
   /// only read, and never settled.
@@ -72,7 +82,12 @@ class Gradients {
   /// Whether something other than the optimizer has written to the weights since its last step. It is asked
   /// in every step, so it must not read them.
   virtual bool weights_were_edited() { return false; }
+  /// Whether the weights may be read now that the optimizer's life ends. Not if an exception is ending it.
+  virtual bool ends_in_good_order() { return false; }
 };
+
+/// Shows a warning in the adapter's own way. It may throw.
+using Warn = std::function<void(const std::string&)>;
 
 /// How an adapter's threads block. Every wait of the training code goes through it, be it for other ranks,
 /// for a transfer or for another thread.

@@ -121,6 +121,7 @@ void RegisteredOptimizer::close() {
   with_reducer([this](GradientReducer& reducer) {
     // A deferred `install` may have entered this optimizer again since.
     tell_of_new_owners(registry_->replace(*this, std::nullopt));
+    reducer.replicas().record_final_weights();
     scheduler_.remove(reducer);
     std::exchange(reducer_, nullptr)->set_owned({});
   });
@@ -181,6 +182,16 @@ void RegisteredOptimizer::synchronize(TrainingPhase phase) {
   if (reducer_) scheduler_.synchronize(phase, *reducer_, co_owners_);
 }
 
+void RegisteredOptimizer::synchronize_after_closure() {
+  const auto guard = scheduler_.lock().lock(TrainingLock::State::kCollective);
+  if (reducer_) scheduler_.synchronize(TrainingPhase::kStep, *reducer_, co_owners_, /*in_closure=*/true);
+}
+
+void RegisteredOptimizer::end_step_with_closure() {
+  const auto guard = scheduler_.lock().lock(TrainingLock::State::kCollective);
+  if (reducer_) reducer_->replicas().after_closures();
+}
+
 void RegisteredOptimizer::synchronize(TrainingPhase phase, std::span<RegisteredOptimizer* const> co_owners) {
   const auto guard = scheduler_.lock().lock(TrainingLock::State::kCollective);
   std::vector<int64_t> ids;
@@ -192,7 +203,7 @@ void RegisteredOptimizer::synchronize(TrainingPhase phase, std::span<RegisteredO
 
 RoundScheduler& OptimizerRegistry::scheduler_for(int set) {
   const std::scoped_lock lock(mutex_);
-  return schedulers_.try_emplace(set, runtime_, blocking_, set).first->second;
+  return schedulers_.try_emplace(set, runtime_, blocking_, warn_, set).first->second;
 }
 
 std::vector<RoundScheduler*> OptimizerRegistry::schedulers() {
@@ -203,12 +214,30 @@ std::vector<RoundScheduler*> OptimizerRegistry::schedulers() {
   return all;
 }
 
+void OptimizerRegistry::before_pass() {
+  for (RoundScheduler* scheduler : schedulers()) scheduler->before_pass();
+}
+
 void OptimizerRegistry::end_pass() {
   for (RoundScheduler* scheduler : schedulers()) scheduler->end_pass();
 }
 
 void OptimizerRegistry::abandon_pass() {
   for (RoundScheduler* scheduler : schedulers()) scheduler->abandon_pass();
+}
+
+void OptimizerRegistry::record_final_weights() {
+  if (!runtime_.is_running()) return;
+  std::unique_lock lock(mutex_);
+  const std::vector<Entry> entries = entries_;
+  lock.unlock();
+  for (const Entry& entry : entries) {
+    RegisteredOptimizer& optimizer = *entry.optimizer;
+    const auto guard = optimizer.scheduler_.lock().lock_unless_busy();
+    if (guard && optimizer.reducer_ && optimizer.reducer_->replicas().is_training_thread()) {
+      optimizer.reducer_->replicas().record_final_weights();
+    }
+  }
 }
 
 void OptimizerRegistry::close() {

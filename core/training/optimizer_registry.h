@@ -70,6 +70,10 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
 
   /// Reduces the gradients that are still local. In a step, it then compares the replicas if that is due.
   void synchronize(TrainingPhase phase);
+  /// Takes the place of that call in a step with a closure: call it each time the closure has returned, and
+  /// `end_step_with_closure` when the step has.
+  void synchronize_after_closure();
+  void end_step_with_closure();
   /// Likewise, for an adapter that has found out itself which optimizers own parameters of this one.
   void synchronize(TrainingPhase phase, std::span<RegisteredOptimizer* const> co_owners);
 
@@ -96,13 +100,21 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
 class OptimizerRegistry {
  public:
   /// `runtime` must outlive the registry, which `blocking` may see to.
+  OptimizerRegistry(Runtime& runtime, Blocking blocking, Warn warn)
+      : runtime_(runtime), blocking_(std::move(blocking)), warn_(std::move(warn)) {}
+  /// This one writes its warnings to the runtime's log.
   OptimizerRegistry(Runtime& runtime, Blocking blocking)
-      : runtime_(runtime), blocking_(std::move(blocking)) {}
+      : OptimizerRegistry(runtime, std::move(blocking),
+                          [&runtime](const std::string& text) { runtime.options().warn(text); }) {}
 
+  /// The outermost backward is about to begin. An adapter that guards every parameter need not call it.
+  void before_pass();
   /// The outermost backward has ended. Returns when the gradients that are due have been reduced.
   void end_pass();
   /// Backward raised. A finalizer may call it.
   void abandon_pass();
+  /// Call it before the runtime shuts down, so that the open optimizers get their last comparison too.
+  void record_final_weights();
   /// Closes every optimizer.
   void close();
 
@@ -134,6 +146,7 @@ class OptimizerRegistry {
 
   Runtime& runtime_;
   const Blocking blocking_;
+  const Warn warn_;
   /// Guards the two tables. Its holder neither waits nor calls the adapter.
   std::mutex mutex_;
   /// By process set. A rank waits for one set at a time, so all ranks must take the sets in this order.

@@ -28,6 +28,7 @@ class PassTracker {
   State state() const { return state_; }
   bool is_running() const { return state_ != State::kIdle; }
 
+  bool is_syncing() const { return is_syncing_; }
   /// While it is false, passes only accumulate.
   void set_syncing(bool is_syncing) { is_syncing_ = is_syncing; }
   void set_passes_per_step(int passes) { passes_per_step_ = passes; }
@@ -43,7 +44,6 @@ class PassTracker {
 
   /// Returns whether a round is due.
   bool end() {
-    if (!is_running()) return false;
     // Every pass from the Nth on reduces, so passes that an epoch leaves over do not shift the next steps.
     count_ = std::min(count_ + 1, passes_per_step_);
     return std::exchange(state_, State::kIdle) != State::kAccumulating;

@@ -5,6 +5,17 @@
 #include <limits>
 
 namespace hvd::core {
+namespace {
+
+/// The id of one of these reducers whose replicas should be compared at the end of this pass, or 0.
+int64_t due_for_comparison(std::span<GradientReducer* const> reducers) {
+  const auto found = std::ranges::find_if(reducers, [](GradientReducer* reducer) {
+    return !reducer->is_retired() && reducer->replicas().is_due_in_pass();
+  });
+  return found == reducers.end() ? 0 : (*found)->id();
+}
+
+}  // namespace
 
 /// What all members together have said in a control round.
 struct RoundScheduler::ControlResult {
@@ -16,7 +27,11 @@ struct RoundScheduler::ControlResult {
   bool any_in_pass = false;
   bool any_in_synchronize = false;
   bool any_in_step = false;
-  bool compares_replicas = false;
+  /// A reducer whose replicas are compared now, because its passes go on with no step; or 0.
+  int64_t compares_in_pass = 0;
+  /// These two concern the optimizer that steps, and count once all members are in step().
+  ReplicaComparison::Findings findings{};
+  bool only_some_discarded = false;
 
   /// A rank stays until the ranks in an earlier phase have come as far as it has.
   bool may_leave(TrainingPhase phase) const {
@@ -46,17 +61,28 @@ void RoundScheduler::retire(int64_t id) {
   if (const auto entry = reducers_.extract(id)) entry.mapped()->retire();
 }
 
+void RoundScheduler::before_pass() {
+  const auto guard = lock_.lock_unless_busy();
+  if (!guard) return;
+  for (const auto& [id, reducer] : reducers_) reducer->loop_check().before_pass();
+}
+
 void RoundScheduler::end_pass() {
   // A set that another thread keeps busy is an error only if this pass has gradients for it.
   const auto guard = has_reports_.exchange(false) ? lock_.lock() : lock_.lock_unless_busy();
   if (!guard) return;
   std::vector<GradientReducer*> due;
   for (const auto& [id, reducer] : reducers_) {
-    if (reducer->passes().end()) due.push_back(reducer);
+    if (reducer->end_pass()) due.push_back(reducer);
   }
   if (due.empty()) return;
   lock_.begin_collective();
   run_rounds(TrainingPhase::kEndOfPass, due);
+  show_warnings();
+}
+
+void RoundScheduler::show_warnings() {
+  for (const std::string& text : std::exchange(context_.warnings, {})) warn_(text);
 }
 
 void RoundScheduler::abandon_pass() {
@@ -70,17 +96,24 @@ void RoundScheduler::abandon_all() {
 }
 
 void RoundScheduler::synchronize(TrainingPhase phase, GradientReducer& own,
-                                 std::span<const int64_t> co_owners) {
+                                 std::span<const int64_t> co_owners, bool in_closure) {
   std::vector<GradientReducer*> reducers{&own};
   for (const int64_t id : co_owners) {
     if (const auto entry = reducers_.find(id); entry != reducers_.end()) reducers.push_back(entry->second);
   }
-  run_rounds(phase, reducers);
-  if (phase == TrainingPhase::kStep) own.on_step();
+  for (GradientReducer* reducer : reducers) reducer->loop_check().before_synchronize();
+  const ControlResult last = run_rounds(phase, reducers);
+  if (phase == TrainingPhase::kStep) {
+    // All ranks leave a step after the same control round, so they can compare their weights together.
+    if (last.only_some_discarded) own.loop_check().on_disagreement();
+    own.replicas().on_step(last.findings, in_closure);
+    own.on_step();
+  }
+  show_warnings();
 }
 
 /// At the end of a pass, `reducers` are those that are due. Otherwise the first is the one that was called.
-void RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
+RoundScheduler::ControlResult RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
   std::vector<int64_t> due;
   for (GradientReducer* reducer : reducers) {
     if (phase == TrainingPhase::kEndOfPass || (!reducer->is_retired() && reducer->needs_round())) {
@@ -95,6 +128,9 @@ void RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
            "another rank has dropped this optimizer. Keep the same optimizers on every rank.");
     }
     result = control_round(phase, reducers, due, !reduced.empty());
+    if (result.dropped == 0 && result.compares_in_pass != 0) {
+      find(result.compares_in_pass).replicas().compare_in_pass();
+    }
     if (result.dropped != 0) {
       retire(result.dropped);
       std::erase(due, result.dropped);
@@ -111,8 +147,7 @@ void RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
   } else {
     for (GradientReducer* reducer : reduced) reducer->watch_for_edits();
   }
-  // All ranks leave a step after the same control round, so they can compare their weights together.
-  if (phase == TrainingPhase::kStep) reducers[0]->replicas().on_step(result.compares_replicas);
+  return result;
 } catch (...) {
   for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
   abandon_all();
@@ -132,6 +167,11 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
     kEdited,
     kDropped,
     kCompare,
+    kCompareInPass,
+    kHighestHyperparameters,
+    kLowestHyperparameters,
+    kKept,
+    kDiscarded,
     kFields
   };
   constexpr int64_t kNoValue = std::numeric_limits<int64_t>::min();
@@ -151,7 +191,17 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   values[kLowestStep] = stepping == 0 ? kNoValue : -stepping;
   values[kEdited] = edited ? 1 : 0;
   values[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
-  values[kCompare] = phase == TrainingPhase::kStep && reducers[0]->replicas().is_due() ? 1 : 0;
+  values[kLowestHyperparameters] = kNoValue;
+  if (phase == TrainingPhase::kStep) {
+    GradientReducer& own = *reducers[0];
+    values[kCompare] = static_cast<int64_t>(own.replicas().is_due());
+    values[kHighestHyperparameters] = own.replicas().hyperparameters();
+    values[kLowestHyperparameters] = -values[kHighestHyperparameters];
+    values[kKept] = static_cast<int64_t>(own.loop_check().has_kept());
+    values[kDiscarded] = static_cast<int64_t>(own.loop_check().has_discarded());
+  } else if (phase == TrainingPhase::kEndOfPass) {
+    values[kCompareInPass] = due_for_comparison(reducers);
+  }
   allreduce_max(context_, std::string(kControlRound), std::span<int64_t>(values));
 
   if (values[kEdited] != 0) {
@@ -174,7 +224,11 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
           .any_in_pass = values[kInPass] != 0,
           .any_in_synchronize = values[kInSynchronize] != 0,
           .any_in_step = values[kHighestStep] != 0,
-          .compares_replicas = values[kCompare] != 0};
+          .compares_in_pass = values[kCompareInPass],
+          .findings = {.compare = values[kCompare] != 0,
+                       .hyperparameters_differ =
+                           -values[kHighestHyperparameters] != values[kLowestHyperparameters]},
+          .only_some_discarded = values[kKept] != 0 && values[kDiscarded] != 0};
 }
 
 }  // namespace hvd::core

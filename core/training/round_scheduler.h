@@ -20,14 +20,16 @@ enum class TrainingPhase : uint8_t { kEndOfPass, kSynchronize, kStep };
 /// on some rank. Every rank then runs that round, and this repeats until none is due.
 class RoundScheduler {
  public:
-  RoundScheduler(Runtime& runtime, const Blocking& blocking, int set)
-      : context_{runtime, blocking, set, runtime.members(set)}, lock_(blocking) {}
+  RoundScheduler(Runtime& runtime, const Blocking& blocking, const Warn& warn, int set)
+      : context_{runtime, blocking, set, runtime.members(set)}, warn_(warn), lock_(blocking) {}
 
   const TrainingContext& context() const { return context_; }
   TrainingLock& lock() { return lock_; }
 
-  // These two take the lock themselves.
+  // These three take the lock themselves.
 
+  /// The outermost backward is about to begin. An adapter that guards every parameter need not call it.
+  void before_pass();
   /// The outermost backward has ended. Returns when the gradients that are due have been reduced.
   void end_pass();
   void abandon_pass();
@@ -39,13 +41,15 @@ class RoundScheduler {
   void remove(const GradientReducer& reducer);
   /// Completes the reduction for `own`, and runs the rounds of other ranks' passes until those ranks have
   /// come as far. `co_owners` are the ids of the reducers that own parameters which `own` holds too.
-  void synchronize(TrainingPhase phase, GradientReducer& own, std::span<const int64_t> co_owners);
+  void synchronize(TrainingPhase phase, GradientReducer& own, std::span<const int64_t> co_owners,
+                   bool in_closure = false);
 
  private:
   struct ControlResult;
   using Reducers = std::span<GradientReducer* const>;
 
-  void run_rounds(TrainingPhase phase, Reducers reducers);
+  ControlResult run_rounds(TrainingPhase phase, Reducers reducers);
+  void show_warnings();
   ControlResult control_round(TrainingPhase phase, Reducers reducers, std::span<const int64_t> due,
                               bool has_reduced);
   GradientReducer& find(int64_t id);
@@ -53,6 +57,7 @@ class RoundScheduler {
   void abandon_all();
 
   const TrainingContext context_;
+  const Warn& warn_;
   TrainingLock lock_;
   /// Whether the pass under way has reported a gradient to one of these reducers.
   std::atomic<bool> has_reports_ = false;

@@ -58,6 +58,13 @@ class PythonGradients final : public core::Gradients {
   bool is_remembered(size_t parameter) override {
     return self_.attr("is_remembered")(parameter).cast<bool>();
   }
+  void note(Indices parameters) override { self_.attr("note")(to_list(parameters)); }
+  Change change(bool may_read) override {
+    return static_cast<Change>(self_.attr("change")(may_read).cast<int>());
+  }
+  uint64_t hyperparameters() override { return self_.attr("hyperparameters")().cast<int64_t>(); }
+  /// Python sets this attribute when it prints an uncaught exception.
+  bool ends_in_good_order() override { return PySys_GetObject("last_value") == nullptr; }
   std::unique_ptr<core::Loan> lend_weights() override {
     return std::make_unique<PythonLoan>(self_.attr("lend_weights")());
   }
@@ -100,8 +107,13 @@ std::shared_ptr<OptimizerRegistry> make_registry(const std::shared_ptr<Session>&
     const py::gil_scoped_release no_gil;
     wait();
   };
-  return std::make_shared<OptimizerRegistry>(session->runtime(),
-                                             core::Blocking{without_gil, check_signals()});
+  const auto warn = [](const std::string& text) {
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, text.c_str(), 1) != 0) throw py::error_already_set();
+  };
+  auto registry = std::make_shared<OptimizerRegistry>(session->runtime(),
+                                                      core::Blocking{without_gil, check_signals()}, warn);
+  session->set_optimizers(registry);
+  return registry;
 }
 
 void check_optimizer_options(int op, double predivide, int passes_per_step) {
@@ -146,6 +158,7 @@ void bind_reducer(py::module_& module) {
 
   py::class_<OptimizerRegistry, std::shared_ptr<OptimizerRegistry>>(module, "OptimizerRegistry")
       .def(py::init(&make_registry))
+      .def("before_pass", &OptimizerRegistry::before_pass)
       .def("end_pass", &OptimizerRegistry::end_pass)
       .def("abandon_pass", &OptimizerRegistry::abandon_pass)
       .def("close", &OptimizerRegistry::close);
@@ -163,6 +176,8 @@ void bind_reducer(py::module_& module) {
       .def("set_passes_per_step", &RegisteredOptimizer::set_passes_per_step)
       .def("restart_pass_count", &RegisteredOptimizer::restart_pass_count)
       .def("on_zero_grad", &RegisteredOptimizer::on_zero_grad)
+      .def("synchronize_after_closure", &RegisteredOptimizer::synchronize_after_closure)
+      .def("end_step_with_closure", &RegisteredOptimizer::end_step_with_closure)
       .def("synchronize", [](RegisteredOptimizer& self) { self.synchronize(TrainingPhase::kSynchronize); })
       .def("prepare_step", [](RegisteredOptimizer& self) { self.synchronize(TrainingPhase::kStep); });
 }

@@ -48,6 +48,7 @@ void Session::release_orphans() {
 }
 
 void Session::shutdown() {
+  if (const auto optimizers = optimizers_.lock()) optimizers->record_final_weights();
   {
     const py::gil_scoped_release no_gil;
     runtime_->shutdown();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/runtime.h"
+#include "core/training/optimizer_registry.h"
 
 namespace hvd::python {
 
@@ -33,10 +34,14 @@ class Session {
   /// Releases the tensors from `keep_alive` whose operations have finished with them.
   void release_orphans();
   void shutdown();
+  void set_optimizers(std::weak_ptr<core::OptimizerRegistry> optimizers) {
+    optimizers_ = std::move(optimizers);
+  }
 
  private:
   std::vector<std::pair<core::Handle, py::object>> orphans_;
   std::unique_ptr<core::Runtime> runtime_;
+  std::weak_ptr<core::OptimizerRegistry> optimizers_;
 };
 
 using Terms = std::vector<std::pair<std::string, std::string>>;

@@ -359,6 +359,139 @@ TEST_F(Training, AModelMayChangeItsDtypeAfterWrapping) {
   EXPECT_THAT(values(model.weight("first").grad()), Each(1));
 }
 
+TEST_F(Training, AllParametersMayBeReplacedInTheirGroup) {
+  at::Tensor weight = torch::zeros({2}).requires_grad_();
+  DistributedOptimizer optimizer(runtime, SGD({weight}, 1));
+  for (const int64_t size : {3, 3}) {
+    weight = optimizer.param_groups()[0].params()[0] = torch::zeros({size}).requires_grad_();
+    optimizer.zero_grad();
+    weight.mul(rank).sum().backward();
+    EXPECT_THAT(values(weight.grad()), Each(1));
+    optimizer.step();
+  }
+}
+
+TEST_F(Training, MasterCopiesLeaveTheModelsGradientsReduced) {
+  for (const Op op : {Op::kAverage, Op::kSum}) {
+    const at::Tensor weight = torch::zeros({2}).requires_grad_();
+    DistributedOptimizer optimizer(runtime, SGD({weight}, 1), {.op = op});
+    const at::Tensor master = optimizer.param_groups()[0].params()[0] = weight.detach().to(at::kDouble);
+    const double reduced = op == Op::kSum ? 3 : 1;
+    for (int step = 1; step <= 3; ++step) {
+      optimizer.zero_grad();
+      weight.mutable_grad().reset();
+      weight.mul(rank).sum().backward();
+      EXPECT_THAT(values(weight.grad()), Each(reduced));
+      master.mutable_grad() = weight.grad().to(at::kDouble);
+      optimizer.step();
+      EXPECT_THAT(values(master), Each(-step * reduced));
+    }
+  }
+}
+
+TEST_F(Training, TheLastOfManyAddedGroupsIsReducedInBackward) {
+  at::Tensor weight = torch::zeros({1}).requires_grad_();
+  DistributedOptimizer optimizer(runtime, SGD({weight}, 1));
+  for (int group = 0; group < 100; ++group) {
+    weight = torch::zeros({1}).requires_grad_();
+    optimizer.add_param_group({{weight}});
+  }
+  (weight * rank).backward();
+  EXPECT_THAT(values(weight.grad()), ElementsAre(1));
+}
+
+TEST_F(Training, GradientsThatOverlapInPartAreEachSummedOnce) {
+  std::vector<at::Tensor> weights;
+  for (const int64_t size : {1, 999, 3, 997}) weights.push_back(torch::zeros({size}).requires_grad_());
+  const DistributedOptimizer optimizer(runtime, SGD(weights, 1), {.op = Op::kSum});
+  const at::Tensor both = torch::cat({weights[0], weights[1]}) + torch::cat({weights[2], weights[3]});
+  (both * torch::full({1000}, rank + 1.0)).sum().backward();
+  for (const at::Tensor& weight : weights) EXPECT_THAT(values(weight.grad()), Each(6));
+}
+
+std::string warnings_of(const std::function<void()>& action) {
+  testing::internal::CaptureStderr();
+  action();
+  return testing::internal::GetCapturedStderr();
+}
+
+TEST_F(Training, ClippingLocalGradientsIsWarnedOf) {
+  for (const bool synchronizes : {false, true}) {
+    const Model model;
+    DistributedOptimizer optimizer(runtime, sgd(model), {.backward_passes_per_step = 2});
+    model.loss(0, own.first, own.rows).backward();
+    if (synchronizes) optimizer.synchronize();
+    clip(model);
+    EXPECT_EQ(warnings_of([&] { optimizer.step(); }).find("still local") == std::string::npos, synchronizes);
+  }
+}
+
+TEST_F(Training, AnExtraPassThatOneRankDropsIsWarnedOf) {
+  Model model;
+  DistributedOptimizer optimizer(runtime, sgd(model));
+  const auto train = [&] {
+    if (rank == 0) model.loss(9, 0, 4).backward();
+    model.zero_grad();
+    model.loss(0, own.first, own.rows).backward();
+    optimizer.step();
+  };
+  EXPECT_THAT(warnings_of(train), HasSubstr("different backward passes"));
+}
+
+TEST_F(Training, LearningRatesThatPartAreWarnedOfAndStopTheNextStep) {
+  const Model model;
+  DistributedOptimizer optimizer(runtime, sgd(model));
+  for (int step = 0; step < 9; ++step) optimizer.step();
+  optimizer.param_groups()[0].options().set_lr(0.1 * (rank + 1));
+  model.loss(0, own.first, own.rows).backward();
+  EXPECT_THAT(warnings_of([&] { optimizer.step(); }), HasSubstr("learning rates"));
+  EXPECT_THAT(message_of<MismatchError>([&] { optimizer.step(); }), HasSubstr("before step 11"));
+}
+
+TEST_F(Training, WeightsThatDriftWithNoStepAreWarnedOf) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  const DistributedOptimizer optimizer(runtime, SGD({weight}, 1));
+  const auto train = [&] {
+    for (int pass = 0; pass < 3; ++pass) {
+      weight.sum().backward();
+      weight.detach().add_(rank);
+    }
+  };
+  EXPECT_THAT(warnings_of(train), HasSubstr("with no step()"));
+}
+
+TEST_F(Training, WeightsMayDifferWhileAClosureRuns) {
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  struct PutsBack : SGD {
+    using SGD::SGD;
+    at::Tensor step(LossClosure closure) override {
+      closure();
+      param_groups()[0].params()[0].detach().zero_();
+      return SGD::step();
+    }
+  };
+  DistributedOptimizer optimizer(runtime, PutsBack({weight}, torch::optim::SGDOptions(1)));
+  optimizer.step([&] {
+    weight.detach().add_(rank);
+    weight.mul(rank).backward();
+    return at::Tensor();
+  });
+  EXPECT_THAT(values(weight), ElementsAre(-1));
+}
+
+TEST(EndOfJob, WeightsAreCompared) {
+  Runtime runtime;
+  const bool is_apart = runtime.rank() == 2;
+  const at::Tensor weight = torch::zeros({1}).requires_grad_();
+  DistributedOptimizer optimizer(runtime, SGD({weight}, 1));
+  optimizer.step();
+  *weight.data_ptr<float>() = is_apart ? 1 : 0;
+  // This rank leaves after another, so it is the one that learns of the difference.
+  if (is_apart) message_of<Error>([&] { runtime.barrier(); });
+  const std::string said = warnings_of([&] { runtime.shutdown(); });
+  EXPECT_TRUE(!is_apart || said.find("weights differ at the end of the job") != std::string::npos) << said;
+}
+
 TEST_F(Training, RanksOutsideTheProcessSetTrainAlone) {
   const at::Tensor weight = torch::zeros({1}).requires_grad_();
   DistributedOptimizer optimizer(runtime, SGD({weight}, 1), {.process_set = runtime.add_process_set({0, 1})});

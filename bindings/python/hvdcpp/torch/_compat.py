@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version
@@ -98,6 +99,15 @@ def _count_for_one_user() -> int:
     return count
 
 
+storage_id = _address_of_storage_object
+
+
+def count_tensors_on(storage: int) -> int:
+    """`storage` is the `storage_id` of a tensor that is still alive."""
+    count: int = _count_users(storage) - _count_for_one_user() + 1
+    return count
+
+
 def shares_memory(tensor: Tensor) -> bool:
     """Whether another tensor uses the same storage."""
     if _count_users(_address_of_storage(tensor)) == 1:
@@ -152,6 +162,36 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
     """What has been registered on it, to run before or after its gradient is accumulated."""
     tables = (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
     return [hook for table in tables if table for hook in table.values()]
+
+
+def call_before_backward(
+    callback: Callable[[Sequence[Any]], contextlib.AbstractContextManager[object]],
+) -> bool:
+    """Runs every `backward()` from now on inside the context that `callback` makes of its roots.
+
+    torch has no hook for the start of a pass, so this wraps the function that enters its engine. It returns
+    False if torch has no such function.
+    """
+    run = _find("torch.autograd.graph:_engine_run_backward", None)
+    if run is None:
+        return False
+
+    @functools.wraps(run)
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):  # autograd.grad() comes this way too.
+            return run(roots, *args, **kwargs)
+        with callback(roots):
+            return run(roots, *args, **kwargs)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = run_backward
+    return True
+
+
+def reattach_hooks(parameter: Tensor) -> None:
+    """Makes the hooks of a swapped tensor fire again: assigning their tables tells autograd of them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        setattr(parameter, name, getattr(parameter, name))
 
 
 def is_last_gradient_hook(parameter: Tensor, hook: RemovableHandle) -> bool:

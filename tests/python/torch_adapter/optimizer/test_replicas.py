@@ -134,7 +134,7 @@ def test_buffers_layouts_equal_nans_and_outsiders_raise_no_alarm():
         model.idle.data = model.idle.data.t().contiguous().t()
     with counting_checks() as check:
         here().train(model, here().sgd(model), range(2))
-    assert check.call_count == 2
+    assert check.call_count == 3  # At both steps, and when the optimizer was dropped.
     means = hvd.allgather(model[1].running_mean[None])
     assert not torch.equal(means[0], means[1])
     spoil(model[0][0].weight, rank=0)

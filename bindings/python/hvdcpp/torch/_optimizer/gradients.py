@@ -1,14 +1,14 @@
-"""Connects autograd to the gradient reducer: the hooks, the end of a backward pass, and access to tensors."""
+"""Connects autograd to the gradient reducer: the hooks, and access to tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,7 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.hooks import RemovableHandle
 
 from hvdcpp import _native
-from hvdcpp._core import ProcessSet, on_shutdown
-from hvdcpp._core.session import session
+from hvdcpp._core import ProcessSet
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import (
     Compression,
@@ -26,9 +25,13 @@ from hvdcpp.torch._collectives import (
     resolved,
     sparse_allreduce_async,
 )
+from hvdcpp.torch._optimizer.overlaps import Overlaps
+from hvdcpp.torch._optimizer.passes import passes
 
 # The form of a gradient that is not sparse.
 _NONE, _DENSE = -1, 0
+# The values of core::Gradients::Change.
+_UNCHANGED, _EDITED, _CLEARED = range(3)
 _COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # torch widens what it sums, so this bounds the memory that a digest takes.
@@ -50,94 +53,9 @@ class Settings:
     is_sharded: bool
 
 
-class _EndOfGraph:
-    """The callback that autograd runs when a graph ends. If backward raises, autograd drops it uncalled."""
-
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
-        self._on_drop = weakref.finalize(self, passes.abandon)
-        self._on_drop.atexit = False
-
-    def __call__(self) -> None:
-        if self._on_drop.detach() is not None:
-            self._passes.on_end_of_graph()
-
-    def cancel(self) -> None:
-        self._on_drop.detach()
-
-
-class Passes:
-    """Notices when a backward pass ends or raises, and tells the runtime's optimizers."""
-
-    # The native hook reads `is_watched` for every gradient, and a slot is the quickest to read.
-    __slots__ = ("_callback", "_registry", "_relays", "is_watched")
-
-    def __init__(self) -> None:
-        self.is_watched = False
-        self._callback: weakref.ref[_EndOfGraph] | None = None
-        self._registry: _native.OptimizerRegistry | None = None
-        self._relays: list[RemovableHandle] = []
-
-    def registry(self) -> _native.OptimizerRegistry:
-        if self._registry is None:
-            self._registry = _native.OptimizerRegistry(session())
-        return self._registry
-
-    def watch(self, *_: Any) -> None:
-        """Asks autograd to report the end of the graph. Call it from within backward."""
-        if self.is_watched:
-            return
-        self.is_watched = True
-        callback = _EndOfGraph(self)
-        self._callback = weakref.ref(callback)
-        _compat.call_at_end_of_graph(callback)
-
-    def on_end_of_graph(self) -> None:
-        self._stop_watching()
-        enclosing = _compat.current_autograd_node()
-        if enclosing is not None:
-            # A reentrant checkpoint's inner graph has ended. Watch again from a node of the outer one: old
-            # versions of torch do not call a hook that is put on the running node.
-            following = (node for node, _ in enclosing.next_functions if node is not None)
-            self._relays = [
-                enclosing.register_hook(self.watch),
-                *(n.register_prehook(self.watch) for n in following),
-            ]
-            return
-        try:
-            if self._registry is not None:
-                self._registry.end_pass()
-        except BaseException:
-            self.abandon()
-            raise
-
-    def abandon(self) -> None:
-        self._stop_watching()
-        if self._registry is not None:
-            self._registry.abandon_pass()
-
-    def abandon_if_over(self) -> None:
-        """Catches a pass that raised while autograd held no callback to drop, or has not dropped it yet."""
-        if (self.is_watched or self._relays) and not _compat.is_in_backward():
-            self.abandon()
-
-    def _stop_watching(self) -> None:
-        self.is_watched = False
-        callback = None if self._callback is None else self._callback()
-        if callback is not None:
-            callback.cancel()
-        while self._relays:
-            self._relays.pop().remove()
-
-    def reset(self) -> None:
-        self._stop_watching()
-        registry, self._registry = self._registry, None
-        if registry is not None:
-            registry.close()
-
-
-passes = Passes()
-on_shutdown(passes.reset)
+# A tensor's attribute dictionary identifies it without keeping its memory alive. A weak reference would too,
+# but `torch.utils.swap_tensors` refuses a tensor that has one. A swap exchanges the dictionaries.
+_identity: Callable[[Tensor], object] = vars
 
 
 @contextlib.contextmanager
@@ -190,10 +108,20 @@ class _Loan:
 class Gradients:
     """The hooks and tensors of a fixed list of parameters. core/training/gradients.h has the methods."""
 
+    # Memory can be shared between the gradients of different optimizers.
+    _all: ClassVar[weakref.WeakSet[Gradients]] = weakref.WeakSet()
+
     def __init__(
-        self, optimizer: _native.RegisteredOptimizer, parameters: Sequence[Tensor], settings: Settings
+        self,
+        optimizer: _native.RegisteredOptimizer,
+        parameters: Sequence[Tensor],
+        settings: Settings,
+        hyperparameters: Callable[[], int],
     ) -> None:
+        self._all.add(self)
         self.parameters = parameters
+        self.hyperparameters = hyperparameters
+        self._identities = list(map(_identity, parameters))
         self.settings = settings
         # This makes a cycle through C++ that the collector cannot see. Closing the optimizer ends it.
         self._optimizer = optimizer
@@ -201,8 +129,9 @@ class Gradients:
         self._guards: dict[int, RemovableHandle] = {}
         self._wants_guard: set[int] = set()
         self._aside: dict[int, Tensor | None] = {}
-        self._reduced: dict[int, weakref.ref[Tensor]] = {}
-        self._remembered: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._reduced: dict[int, object] = {}
+        self._remembered: dict[int, tuple[object, int]] = {}
+        self._noted: list[tuple[Tensor, object, int]] = []
         self._writes = self._count_writes()
 
     def hook(self, indices: list[int]) -> None:
@@ -216,6 +145,15 @@ class Gradients:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
         self.guard(list(self._wants_guard))
 
+    def follow_swaps(self) -> None:
+        """`swap_tensors` leaves a parameter's hooks with its old tensor. This needs no other rank."""
+        if all(map(operator.is_, map(_identity, self.parameters), self._identities)):
+            return
+        for parameter, identity in zip(self.parameters, self._identities):
+            if _identity(parameter) is not identity:
+                _compat.reattach_hooks(parameter)
+        self._identities = list(map(_identity, self.parameters))
+
     def forms(self, indices: list[int]) -> list[int]:
         parameters = self.parameters
         gradients = [parameters[i].grad for i in indices]
@@ -225,7 +163,7 @@ class Gradients:
         gradients: list[Tensor] = []
         in_use = set()
         stores: list[Callable[[], None]] = []
-        starts: Counter[int] = Counter()
+        overlaps: Overlaps | None = None
         for index in indices:
             parameter = self.parameters[index]
             gradient = parameter.grad
@@ -240,25 +178,21 @@ class Gradients:
             elif gradient.is_conj() or gradient.is_neg():
                 gradient = parameter.grad = gradient.clone()
             elif _compat.shares_memory(gradient):
-                is_whole = gradient.untyped_storage().nbytes() == gradient.nbytes
-                starts = starts or self._count_starts()
-                if (is_whole and not _compat.is_view(gradient)) or starts[gradient.data_ptr()] > 1:
-                    # Autograd may hand one block of memory to several gradients, whose results can differ.
+                overlaps = overlaps or Overlaps(self._hooked_by_any_optimizer())
+                if overlaps.needs_own_memory(parameter, gradient):
                     gradient = parameter.grad = gradient.clone()
                 elif in_pass:
                     # It is part of the user's buffer, where it must stay, or of one that backward reads.
                     in_use.add(len(gradients))
             gradients.append(gradient)
-        self._reduced.update(zip(indices, map(weakref.ref, gradients)))
+        self._reduced.update(zip(indices, map(_identity, gradients)))
         return _Loan(gradients, self.settings.compression, in_use, stores)
 
     def _store_as_sparse(self, index: int, dense: Tensor) -> None:
         self._set_reduced(index, dense.detach().to_sparse(self.parameters[index].sparse_dim()))
 
-    def _count_starts(self) -> Counter[int]:
-        """How many dense gradients begin at each address."""
-        gradients = (parameter.grad for parameter in self.parameters)
-        return Counter(g.data_ptr() for g in gradients if g is not None and not g.is_sparse and g.numel())
+    def _hooked_by_any_optimizer(self) -> set[Tensor]:
+        return {other.parameters[index] for other in list(self._all) for index in list(other._hooks)}
 
     def is_final(self, index: int) -> bool:
         hook = self._hooks.get(index)
@@ -266,7 +200,11 @@ class Gradients:
 
     def replaced(self) -> list[int]:
         parameters = self.parameters
-        return [i for i, reduced in self._reduced.items() if parameters[i].grad is not reduced()]
+        return [
+            index
+            for index, reduced in self._reduced.items()
+            if (gradient := parameters[index].grad) is None or _identity(gradient) is not reduced
+        ]
 
     def reduce_sparse(self, index: int, sparse_dims: int, name: str) -> None:
         parameter, settings = self.parameters[index], self.settings
@@ -283,7 +221,7 @@ class Gradients:
 
     def _set_reduced(self, index: int, gradient: Tensor) -> None:
         self.parameters[index].grad = gradient
-        self._reduced[index] = weakref.ref(gradient)
+        self._reduced[index] = _identity(gradient)
 
     def guard(self, indices: list[int]) -> None:
         self._wants_guard.update(indices)
@@ -316,15 +254,34 @@ class Gradients:
     def remember(self) -> None:
         gradients = enumerate(parameter.grad for parameter in self.parameters)
         self._remembered = {
-            index: (weakref.ref(g), _compat.version_of(g)) for index, g in gradients if g is not None
+            index: (_identity(g), _compat.version_of(g)) for index, g in gradients if g is not None
         }
 
     def is_remembered(self, index: int) -> bool:
         gradient = self.parameters[index].grad
         if gradient is None or index not in self._remembered:
             return False
-        reference, version = self._remembered[index]
-        return reference() is gradient and version == _compat.version_of(gradient)
+        identity, version = self._remembered[index]
+        return identity is _identity(gradient) and version == _compat.version_of(gradient)
+
+    def note(self, indices: list[int]) -> None:
+        self._noted = [
+            (parameter, _identity(gradient), _compat.version_of(gradient))
+            for parameter in map(self.parameters.__getitem__, indices)
+            if (gradient := parameter.grad) is not None
+        ]
+
+    def change(self, may_read: bool) -> int:
+        change = _CLEARED
+        for parameter, identity, version in self._noted:
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if _identity(gradient) is identity and _compat.version_of(gradient) == version:
+                change = _UNCHANGED
+            elif not may_read or _compat.stored_values(gradient).any():
+                return _EDITED
+        return change
 
     def lend_weights(self) -> _Loan:
         return _Loan([_fingerprint(parameter) for parameter in self.parameters])

@@ -52,7 +52,7 @@ class DistributedOptimizer : public Plain {
   /// All members call it together.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     Plain::add_param_group(group);
-    registration_.follow();
+    registration_.on_add_param_group();
   }
 
   /// Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others.
@@ -92,7 +92,7 @@ class DistributedOptimizer<torch::optim::Optimizer> {
 
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     plain_.add_param_group(group);
-    registration_.follow();
+    registration_.on_add_param_group();
   }
 
   void synchronize() { registration_.synchronize(); }

@@ -122,6 +122,8 @@ using Indices = List<size_t>;
 /// Owns the memory of lent tensors until `release`.
 using Loan = void*;
 
+enum class Change : int32_t { kNone, kEdited, kCleared };
+
 /// An optimizer's gradients, as the reducer works on them. Arrays for results hold an entry for each
 /// parameter that was asked about.
 struct Gradients {
@@ -151,6 +153,15 @@ struct Gradients {
   Thrown (*hook)(void*, Indices) = nullptr;
   /// Turns a gradient that `lend` has made dense into a sparse one again.
   Thrown (*make_sparse)(void*, size_t parameter, int32_t sparse_dims) = nullptr;
+
+  // With these three, the loop and the hyperparameters are checked, and the weights at the end of the job.
+
+  /// Records the identity and version of these gradients, for `change`.
+  Thrown (*note)(void*, Indices) = nullptr;
+  /// Only with `may_read` does it look at values, to tell gradients that were zeroed from edited ones.
+  Thrown (*change)(void*, bool may_read, Change*) = nullptr;
+  /// A hash of the learning rates.
+  Thrown (*hyperparameters)(void*, uint64_t*) = nullptr;
 };
 
 struct Optimizer {
@@ -254,6 +265,9 @@ Failure* hvdcpp_add_optimizer(Runtime*, const Optimizer*, Reducer**) noexcept;
 Failure* hvdcpp_connect_optimizer(Reducer*, List<OptimizerParameter>, const Gradients*) noexcept;
 /// Reduces the gradients that are still local.
 Failure* hvdcpp_synchronize_optimizer(Reducer*, bool is_step) noexcept;
+/// In a step with a closure, call this each time the closure has returned, and the next when the step has.
+Failure* hvdcpp_synchronize_after_closure(Reducer*) noexcept;
+Failure* hvdcpp_end_step_with_closure(Reducer*) noexcept;
 Failure* hvdcpp_tell_reducer(Reducer*, Event, size_t value) noexcept;
 Failure* hvdcpp_end_pass(Runtime*) noexcept;
 Failure* hvdcpp_abandon_pass(Runtime*) noexcept;

@@ -5,9 +5,10 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <unordered_set>
+#include <optional>
 
 #include "hvdcpp/torch/detail/hooks.h"
+#include "hvdcpp/torch/detail/overlaps.h"
 #include "hvdcpp/torch/detail/requests.h"
 #include "hvdcpp/torch/options.h"
 
@@ -74,8 +75,12 @@ class Gradients {
   };
 
   Gradients(SharedSession session, HookTable& table, c_abi::Reducer* reducer, const Tensors& tensors,
-            const DistributedOptions& options)
-      : session_(std::move(session)), table_(table), reducer_(reducer), options_(options) {
+            const DistributedOptions& options, std::function<uint64_t()> hash_hyperparameters)
+      : session_(std::move(session)),
+        table_(table),
+        reducer_(reducer),
+        options_(options),
+        hash_hyperparameters_(std::move(hash_hyperparameters)) {
     for (const at::Tensor& tensor : tensors) parameters_.push_back({tensor});
   }
   Gradients(const Gradients&) = delete;
@@ -101,10 +106,19 @@ class Gradients {
             .show = method<&Gradients::show>,
             .weights_were_edited = method<&Gradients::weights_were_edited>,
             .hook = method<&Gradients::hook>,
-            .make_sparse = method<&Gradients::make_sparse>};
+            .make_sparse = method<&Gradients::make_sparse>,
+            .note = method<&Gradients::note>,
+            .change = method<&Gradients::change>,
+            .hyperparameters = method<&Gradients::hyperparameters>};
   }
 
  private:
+  struct Noted {
+    size_t index = 0;
+    Identity identity{};
+    int64_t version = 0;
+  };
+
   template <auto Method, class... Arguments>
   static c_abi::Thrown method(void* self, Arguments... arguments) {
     return catching([&] { (static_cast<Gradients*>(self)->*Method)(arguments...); });
@@ -130,22 +144,8 @@ class Gradients {
     }
   }
 
-  /// Where the dense gradients begin.
-  using Starts = std::unordered_multiset<const void*>;
-
-  /// Whether another gradient begins where `grad` does. `starts` is filled on first use.
-  bool has_twin(const at::Tensor& grad, Starts& starts) {
-    if (starts.empty()) {
-      for (const Parameter& parameter : parameters_) {
-        const at::Tensor& other = parameter.tensor.mutable_grad();
-        if (other.defined() && !other.is_sparse() && other.numel() > 0) starts.insert(other.const_data_ptr());
-      }
-    }
-    return starts.count(grad.const_data_ptr()) > 1;
-  }
-
   /// Gives a parameter a dense gradient. Returns whether that still shares its memory with another tensor.
-  bool make_lendable(size_t index, Starts& starts) {
+  bool make_lendable(size_t index, std::optional<Overlaps>& overlaps) {
     at::Tensor& grad = gradient(index);
     if (!grad.defined()) {
       grad = at::zeros_like(parameters_[index].tensor).to_dense();
@@ -154,10 +154,9 @@ class Gradients {
     } else if (grad.is_conj() || grad.is_neg()) {
       grad = grad.clone();
     } else if (grad.storage().use_count() > 1) {
-      // It may be part of a larger buffer: the application's, where it must stay, or one that backward reads.
-      const bool is_part = grad.storage().nbytes() != grad.nbytes() || grad.is_view();
-      if (is_part && !has_twin(grad, starts)) return true;
-      // Autograd may hand one block of memory to several gradients, whose results can differ.
+      if (!overlaps) overlaps.emplace(table_);
+      // Otherwise it is part of the application's buffer, where it must stay, or of one that backward reads.
+      if (!overlaps->needs_own_memory(parameters_[index].tensor)) return true;
       grad = grad.clone();
     }
     return false;
@@ -166,9 +165,9 @@ class Gradients {
   void lend(c_abi::Indices indices, bool in_pass, c_abi::Tensor* views, c_abi::Loan* result) {
     const at::ScalarType narrow = options_.compression == Compression::kFloat16 ? at::kHalf : at::kBFloat16;
     auto loan = std::make_unique<Loan>();
-    Starts starts;
+    std::optional<Overlaps> overlaps;
     for (const size_t index : indices) {
-      const bool is_in_use = make_lendable(index, starts) && in_pass;
+      const bool is_in_use = make_lendable(index, overlaps) && in_pass;
       const at::Tensor& grad = gradient(index);
       parameters_[index].reduced = Identity(grad);
       // On a GPU the runtime's own kernels compress.
@@ -243,6 +242,30 @@ class Gradients {
         grad.defined() && parameter.remembered.is(grad) && parameter.remembered_version == grad._version();
   }
 
+  void note(c_abi::Indices indices) {
+    noted_.clear();
+    for (const size_t index : indices) {
+      const at::Tensor& grad = gradient(index);
+      if (grad.defined()) noted_.push_back({index, Identity(grad), grad._version()});
+    }
+  }
+
+  void change(bool may_read, c_abi::Change* answer) {
+    *answer = c_abi::Change::kCleared;
+    for (const Noted& noted : noted_) {
+      const at::Tensor& grad = gradient(noted.index);
+      if (!grad.defined()) continue;
+      if (noted.identity.is(grad) && noted.version == grad._version()) {
+        *answer = c_abi::Change::kNone;
+      } else if (!may_read || values_of(grad).any().item<bool>()) {
+        *answer = c_abi::Change::kEdited;
+        return;
+      }
+    }
+  }
+
+  void hyperparameters(uint64_t* hash) { *hash = hash_hyperparameters_(); }
+
   void is_final(size_t index, bool* answer) { *answer = table_.runs_last(parameters_[index].tensor); }
 
   void is_replaced(size_t index, bool* answer) {
@@ -278,7 +301,9 @@ class Gradients {
   HookTable& table_;
   c_abi::Reducer* const reducer_;
   const DistributedOptions& options_;
+  const std::function<uint64_t()> hash_hyperparameters_;
   std::vector<Parameter> parameters_;
+  std::vector<Noted> noted_;
   std::optional<int64_t> versions_after_step_;
 };
 

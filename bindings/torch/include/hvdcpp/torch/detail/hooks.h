@@ -160,6 +160,7 @@ class ParameterHooks {
     own_hook_ = accumulator_->post_hooks().back().get();
   }
 
+  const at::Tensor& parameter() const { return parameter_; }
   /// False once the parameter has moved to another device or dtype, which gives it a new accumulator.
   bool is_attached() const {
     return torch::autograd::impl::try_get_grad_accumulator(parameter_) == accumulator_;
@@ -183,18 +184,22 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
 
   Passes& passes() { return *passes_; }
 
+  /// What an optimizer does if its parameters have changed. Connecting needs all ranks.
+  enum class OnChange : uint8_t { kConnect, kExpectGradients };
+  using Follower = std::function<void(OnChange)>;
+
   /// `follow` is called between passes, for as long as it lives.
-  void add_follower(const std::shared_ptr<Action>& follow) {
+  void add_follower(const std::shared_ptr<Follower>& follow) {
     std::erase_if(followers_, [](const auto& follower) { return follower.expired(); });
     followers_.push_back(follow);
   }
 
   /// Lets all optimizers look for changed parameters, in an order that is the same on every rank.
-  void follow_all() {
+  void follow_all(OnChange on_change = OnChange::kConnect) {
     passes_->abandon_if_over();
     if (passes_->is_under_way()) return;
     for (const auto& follower : followers_) {
-      if (const auto follow = follower.lock()) (*follow)();
+      if (const auto follow = follower.lock()) (*follow)(on_change);
     }
   }
 
@@ -206,11 +211,16 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
         if (const auto self = table.lock()) self->report(key, event);
       };
     };
-    auto hooks = is_hooked(parameter)
+    auto hooks = is_attached(parameter)
                      ? std::move(entries_[key].hooks)
                      : std::make_unique<ParameterHooks>(parameter, reporting(c_abi::Event::kAccumulating),
                                                         reporting(c_abi::Event::kAccumulated));
     entries_[key] = {owner, reducer, index, std::move(hooks)};
+  }
+
+  /// Has a gradient of `parameter` call `follow_all`, although no reducer knows the parameter yet.
+  void expect(const at::Tensor& parameter, const void* owner) {
+    if (!is_attached(parameter)) hook(parameter, owner, nullptr, 0);
   }
 
   /// Does nothing if the parameter has another owner by now.
@@ -221,7 +231,12 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
 
   bool is_hooked(const at::Tensor& parameter) const {
     const auto entry = entries_.find(parameter.unsafeGetTensorImpl());
-    return entry != entries_.end() && entry->second.hooks->is_attached();
+    return entry != entries_.end() && entry->second.reducer != nullptr && entry->second.hooks->is_attached();
+  }
+
+  /// Calls `visit` with every parameter that has hooks.
+  void for_each_parameter(const std::function<void(const at::Tensor&)>& visit) const {
+    for (const auto& [key, entry] : entries_) visit(entry.hooks->parameter());
   }
 
   /// Whether no hook of the application's runs after the one that reports this parameter.
@@ -237,18 +252,23 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
     std::unique_ptr<ParameterHooks> hooks{};
   };
 
+  bool is_attached(const at::Tensor& parameter) const {
+    const auto entry = entries_.find(parameter.unsafeGetTensorImpl());
+    return entry != entries_.end() && entry->second.hooks->is_attached();
+  }
+
   void report(const c10::TensorImpl* key, c_abi::Event event) {
     const auto lock = passes_->lock();
     // An optimizer's add_param_group is not virtual, so this may be the first chance to notice it.
     if (!passes_->is_under_way()) follow_all();
     passes_->watch();
     const auto entry = entries_.find(key);
-    if (entry == entries_.end()) return;
+    if (entry == entries_.end() || entry->second.reducer == nullptr) return;
     check(c_abi::hvdcpp_tell_reducer(entry->second.reducer, event, entry->second.index));
   }
 
   const std::shared_ptr<Passes> passes_;
-  std::vector<std::weak_ptr<Action>> followers_;
+  std::vector<std::weak_ptr<Follower>> followers_;
   std::unordered_map<const c10::TensorImpl*, Entry> entries_;
 };
 

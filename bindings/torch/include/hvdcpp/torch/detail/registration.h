@@ -1,11 +1,13 @@
 #pragma once
 
+#include <c10/util/hash.h>
 #include <torch/optim/optimizer.h>
 
 #include <unordered_map>
 #include <unordered_set>
 
 #include "hvdcpp/torch/detail/gradients.h"
+#include "hvdcpp/torch/detail/master_copies.h"
 
 namespace hvd::detail {
 
@@ -50,13 +52,17 @@ class Registration {
   ~Registration() {  // NOLINT(bugprone-exception-escape): better to end than to leave hooks that dangle.
     const auto lock = table_->passes().lock();
     follow_.reset();
+    forget_expected();
     reducer_.reset();
   }
 
-  /// Connects again if the parameters have changed. All members then do so together.
-  void follow() {
+  /// All members call it together.
+  void on_add_param_group() {
+    // Connecting takes time for every parameter, so further groups wait for the next pass or step.
+    constexpr size_t kGroupsConnectedAtOnce = 32;
     const auto lock = table_->passes().lock();
-    table_->follow_all();
+    if (optimizer_.param_groups().size() <= kGroupsConnectedAtOnce) return table_->follow_all();
+    if (reducer_) expect(optimizer_.param_groups().back().params());
   }
 
   /// Returns the earlier value.
@@ -67,24 +73,30 @@ class Registration {
   }
 
   void on_zero_grad() {
-    follow();
+    const auto lock = table_->passes().lock();
+    table_->follow_all(HookTable::OnChange::kExpectGradients);
     tell(c_abi::Event::kCleared);
   }
   void on_load() { tell(c_abi::Event::kLoaded); }
-  void synchronize() { complete(/*is_step=*/false); }
+  void synchronize() {
+    complete([](c_abi::Reducer* reducer) { return c_abi::hvdcpp_synchronize_optimizer(reducer, false); });
+  }
 
   /// Calls `plain_step` with gradients that are the same on all members.
   at::Tensor step(const std::function<at::Tensor(Closure)>& plain_step, Closure closure) {
     if (!reducer_) return plain_step(std::move(closure));
     const auto reducing_closure = [&] {
       const at::Tensor loss = closure();
-      complete(/*is_step=*/true);
+      complete(c_abi::hvdcpp_synchronize_after_closure);
       return reduce_loss(loss);
     };
-    if (!closure) complete(/*is_step=*/true);
+    if (!closure) {
+      complete([](c_abi::Reducer* reducer) { return c_abi::hvdcpp_synchronize_optimizer(reducer, true); });
+    }
     at::Tensor loss = plain_step(closure ? Closure(reducing_closure) : nullptr);
     const auto lock = table_->passes().lock();
     gradients_->after_step();
+    if (closure) check(c_abi::hvdcpp_end_step_with_closure(reducer_.get()));
     return loss;
   }
 
@@ -98,10 +110,50 @@ class Registration {
     for (const auto& group : optimizer_.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         if (count == held_.size() || !held_[count++].is_same(parameter)) return false;
-        if (can_have_gradient(parameter) && !table_->is_hooked(parameter)) return false;
       }
     }
-    return count == held_.size();
+    const auto is_hooked = [this](const at::Tensor& parameter) { return table_->is_hooked(parameter); };
+    return count == held_.size() && std::all_of(reduced_.begin(), reduced_.end(), is_hooked);
+  }
+
+  /// LibTorch has no hook for the start of a pass, so the first gradient of a new parameter must tell us.
+  void expect(const Tensors& parameters) {
+    for (const at::Tensor& parameter : parameters) {
+      if (!can_have_gradient(parameter) || table_->is_hooked(parameter)) continue;
+      table_->expect(parameter, this);
+      expected_.push_back(parameter);
+    }
+  }
+
+  void forget_expected() {
+    for (const at::Tensor& parameter : std::exchange(expected_, {})) table_->unhook(parameter, this);
+  }
+
+  void follow(HookTable::OnChange on_change) {
+    if (is_current()) return;
+    if (on_change == HookTable::OnChange::kConnect) return connect();
+    for (const auto& group : optimizer_.param_groups()) expect(group.params());
+    expect(reduced_);
+  }
+
+  Groups current_groups() const {
+    Groups groups;
+    for (const auto& group : optimizer_.param_groups()) {
+      std::erase_if(groups.emplace_back(group.params()), std::not_fn(can_have_gradient));
+    }
+    return groups;
+  }
+
+  uint64_t hash_learning_rates() {
+    uint64_t hash = 0;
+    try {
+      for (const auto& group : optimizer_.param_groups()) {
+        if (has_learning_rate_) hash = c10::hash_combine(hash, std::hash<double>()(group.options().get_lr()));
+      }
+    } catch (const c10::Error&) {  // The options of an application's own optimizer need not have one.
+      has_learning_rate_ = false;
+    }
+    return hash;
   }
 
   /// A parameter that can have a gradient, and the texts that its description refers to.
@@ -113,18 +165,27 @@ class Registration {
     std::string device;
   };
 
-  /// Each parameter once, with the first group that holds it.
-  std::vector<Listed> list_parameters() const {
+  /// Each parameter whose gradient is reduced, with the first group that holds it or its copy.
+  std::vector<Listed> list_parameters(Groups groups, const Replacements& master_copies) const {
+    for (const auto& [originals, copies] : master_copies) {
+      const TensorSet copied({copies});
+      for (Tensors& group : groups) {
+        Tensors others = copied.lacking(group);
+        if (others.size() == group.size()) continue;
+        // The copies' gradients may have been taken from local ones. Only an average can safely be repeated.
+        if (options_.op != Op::kAverage) group = std::move(others);
+        group.insert(group.end(), originals.begin(), originals.end());
+      }
+    }
     std::unordered_map<const c10::TensorImpl*, std::string> names;
     for (const auto& item : options_.named_parameters) names.emplace(item->unsafeGetTensorImpl(), item.key());
     std::unordered_set<const c10::TensorImpl*> seen;
     std::vector<Listed> listed;
-    const auto& groups = optimizer_.param_groups();
     for (size_t group = 0; group < groups.size(); ++group) {
-      for (size_t index = 0; index < groups[group].params().size(); ++index) {
-        const at::Tensor& parameter = groups[group].params()[index];
+      for (size_t index = 0; index < groups[group].size(); ++index) {
+        const at::Tensor& parameter = groups[group][index];
         const c10::TensorImpl* key = parameter.unsafeGetTensorImpl();
-        if (!can_have_gradient(parameter) || !seen.insert(key).second) continue;
+        if (!seen.insert(key).second) continue;
         listed.push_back({parameter, static_cast<int32_t>(group),
                           names.contains(key) ? names[key] : c10::str("group.", group, ".parameter.", index),
                           dtype_and_shape(parameter), c10::str(parameter.device().type())});
@@ -134,7 +195,14 @@ class Registration {
   }
 
   void connect() {
-    const std::vector<Listed> listed = list_parameters();
+    Groups groups = current_groups();
+    Replacements master_copies =
+        find_master_copies(groups_, groups, master_copies_, [this](const at::Tensor& flags) {
+          const ReduceOptions how{
+              .op = Op::kMax, .name = "hvdcpp.master_copies", .process_set = options_.process_set};
+          start_in_place<at::Tensor>(session_, Call(c_abi::Kind::kAllreduce, how).blocking(), {flags}).wait();
+        });
+    const std::vector<Listed> listed = list_parameters(groups, master_copies);
     Tensors tensors;
     std::vector<c_abi::OptimizerParameter> described;
     for (const Listed& parameter : listed) {
@@ -147,14 +215,33 @@ class Registration {
            .device = list_of(parameter.device),
            .group = parameter.group});
     }
-    auto gradients = std::make_unique<Gradients>(session_, *table_, reducer_.get(), tensors, options_);
+    auto gradients = std::make_unique<Gradients>(session_, *table_, reducer_.get(), tensors, options_,
+                                                 [this] { return hash_learning_rates(); });
     const c_abi::Gradients callbacks = gradients->callbacks();
     check(c_abi::hvdcpp_connect_optimizer(reducer_.get(), list_of(described), &callbacks));
+    if (gradients_ && master_copies.empty() && !is_in_backward()) warn_of_missed_pass(tensors);
     gradients_ = std::move(gradients);
+    reduced_ = std::move(tensors);
+    groups_ = std::move(groups);
+    master_copies_ = std::move(master_copies);
+    forget_expected();
     held_.clear();
     for (const auto& group : optimizer_.param_groups()) {
       held_.insert(held_.end(), group.params().begin(), group.params().end());
     }
+  }
+
+  /// A pass that reached only parameters with no hooks went unnoticed, and has left their gradients local.
+  void warn_of_missed_pass(const Tensors& parameters) const {
+    const Tensors added = TensorSet({reduced_}).lacking(parameters);
+    const auto was_edited = [](const at::Tensor& parameter) {
+      return parameter.grad().defined() && parameter.grad()._version() > 0;
+    };
+    if (std::none_of(added.begin(), added.end(), was_edited)) return;
+    TORCH_WARN(
+        "DistributedOptimizer: the gradients of new parameters were changed while they were still local, so "
+        "clipping has acted on each rank's own. Call the DistributedOptimizer's zero_grad() after you change "
+        "its parameters, and before backward().");
   }
 
   void tell(c_abi::Event event) {
@@ -162,11 +249,11 @@ class Registration {
     if (reducer_) check(c_abi::hvdcpp_tell_reducer(reducer_.get(), event, 0));
   }
 
-  void complete(bool is_step) {
+  void complete(c_abi::Failure* (*reduce)(c_abi::Reducer*)) {
     if (!reducer_) return;
     const auto lock = table_->passes().lock();
     table_->follow_all();
-    check(c_abi::hvdcpp_synchronize_optimizer(reducer_.get(), is_step));
+    check(reduce(reducer_.get()));
   }
 
   /// A line search must branch alike on all ranks. A rank whose closure gives no number adds zero.
@@ -188,13 +275,19 @@ class Registration {
   const torch::optim::Optimizer& optimizer_;
   const DistributedOptions options_;
   bool is_syncing_ = true;
+  bool has_learning_rate_ = true;
+  /// As of the last `connect`: all that the groups held, the part that can have gradients, and what is
+  /// reduced.
   Tensors held_;
+  Groups groups_;
+  Tensors reduced_;
+  Replacements master_copies_;
+  Tensors expected_;
   std::unique_ptr<Gradients> gradients_;
   /// Null on a rank that trains alone. Freeing it calls `gradients_`, to remove the hooks.
   std::unique_ptr<c_abi::Reducer, FreeWith<c_abi::hvdcpp_free_reducer>> reducer_;
-  std::shared_ptr<Action> follow_ = std::make_shared<Action>([this] {
-    if (!is_current()) connect();
-  });
+  std::shared_ptr<HookTable::Follower> follow_ =
+      std::make_shared<HookTable::Follower>([this](HookTable::OnChange on_change) { follow(on_change); });
 };
 
 }  // namespace hvd::detail
