@@ -47,6 +47,19 @@ TEST(Negotiator, MatchesUnnamedCollectivesByTheirNumberWhateverTheirKind) {
               HasSubstr("the kind of operation"));
 }
 
+TEST(Negotiator, TellsOnlyTheFirstRankWhoseDepartureContradictsAnEarlierOne) {
+  Negotiator negotiator(4);
+  const auto leave = [&](int rank, std::vector<Term> terms) {
+    return announce(negotiator, {rank}, {.kind = Kind::kLeave, .terms = std::move(terms)})
+        .at(0)
+        .key.request->terms;
+  };
+  EXPECT_TRUE(leave(1, {{"step 8", "a"}}).empty());
+  EXPECT_TRUE(leave(0, {{"step 8", "a"}, {"step 9", "b"}}).empty());
+  EXPECT_THAT(leave(3, {{"step 8", "b"}, {"step 9", "b"}}), ElementsAre(Term{"step 8", "1"}));
+  EXPECT_TRUE(leave(2, {{"step 8", "c"}}).empty());
+}
+
 TEST(Negotiator, AMismatchIsDecidedAndTheNameWorksAgain) {
   Negotiator negotiator(3);
   announce(negotiator, {0}, allreduce("a", kGlobalSet, {4}));
