@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 def _leaves(roots: Iterable[Any]) -> set[Tensor]:
     """The tensors into whose gradients a pass from these tensors, or gradient edges, may accumulate."""
-    leaves, nodes = set(), []
+    leaves = set()
+    nodes: list[Any] = []
     for root in roots:
         if isinstance(root, Tensor) and root.is_leaf:
             leaves.add(root)
