@@ -63,8 +63,9 @@ class LoopCheck {
   bool has_warned_of_edit_ = false;
   bool has_warned_of_disagreement_ = false;
 
-  // A write through `grad.data` leaves the version as it is, and only a checksum shows it. That is too costly
-  // for every pass, so it is taken a few times, where the next short accumulation window should end.
+  // A write through `grad.data` leaves the version as it is, and may miss an adapter's sample. A checksum is
+  // too costly for every pass, so it is taken a few times, where the next short accumulation window should
+  // end.
   Position since_short_window_;
   std::optional<Position> expected_;
   bool is_short_window_ = false;

@@ -118,6 +118,7 @@ TEST(Lifecycle, HandlesResultsAndSetsMayOutliveTheRuntime) {
   const ProcessSet set = runtime->add_process_set({0, 1});
   const Tensor ranks = runtime->allgather(value);
   Pending<> unmatched = runtime->allreduce_async(value, {.name = std::to_string(value[0])});
+  runtime->barrier();  // Once a rank has left, the others could not even submit.
   runtime.reset();
   EXPECT_THROW(unmatched.wait(), Error);
   EXPECT_THAT(ranks.span<int>(), ElementsAre(0, 1, 2));

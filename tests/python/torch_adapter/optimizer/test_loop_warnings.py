@@ -38,12 +38,16 @@ def clip_through_data(model):
         parameter.grad.data.clamp_(-0.01, 0.01)
 
 
+def clip_one_through_data(model):
+    model[0].weight.grad.data.clamp_(-0.01, 0.01)
+
+
 def clip_into_new_tensors(model):
     for parameter in model.parameters():
         parameter.grad = parameter.grad.clamp(-0.01, 0.01)
 
 
-@pytest.mark.parametrize("clip", [clip_by_norm, clip_through_data, clip_into_new_tensors])
+@pytest.mark.parametrize("clip", [clip_by_norm, clip_one_through_data, clip_into_new_tensors])
 @pytest.mark.parametrize("synchronizes", [False, True])
 @on_ranks
 def test_clipping_on_a_short_window(clip, synchronizes):
@@ -59,12 +63,13 @@ def test_clipping_on_a_short_window(clip, synchronizes):
             optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("clip", [clip_by_norm, clip_through_data])
 @on_ranks
-def test_clipping_between_local_passes():
+def test_clipping_between_local_passes(clip):
     run, model, optimizer = start()
     with optimizer.no_sync():
         run.backward(model, 0)
-    clip_by_norm(model)
+    clip(model)
     with warned_once("still local"):
         run.backward(model, 1)
 

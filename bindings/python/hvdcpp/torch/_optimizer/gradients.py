@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 import weakref
@@ -132,6 +133,7 @@ class Gradients:
         self._reduced: dict[int, object] = {}
         self._remembered: dict[int, tuple[object, int]] = {}
         self._noted: list[tuple[Tensor, object, int]] = []
+        self._sample = b""
         self._writes = self._count_writes()
 
     def hook(self, indices: list[int]) -> None:
@@ -270,14 +272,24 @@ class Gradients:
             for parameter in map(self.parameters.__getitem__, indices)
             if (gradient := parameter.grad) is not None
         ]
+        self._sample = self._take_sample()
+
+    def _take_sample(self) -> bytes:
+        """The first values of the last noted gradient. A write through `.data` leaves versions alone."""
+        gradient = self._noted[-1][0].grad if self._noted else None
+        if type(gradient) is not Tensor or gradient.layout != torch.strided:
+            return b""
+        is_readable = gradient.is_cpu and gradient.is_contiguous()
+        return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, 256)) if is_readable else b""
 
     def change(self, may_read: bool) -> int:
         change = _CLEARED
+        is_sample_same = self._take_sample() == self._sample
         for parameter, identity, version in self._noted:
             gradient = parameter.grad
             if gradient is None:
                 continue
-            if _identity(gradient) is identity and _compat.version_of(gradient) == version:
+            if is_sample_same and _identity(gradient) is identity and _compat.version_of(gradient) == version:
                 change = _UNCHANGED
             elif not may_read or _compat.stored_values(gradient).any():
                 return _EDITED

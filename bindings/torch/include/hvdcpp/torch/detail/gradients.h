@@ -117,6 +117,7 @@ class Gradients {
     size_t index = 0;
     Identity identity{};
     int64_t version = 0;
+    size_t sample = 0;
   };
 
   template <auto Method, class... Arguments>
@@ -242,11 +243,19 @@ class Gradients {
         grad.defined() && parameter.remembered.is(grad) && parameter.remembered_version == grad._version();
   }
 
+  /// A hash of a CPU gradient's first values. LibTorch clips through `data()`, which leaves the version
+  /// alone.
+  static size_t sample_of(const at::Tensor& grad) {
+    if (!grad.is_cpu() || grad.layout() != at::kStrided || !grad.is_non_overlapping_and_dense()) return 0;
+    const auto* bytes = static_cast<const char*>(grad.const_data_ptr());
+    return std::hash<std::string_view>()({bytes, std::min<size_t>(grad.nbytes(), 256)});
+  }
+
   void note(c_abi::Indices indices) {
     noted_.clear();
     for (const size_t index : indices) {
       const at::Tensor& grad = gradient(index);
-      if (grad.defined()) noted_.push_back({index, Identity(grad), grad._version()});
+      if (grad.defined()) noted_.push_back({index, Identity(grad), grad._version(), sample_of(grad)});
     }
   }
 
@@ -255,7 +264,7 @@ class Gradients {
     for (const Noted& noted : noted_) {
       const at::Tensor& grad = gradient(noted.index);
       if (!grad.defined()) continue;
-      if (noted.identity.is(grad) && noted.version == grad._version()) {
+      if (noted.identity.is(grad) && noted.version == grad._version() && noted.sample == sample_of(grad)) {
         *answer = c_abi::Change::kNone;
       } else if (!may_read || values_of(grad).any().item<bool>()) {
         *answer = c_abi::Change::kEdited;
