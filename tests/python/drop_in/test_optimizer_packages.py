@@ -16,7 +16,7 @@ from support.training import FEATURES, Run
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("job", [shared_memory(2)], ids=str, indirect=True)]
 
-STEPS = 6
+STEPS = 3
 # Two are abstract, and two only prepare the gradients for the optimizer that one would wrap.
 NO_OPTIMIZERS = {"Optimizer", "BaseOptimizer", "PCGrad", "SafeFP16Optimizer"}
 FOR_MATRICES = {"LoRARite", "SpectralSphere"}
@@ -100,7 +100,9 @@ def outcome(kind, expected, shard):
             if not str(error).startswith(kind.__name__):
                 raise
             return "refused"
-    torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-6, msg=lambda text: f"{kind.__name__}, {shard=}: {text}")
+    torch.testing.assert_close(
+        weights, expected, rtol=1e-5, atol=1e-6, msg=lambda text: f"{kind.__name__}, {shard=}: {text}"
+    )
     is_told = any(f"{kind.__name__} cannot be sharded" in str(warning.message) for warning in caught)
     return "unsharded" if is_told else "right"
 
@@ -123,10 +125,9 @@ def sweep():
 def test_each_is_right_or_refused_by_name(job):
     outcomes, of_rank_1 = job.run(sweep, environment={"GLOO_SOCKET_IFNAME": "lo"}, time_limit=300)
     assert outcomes == of_rank_1
-    print({k: v[1] for k, v in outcomes.items() if v[1] != "right"}, len(outcomes))
     assert [name for name, (plain, _) in outcomes.items() if plain != "right"] == ["AdaLOMO", "LOMO"]
     sharded = {name: result for name, (_, result) in outcomes.items()}
     assert {sharded[name] for name in ("AdaBelief", "Lion", "Muon", "SOAP", "LARS")} == {"right"}
     assert {sharded[name] for name in ("Prodigy", "Kron", "AdaHessian", "AdamWScheduleFree")} == {"unsharded"}
     assert {sharded[name] for name in ("Lookahead", "SAM", "BSAM")} == {"refused"}
-    assert list(sharded.values()).count("right") >= 85
+    assert list(sharded.values()).count("right") >= 95

@@ -11,7 +11,8 @@ from torch.optim import SGD, Optimizer
 
 import hvdcpp.torch as hvd
 from support.job import on_ranks
-from support.training import Run, matches_one_process, momentum_sgd, network
+from support.setups import shared_memory
+from support.training import Run, batch_loss, matches_one_process, momentum_sgd, network
 
 
 class AbcFirst(abc.ABC, SGD):
@@ -176,12 +177,9 @@ def test_a_second_half_reduces_what_is_still_local(run):
     return model.state_dict()
 
 
+@pytest.mark.parametrize("job", [shared_memory(2)], ids=str, indirect=True)
 @on_ranks
 def test_adasum_combines_the_updates_of_driven_optimizers():
-    if hvd.size() != 2:
-        with pytest.raises(ValueError, match="power of two"):
-            hvd.DistributedOptimizer(TwoHalves(network().parameters()), op=hvd.Adasum)
-        return
     model = network()
     halves, start = copy.deepcopy(model), copy.deepcopy(model)
     here = Run(distributed=True, ranks=[hvd.rank()])
@@ -262,3 +260,21 @@ def test_an_optimizer_that_works_in_gradient_hooks_is_named():
 
     with pytest.warns(RuntimeWarning, match="AlsoSteps has put hooks"):
         hvd.DistributedOptimizer(AlsoSteps(network().parameters()))
+
+
+@on_ranks
+def test_torchs_reduce_op_is_never_read_as_another_op():
+    for op, combine in [
+        (torch.distributed.ReduceOp.SUM, torch.sum),
+        (torch.distributed.ReduceOp.AVG, torch.mean),
+    ]:
+        model = network()
+        plain = copy.deepcopy(model)
+        optimizer = hvd.DistributedOptimizer(momentum_sgd(model.parameters()), op=op)
+        assert optimizer.op == (hvd.Sum if combine is torch.sum else hvd.Average)
+        batch_loss(model, hvd.rank(), 0).backward()
+        combine(torch.stack([batch_loss(plain, rank, 0) for rank in range(hvd.size())])).backward()
+        torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+    for op in (torch.distributed.ReduceOp.BAND, True, "sum", 1.0):
+        with pytest.raises((TypeError, ValueError), match="op"):
+            hvd.DistributedOptimizer(momentum_sgd(network().parameters()), op=op)

@@ -1,6 +1,7 @@
 """With `shard=True`, an optimizer from outside torch stays right: it is sharded only if it is fit."""
 
 import contextlib
+import copy
 import math
 import threading
 import warnings
@@ -234,3 +235,58 @@ def test_a_method_that_gets_only_a_share_is_named():
         optimizer.swap()
     with pytest.warns(RuntimeWarning, match=r"Averaging\.averaged\(\)"), optimizer.averaged():
         pass
+
+
+class SteppedByMethod(Averaging):
+    def finish(self):
+        self.step()
+        self.zero_grad()
+
+
+def step_by_a_method(run):
+    model = wide_network()
+    optimizer = run.wrap(SteppedByMethod(model.parameters()), model, shard=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        for step in range(18):  # The second trial falls into these.
+            run.backward(model, step)
+            optimizer.finish()
+    if run.distributed:
+        optimizer.consolidate_state_dict()
+    return [state["average"] for state in optimizer.state_dict()["state"].values()]
+
+
+def test_a_method_may_call_step(job):
+    assert len(set(job.run(compare_with_one_process, {"loop": step_by_a_method}))) == 1
+
+
+class WithHelpers(Averaging):
+    def check(self):
+        assert all(state["average"].isfinite().all() for state in self.state.values())
+
+    def state_dict(self):
+        self.check()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.check()
+
+
+def save_and_load_with_helpers(run):
+    model = wide_network()
+    optimizer = run.wrap(WithHelpers(model.parameters()), model, shard=True)
+    checkpoints = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        for step in range(3):
+            run.train(model, optimizer, [step])
+            if run.distributed:
+                optimizer.consolidate_state_dict()
+            checkpoints.append(copy.deepcopy(optimizer.state_dict()))
+            optimizer.load_state_dict(copy.deepcopy(checkpoints[0]))
+    return [checkpoint["state"] for checkpoint in checkpoints]
+
+
+def test_saving_and_loading_may_call_methods_that_use_the_state(job):
+    assert len(set(job.run(compare_with_one_process, {"loop": save_and_load_with_helpers}))) == 1

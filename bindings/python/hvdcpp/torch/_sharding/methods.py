@@ -7,12 +7,14 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
 from hvdcpp.torch._optimizer.subclass import is_torchs_own
-from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
+
+if TYPE_CHECKING:
+    from hvdcpp.torch._sharding.optimizer import ShardedOptimizer
 
 
 def guarded_methods(plain: type, mixin: type) -> dict[str, Callable[..., Any]]:
@@ -28,7 +30,7 @@ def _guarded(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def guarded(optimizer: ShardedOptimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if optimizer._hvd_is_stepping:
+        if not optimizer._hvd_guards_methods:
             return method(optimizer, *args, **kwargs)
         with _guarding(optimizer, name):
             result = method(optimizer, *args, **kwargs)
@@ -73,11 +75,30 @@ def _guarding(optimizer: ShardedOptimizer, name: str) -> Iterator[None]:
                 optimizer.state = state
 
 
+@contextlib.contextmanager
+def unguarded(optimizer: ShardedOptimizer) -> Iterator[None]:
+    """For `step()`, `state_dict()` and their like, which arrange the state themselves.
+
+    They may call guarded methods, or be called by one.
+    """
+    reporting: Any = optimizer.state
+    is_reporting = isinstance(reporting, _ReportingState)
+    if is_reporting:
+        optimizer.state = reporting.real
+    guarded, optimizer._hvd_guards_methods = optimizer._hvd_guards_methods, False
+    try:
+        yield
+    finally:
+        optimizer._hvd_guards_methods = guarded
+        if is_reporting and optimizer.state is reporting.real:
+            optimizer.state = reporting
+
+
 class _ReportingState(MutableMapping[Any, Any]):
     """Stands for `optimizer.state`, and warns when it is first used."""
 
     def __init__(self, state: dict[Any, Any], user: str) -> None:
-        self._state = state
+        self.real = state
         self._user: str | None = user
 
     def _used(self) -> dict[Any, Any]:
@@ -90,7 +111,7 @@ class _ReportingState(MutableMapping[Any, Any]):
                 RuntimeWarning,
                 stacklevel=3,
             )
-        return self._state
+        return self.real
 
     def __getitem__(self, key: Any) -> Any:
         return self._used()[key]

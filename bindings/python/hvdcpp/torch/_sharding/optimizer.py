@@ -16,6 +16,7 @@ from hvdcpp.torch._collectives import Max, allreduce_
 from hvdcpp.torch._optimizer.driven import driven_optimizers
 from hvdcpp.torch._optimizer.subclass import is_torchs_own
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
+from hvdcpp.torch._sharding.methods import unguarded
 from hvdcpp.torch._sharding.miniature import hold_only
 from hvdcpp.torch._sharding.shards import Shards
 from hvdcpp.torch._sharding.trial import FULL_TRIAL, SHORT_TRIAL, Arguments, Finding, try_sharding
@@ -55,6 +56,7 @@ class ShardedOptimizer(WrappedOptimizer):
 
     _shards: Shards
     _hvd_is_forced: bool
+    _hvd_guards_methods = True
     # Undoes what `_hvd_begin_update` has done, such as narrowing the groups.
     _hvd_cleanup: contextlib.ExitStack
     # While an update is under way, the parameters that it moves on any rank.
@@ -76,6 +78,10 @@ class ShardedOptimizer(WrappedOptimizer):
 
     def _hvd_on_unwrap(self) -> None:
         self._shards.take_in_copies("wrapping it again")
+
+    def _hvd_step_with(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with unguarded(self):
+            return super()._hvd_step_with(plain_step, *args, **kwargs)
 
     def _hvd_follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super()._hvd_follow(args, kwargs)
@@ -169,7 +175,8 @@ class ShardedOptimizer(WrappedOptimizer):
         super().consolidate_state_dict(to)
         self._registration.follow()
         self._shards.follow()
-        self._shards.consolidate(to)
+        with unguarded(self):
+            self._shards.consolidate(to)
 
     @contextlib.contextmanager
     def _hvd_showing_whole_state(self, purpose: str, on_devices: bool) -> Iterator[None]:
@@ -184,17 +191,23 @@ class ShardedOptimizer(WrappedOptimizer):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Raises unless `consolidate_state_dict()` or a load has followed the last step."""
-        with self._hvd_showing_whole_state("state_dict()", on_devices=False):
+        with unguarded(self), self._hvd_showing_whole_state("state_dict()", on_devices=False):
             return super().state_dict(*args, **kwargs)
 
     def state_dict_share(self) -> dict[str, Any]:
-        return self._shards.share_of(super().state_dict)
+        with unguarded(self):
+            return self._shards.share_of(super().state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        with unguarded(self):
+            super().add_param_group(param_group)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Takes an ordinary state, from any number of ranks. Load it on every rank, or broadcast it."""
-        super().load_state_dict(*args, **kwargs)
-        self._shards.on_load()
+        with unguarded(self):
+            super().load_state_dict(*args, **kwargs)
+            self._shards.on_load()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._hvd_showing_whole_state("a copy or a pickle", on_devices=True):
+        with unguarded(self), self._hvd_showing_whole_state("a copy or a pickle", on_devices=True):
             return super().__reduce__()
