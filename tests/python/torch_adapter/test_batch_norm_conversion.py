@@ -167,5 +167,9 @@ def test_compiled_layers_are_synchronised_or_warned_of():
         torch.compile(nn.Sequential(nn.SyncBatchNorm(CHANNELS)), backend="eager", fullgraph=True)(
             torch.randn(4, CHANNELS)
         )
-    compiled = torch.compile(convert(CallsTheFunction(CHANNELS)), backend="eager")
-    assert_acts_on_the_joined_batch(compiled, CallsTheFunction(CHANNELS))
+    for kind in (nn.BatchNorm1d, CallsTheFunction):
+        model = convert(nn.Sequential(kind(CHANNELS)))
+        assert_acts_on_the_joined_batch(torch.compile(model, backend="eager"), kind(CHANNELS))
+        inputs = torch.randn(2, CHANNELS)
+        whole = torch.compile(lambda x, model=model: model(x), backend="eager", fullgraph=True)
+        torch.testing.assert_close(whole(inputs), model(inputs))

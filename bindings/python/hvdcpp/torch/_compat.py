@@ -269,6 +269,12 @@ def called_while_compiling(function: _Function) -> _Function:
     return function
 
 
+def never_compiled(function: _Function) -> _Function:
+    """A decorator like `torch.compiler.disable`, which does not import Dynamo until the first call."""
+    disabled: _Function = _find("torch:_disable_dynamo", torch.compiler.disable)(function)
+    return disabled
+
+
 def is_foreach_operator(operator: Any) -> bool:
     """Whether it works on lists of tensors, entry by entry."""
     return bool(operator.__name__.startswith("_foreach_"))

@@ -97,15 +97,22 @@ class SyncBatchNorm(_compat.BatchNormBase):
     def _check_input_dim(self, input: Tensor) -> None:
         _check_dimensions(input)
 
+    def _uses_running_statistics(self) -> bool:
+        return not self.training and self.running_mean is not None
+
     def _set_to_sync_with(self) -> ProcessSet | None:
-        """None if this call needs no other rank."""
-        if not self.training and self.running_mean is not None:
-            return None
+        """None if this rank has the layer to itself."""
         own_rank = rank()
         process_set = registered_twin(self.process_set)
         return process_set if len(process_set.ranks) > 1 and own_rank in process_set.ranks else None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._uses_running_statistics():
+            return _compat.BatchNormBase.forward(self, input)
+        return self._forward_with_batch_statistics(input)
+
+    @_compat.never_compiled
+    def _forward_with_batch_statistics(self, input: Tensor) -> Tensor:
         process_set = self._set_to_sync_with()
         if process_set is None:
             return _compat.BatchNormBase.forward(self, input)
@@ -191,6 +198,12 @@ def _syncing(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(plain_forward)
     def forward(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+        if self._uses_running_statistics():
+            return plain_forward(self, *args, **kwargs)
+        return forward_with_batch_statistics(self, *args, **kwargs)
+
+    @_compat.never_compiled
+    def forward_with_batch_statistics(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
         process_set = self._set_to_sync_with()
         if process_set is None:
             return plain_forward(self, *args, **kwargs)
