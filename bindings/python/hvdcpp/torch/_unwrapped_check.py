@@ -73,8 +73,9 @@ class _Check:
         # For each storage, the name and the last broadcast of the tensor at each place. A state_dict()
         # holds other objects than an optimizer does, so only their memory links the two.
         self._origins = WeakIdKeyDictionary()
-        # By optimizer, since the last broadcast or wrap.
-        self._selections = WeakIdKeyDictionary()
+        # By the optimizer's id, since the last broadcast or wrap. A dict is quickest, and every step asks.
+        self._selections: dict[int, _Selection | None] = {}
+        self._seen: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._after_only_step: tuple[_Selection, list[Tensor]] | None = None
 
     def note_broadcast(self, named: Iterable[tuple[Any, Tensor]]) -> None:
@@ -92,9 +93,11 @@ class _Check:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Compares after 1, 2, 4, 8, ... steps. Weights that are averaged after each step are equal again."""
-        if optimizer not in self._selections:
-            self._selections[optimizer] = self._select(optimizer)[0]
-        selection: _Selection | None = self._selections[optimizer]
+        number = id(optimizer)
+        if number not in self._seen or number not in self._selections:  # A new object may reuse an id.
+            self._seen[number] = optimizer
+            self._selections[number] = self._select(optimizer)[0]
+        selection = self._selections[number]
         if selection is None:
             return
         steps = selection.last_broadcast.steps[selection.key]
@@ -102,7 +105,7 @@ class _Check:
         if steps & (steps - 1):
             return
         current, weights = self._select(optimizer)
-        self._selections[optimizer] = current
+        self._selections[number] = current
         if current is None or current.key != selection.key:
             return
         if steps == 0:
