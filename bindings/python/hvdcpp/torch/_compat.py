@@ -14,7 +14,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import increment_version

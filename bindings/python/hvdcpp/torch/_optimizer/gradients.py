@@ -284,7 +284,7 @@ class Gradients:
 
     def change(self, may_read: bool) -> int:
         change = _CLEARED
-        is_sample_same = self._take_sample() == self._sample
+        is_sample_same = self._take_sample() in (self._sample, b"")
         for parameter, identity, version in self._noted:
             gradient = parameter.grad
             if gradient is None:
