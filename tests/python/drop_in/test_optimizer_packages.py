@@ -103,8 +103,9 @@ def outcome(kind, expected, shard):
     torch.testing.assert_close(
         weights, expected, rtol=1e-5, atol=1e-6, msg=lambda text: f"{kind.__name__}, {shard=}: {text}"
     )
-    is_told = any(f"{kind.__name__} cannot be sharded" in str(warning.message) for warning in caught)
-    return "unsharded" if is_told else "right"
+    told = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    assert all(text.startswith(f"{kind.__name__} cannot be sharded") for text in told), (kind, told)
+    return "unsharded" if told else "right"
 
 
 def sweep():
