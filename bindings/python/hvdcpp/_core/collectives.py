@@ -167,8 +167,9 @@ class Collectives(abc.ABC, Generic[Array]):
         if op == Adasum and kind == ALLREDUCE:
             arrays = arrays if form & SINGLE else list(arrays)
             self.check_adasum(process_set, [arrays] if form & SINGLE else arrays)
+        set_id = process_set.process_set_id  # A call of `id_of` would show in the time of a small collective.
         outcome = session().submit(
-            self._array_functions, form, kind, arrays, name, id_of(process_set),
+            self._array_functions, form, kind, arrays, name, id_of(process_set) if set_id is None else set_id,
             op, prescale, postscale, root, splits, tolerates_join,
         )  # fmt: skip
         return outcome if form & WAIT else handle_for(outcome)
@@ -207,7 +208,8 @@ class Collectives(abc.ABC, Generic[Array]):
         process_set: ProcessSet = global_process_set,
     ) -> Array:
         """Overwrite `tensor` with its reduction over the ranks, and return it."""
-        op = op_from(average, op)
+        if average is not None or type(op) is not int:
+            op = op_from(average, op)
         result: Array = self.submit(
             WAIT | IN_PLACE | SINGLE,
             ALLREDUCE,

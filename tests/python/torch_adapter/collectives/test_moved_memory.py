@@ -2,6 +2,8 @@
 
 import contextlib
 import time
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -68,8 +70,12 @@ def test_a_result_that_went_into_memory_that_the_tensor_has_left_is_an_error():
         tensor = torch.ones(SMALL)
         with before_the_others_submit(hvd.allreduce_async_, tensor) as handle:
             change(tensor)
-        with pytest.raises(ValueError, match="got other memory"):
-            hvd.synchronize(handle)
+        # An older torch exports a view, which counts as another tensor that has the result.
+        expected = ValueError if _compat.CAN_SWAP_MEMORY else (ValueError, RuntimeWarning)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            with pytest.raises(expected, match="got other memory"):
+                hvd.synchronize(handle)
     assert_runtime_works()
 
 
@@ -125,3 +131,14 @@ def test_memory_is_the_users_again_once_its_last_request_has_ended():
     hvd.shutdown()
     hvd.init()
     assert block.resize_(2 * LARGE)[:4].tolist() == [hvd.size()] * 4
+
+
+@on_ranks
+def test_a_resize_that_cannot_be_prevented_is_reported():
+    tensor = torch.ones(LARGE)
+    with mock.patch.object(_compat, "CAN_SWAP_MEMORY", False):
+        handle = hvd.allreduce_async(tensor)
+    hvd.allgather(torch.ones(1))  # After this, the memory is no longer used.
+    tensor.resize_(10 * LARGE)
+    with pytest.raises(ValueError, match="was resized"):
+        hvd.synchronize(handle)
