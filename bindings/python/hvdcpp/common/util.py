@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from hvdcpp import _core
-from hvdcpp._core.collectives import op_from
+from hvdcpp._core.ops import op_from
 from hvdcpp.common.exceptions import HorovodVersionMismatchError, get_version_mismatch_message
 
 __all__ = [
