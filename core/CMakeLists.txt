@@ -27,6 +27,7 @@ add_library(hvdcpp_core STATIC
   negotiation/validation.cpp
   negotiation/waits.cpp
   options.cpp
+  rank_claim.cpp
   runtime.cpp
   transport/cluster.cpp
   transport/cluster_transport.cpp

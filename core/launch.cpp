@@ -27,8 +27,12 @@ std::string job_from(std::initializer_list<const char*> names) {
   return cat(std::hash<std::string>()(values));
 }
 
+std::string assignment_of(const char* name) { return cat(name, "=", environment(name)); }
+
 Launch read_launch(Launcher launcher, const char* rank, const char* size, int local_size, std::string job) {
   Launch launch{launcher, count_in(rank), count_in(size), local_size, std::move(job)};
+  // A nested hvdrun passes on the outer job's rank, but gives its own job another id.
+  launch.inherited_variable = assignment_of(launcher == Launcher::kHvdrun ? "HVDCPP_JOB_ID" : rank);
   if (launch.rank < launch.size) return launch;
   fail(ErrorCode::kInvalidArgument, rank, " is ", launch.rank, ", but ", size, " is only ", launch.size,
        ". Leave both to the launcher.");
@@ -74,7 +78,10 @@ Launch detect_launcher() {
   if (is_set("PMI_SIZE"))
     return read_launch(Launcher::kOtherMpi, "PMI_RANK", "PMI_SIZE", Launch::kUnknown, "");
   if (is_set("PMIX_RANK") || is_set("PMI_RANK")) {
-    return {.launcher = Launcher::kOtherMpi, .size = Launch::kUnknown, .local_size = Launch::kUnknown};
+    return {.launcher = Launcher::kOtherMpi,
+            .size = Launch::kUnknown,
+            .local_size = Launch::kUnknown,
+            .inherited_variable = assignment_of(is_set("PMIX_RANK") ? "PMIX_RANK" : "PMI_RANK")};
   }
   return {};
 }
@@ -131,7 +138,7 @@ void Launch::report_culprit(const Error& error) const {
 
 void Launch::report(std::string_view event, const std::string& details) const {
   const std::string name = environment("HVDCPP_REPORT_SOCKET");
-  if (name.empty()) return;
+  if (name.empty() || is_child) return;
   const ops::File socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const ops::AbstractAddress address(name);
   const std::string text = cat(event, " ", rank, " ", details);

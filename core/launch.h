@@ -27,6 +27,10 @@ struct Launch {
   /// the launcher gives nothing from which to make one.
   std::string job;
   ops::mpi::Expectation mpi;
+  /// One of the launcher's variables, as "NAME=value", which all processes of this rank have.
+  std::string inherited_variable;
+  /// Whether this is the job of one that a rank's child gets. The launcher hears nothing of it.
+  bool is_child = false;
 
   /// If not empty, the job shrinks to these ranks, numbered in this order.
   std::vector<int> subset;

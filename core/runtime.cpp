@@ -27,20 +27,27 @@ auto Runtime::reporting_loss(const Call& call) {
 }
 
 Runtime::Runtime(const Launch& launch, const Options& options, const Check& interrupt)
-    : launch_(launch), options_(options), forks_at_start_(fork_depth()) {
-  launch.report("arrived");
+    : claim_(launch, options, interrupt),
+      launch_(claim_.launch()),
+      options_(options),
+      forks_at_start_(fork_depth()) {
+  launch_.report("arrived");
   coordinator_ = std::make_unique<Coordinator>(
-      reporting_loss([&] { return connect(launch, options, interrupt); }), options);
+      reporting_loss([&] { return connect(launch_, options, interrupt); }), options);
   placement_ = coordinator_->placement();
   agree("init()",
         {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)},
          {"HVDCPP_CHECK_REPLICAS", cat(name_of(options.replica_check))}},
         kGlobalSet, interrupt);
+  claim_.on_started();
   coordinator_->monitor().usage().restart();
-  if (!options.timeline.empty()) start_timeline(options.timeline, options.timeline_marks_cycles);
+  // A child would overwrite its job's trace.
+  if (!options.timeline.empty() && !is_child()) {
+    start_timeline(options.timeline, options.timeline_marks_cycles);
+  }
   options.say(LogLevel::kInfo,
               cat("rank ", placement_.rank, " of ", placement_.size, " is ready, with ",
-                  placement_.local_size, " on its host; started by ", name_of(launch.launcher)));
+                  placement_.local_size, " on its host; started by ", name_of(launch_.launcher)));
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a running thread must not outlive it.
@@ -200,6 +207,7 @@ void Runtime::shutdown() {
     launch_.report("usage", coordinator_->monitor().usage().summary());
   }
   coordinator_->shutdown();
+  claim_.release();
   if (const std::string warning = unwrapped_check().take_warning(); !warning.empty()) options_.warn(warning);
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/engine/coordinator.h"
+#include "core/rank_claim.h"
 
 namespace hvd::core {
 
@@ -24,6 +25,8 @@ class Runtime {
 
   const Placement& placement() const { return placement_; }
   const Options& options() const { return options_; }
+  /// Whether this process is a rank's child, which runs as a job of one rank.
+  bool is_child() const { return launch_.is_child; }
   Streams& streams() { return coordinator().streams(); }
 
   Handle submit(Collective collective, Schedule schedule = Schedule::kNow);
@@ -87,6 +90,7 @@ class Runtime {
   template <class Call>
   auto reporting_loss(const Call& call);
 
+  RankClaim claim_;
   const Launch launch_;
   const Options options_;
   const uint64_t forks_at_start_;

@@ -2,6 +2,9 @@ add_library(hvdcpp_ops STATIC
   base/buffer.cpp
   base/doorbell.cpp
   base/file.cpp
+  base/held_name.cpp
+  base/limits.cpp
+  base/processes.cpp
   base/text.cpp
   cpu/adasum.cpp
   cpu/checksum.cpp

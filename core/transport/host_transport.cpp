@@ -137,7 +137,8 @@ std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Optio
                                                .ranks = RankSet::range(0, launch.size).to_vector(),
                                                .self = launch.rank,
                                                .timeout = options.start_timeout,
-                                               .check = interrupt};
+                                               .check = interrupt,
+                                               .is_job_random = launch.launcher == Launcher::kHvdrun};
   return std::make_unique<HostTransport>(rendezvous, options);
 }
 

@@ -43,13 +43,13 @@ std::unique_ptr<Transport> connect_on_one_host(const Launch& launch, const Optio
   return make_host_transport(launch, options, interrupt);
 }
 
+}  // namespace
+
 bool needs_mpi(const Launch& launch, const Options& options) {
   if (launch.comm) return true;
   if (launch.size == 1) return false;
   return options.backend == BackendChoice::kMpi || launch.job.empty() || launch.local_size != launch.size;
 }
-
-}  // namespace
 
 bool is_mpi_job(const Launch& launch, const Options& options) {
   if (launch.launcher == Launcher::kNone || launch.launcher == Launcher::kTorchrun) return false;

@@ -79,4 +79,7 @@ std::unique_ptr<Transport> connect(const Launch& launch, const Options& options,
 std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Options& options,
                                                const Check& interrupt);
 
+/// Whether `connect` would start MPI.
+bool needs_mpi(const Launch& launch, const Options& options);
+
 }  // namespace hvd::core

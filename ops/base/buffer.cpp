@@ -123,7 +123,7 @@ Buffer::Buffer(size_t size) {
   if (memory == nullptr) {
     const bool is_huge = size >= 2 * kHugePage;
     if (posix_memalign(&memory, is_huge ? kHugePage : 64, capacity) != 0) {
-      fail(ErrorCode::kSystem, "out of memory: could not allocate ", size, " bytes");
+      fail(ErrorCode::kSystem, "out of memory: could not allocate ", size, " bytes.", limits_behind(ENOMEM));
     }
     if (is_huge) madvise(memory, capacity, MADV_HUGEPAGE);
   }

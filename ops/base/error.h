@@ -5,6 +5,7 @@
 #include <string>
 #include <system_error>
 
+#include "ops/base/limits.h"
 #include "ops/base/text.h"
 
 namespace hvd::ops {
@@ -55,7 +56,8 @@ template <class... Parts>
 }
 
 [[noreturn]] inline void fail_system(std::string_view action, int error = errno) {
-  fail(ErrorCode::kSystem, "could not ", action, ": ", std::generic_category().message(error));
+  fail(ErrorCode::kSystem, "could not ", action, ": ", std::generic_category().message(error), ".",
+       limits_behind(error));
 }
 
 }  // namespace hvd::ops

@@ -6,11 +6,13 @@
 #include <thread>
 #include <utility>
 
+#include "ops/base/error.h"
+
 namespace hvd::ops {
 
 /// Starts a named thread that leaves the process's signals to the application's threads.
 template <class Body>
-std::thread start_thread(const char* name, Body body) {
+std::thread start_thread(const char* name, Body body) try {
   return std::thread([name, body = std::move(body)]() mutable {
     sigset_t signals;
     sigfillset(&signals);
@@ -19,6 +21,8 @@ std::thread start_thread(const char* name, Body body) {
     pthread_setname_np(pthread_self(), name);
     body();
   });
+} catch (const std::system_error& error) {
+  fail_system(cat("start the thread ", name), error.code().value());
 }
 
 }  // namespace hvd::ops

@@ -11,6 +11,7 @@
 
 #include "ops/base/error.h"
 #include "ops/base/file.h"
+#include "ops/base/processes.h"
 
 namespace hvd::ops::mpi {
 namespace {
@@ -29,13 +30,6 @@ std::vector<std::string> sonames(std::optional<Flavor> flavor) {
   if (flavor != Flavor::kOpenMpi) names = {"libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"};
   if (flavor != Flavor::kMpich) names.insert(names.begin(), "libmpi.so.40");
   return names;
-}
-
-int parent_of(int pid) {
-  // "<pid> (<name>) <state> <parent> ...", where the name may hold anything.
-  const std::string status = read_file(cat("/proc/", pid, "/stat"));
-  const auto fields = split(std::string_view(status).substr(std::min(status.size(), status.rfind(')'))), ' ');
-  return fields.size() > 2 ? static_cast<int>(std::strtol(fields[2].c_str(), nullptr, 10)) : 0;
 }
 
 /// The path of an MPI library that the application, or mpi4py, has loaded; empty if there is none.

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "ops/base/error.h"
+#include "ops/base/processes.h"
 #include "ops/base/unix_socket.h"
 #include "ops/rank_set.h"
 #include "ops/shm/segment.h"
@@ -61,9 +62,7 @@ void send(const File& socket, std::string_view text, const File& file = File()) 
 class Rendezvous {
  public:
   explicit Rendezvous(const RendezvousOptions& options)
-      : options_(options),
-        address_(cat("hvdcpp.", geteuid(), ".", options.job)),
-        patience_(options.timeout) {}
+      : options_(options), address_(socket_name(options.job)), patience_(options.timeout) {}
 
   void lead(const std::function<void(const File&)>& enter) {
     std::vector<File> followers(options_.ranks.size());
@@ -97,15 +96,26 @@ class Rendezvous {
     pollfd readable{.fd = socket.get(), .events = POLLIN};
     const auto start = Clock::now();
     if (poll(&readable, 1, static_cast<int>(moment.count())) > 0) return true;
-    patience_ -= std::min<Duration>(Clock::now() - start, moment);  // A signal ends the moment early.
+    const Duration waited = std::min<Duration>(Clock::now() - start, moment);  // A signal ends it early.
+    patience_ -= waited;
     if (options_.check) options_.check();
+    look_in_other_networks(waited);
     if (patience_ > 0s) return false;
-    throw Error(ErrorCode::kPeerLost,
-                cat(awaited.to_string(), " did not reach init() within ",
-                    std::chrono::duration<double>(options_.timeout).count(),
-                    " s. Check that every rank calls it, or allow more time with hvdrun's --start-timeout or "
-                    "HOROVOD_START_TIMEOUT."),
-                awaited.first());
+    throw absence_of(awaited, options_.timeout);
+  }
+
+  /// An abstract socket cannot be reached from another network namespace. The search is slow, so it is made
+  /// ever more rarely.
+  void look_in_other_networks(Duration waited) {
+    waited_ += waited;
+    if (!process_elsewhere_ && waited_ >= next_search_) {
+      next_search_ *= 2;
+      process_elsewhere_ = find_in_other_network(socket_name(options_.job));
+    }
+    if (!process_elsewhere_ || (patience_ > 0s && !options_.is_job_random)) return;
+    fail(ErrorCode::kSystem, "rank ", options_.ranks[options_.self], " and process ", *process_elsewhere_,
+         " of its job are in different network namespaces, so they cannot meet to share memory. Start all "
+         "ranks of a host in one namespace, or give each namespace to hvdrun as a host of its own.");
   }
 
   Packet receive(const File& socket, const RankSet& sender) {
@@ -174,7 +184,8 @@ class Rendezvous {
                  fields[2], ". Install the same version for all ranks.");
     }
     if (position == 0 || followers[position].is_open()) {
-      return cat("two processes claim rank ", rank, ". A rank's child processes must not call init().");
+      return cat("two processes claim rank ", rank,
+                 ". Let only one program of each rank call init() at a time.");
     }
     return std::nullopt;
   }
@@ -194,9 +205,23 @@ class Rendezvous {
   const RendezvousOptions& options_;
   AbstractAddress address_;
   Duration patience_;
+  Duration waited_{};
+  Duration next_search_ = 500ms;
+  std::optional<int> process_elsewhere_;
 };
 
 }  // namespace
+
+std::string socket_name(std::string_view job) { return cat("hvdcpp.", geteuid(), ".", job); }
+
+Error absence_of(const RankSet& ranks, Duration timeout) {
+  return {
+      ErrorCode::kPeerLost,
+      cat(ranks.to_string(), " did not reach init() within ", std::chrono::duration<double>(timeout).count(),
+          " s. Check that every rank calls it, and that a host's ranks share one network namespace, or "
+          "allow more time with hvdrun's --start-timeout or HOROVOD_START_TIMEOUT."),
+      ranks.first()};
+}
 
 void meet(const RendezvousOptions& options, const std::function<void(const File&)>& enter) {
   Rendezvous rendezvous(options);

@@ -163,6 +163,16 @@ TEST(Lifecycle, AForkedChildLeavesItsParentsRuntimeAlone) {
   reduce_one(*runtime);
 }
 
+TEST(Lifecycle, AChildsOwnRuntimeIsAJobOfOneRank) {
+  Runtime runtime;
+  const pid_t child = fork();
+  if (child == 0) _exit(Runtime().size());
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(WEXITSTATUS(status), 1);
+  reduce_one(runtime);
+}
+
 TEST(Lifecycle, AStructFromNewerHeadersIsRefusedOnlyIfItsNewFieldIsUsed) {
   const Runtime runtime;
   struct Newer {

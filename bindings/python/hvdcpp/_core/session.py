@@ -38,6 +38,11 @@ def is_initialized() -> bool:
     return _session is not None
 
 
+def is_child_of_rank() -> bool:
+    """Whether `init` has made this process a job of one rank, because it is a rank's child."""
+    return _session is not None and _session.is_child
+
+
 def rank() -> int:
     """This process's number in the job, from 0."""
     return session_for_query().rank
