@@ -48,9 +48,9 @@ def receive_exactly(connection: socket.socket, size: int) -> bytes:
     return bytes(received)
 
 
-def report(event: str) -> None:
+def report(event: str, *numbers: int) -> None:
     """Tell this rank's agent of an event that the runtime cannot see. Without an agent it does nothing."""
     if name := os.environ.get(REPORT_SOCKET_VARIABLE):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            text = f"{event} {os.environ.get('HOROVOD_RANK', 0)}"
+            text = " ".join(map(str, (event, os.environ.get("HOROVOD_RANK", 0), *numbers)))
             sender.sendto(text.encode(), socket.MSG_DONTWAIT, f"\0{name}")

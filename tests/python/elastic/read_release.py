@@ -54,7 +54,9 @@ def check_pickles(folder):
     names = pickle.loads((folder / "names.pickle").read_bytes())
     for name, pickled in names.items():
         loaded, expected = pickle.loads(pickled), pkgutil.resolve_name(name)
-        assert loaded == expected, name
+        # These have since gained an argument there, and the release's pickles name the ones without it.
+        is_extended = name.startswith("hvdcpp.common.util:") and name.endswith("_built")
+        assert loaded == (getattr(hvd, expected.__name__) if is_extended else expected), name
 
     methods = pickle.loads((folder / "methods.pickle").read_bytes())
     assert [method.__name__ for method in methods] == ["zero_grad", "zero_grad", "state_dict"]

@@ -168,7 +168,11 @@ SMALL_DISK = 'mkdir small state; mount -t tmpfs -o size=1m tmpfs small && "$@" &
 @pytest.mark.parametrize(
     ("directory", "options", "reason"),
     [
-        ("state", {"preexec_fn": limit_file_size}, "File too large"),
+        (
+            "state",
+            {"preexec_fn": limit_file_size},
+            "File too large (`ulimit -f` limits each file to 1024 KiB; raise that limit)",
+        ),
         pytest.param(
             "small",
             {"prefix": ["unshare", "--mount", "sh", "-c", SMALL_DISK, "sh"]},

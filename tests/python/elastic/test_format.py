@@ -1,4 +1,4 @@
-"""The samples in format-1/ and release-0.1.0/ must open in every release. Add new ones, but rewrite none."""
+"""The samples in format-*/ and release-0.1.0/ must open in every release. Add new ones, but rewrite none."""
 
 import io
 import json
@@ -12,6 +12,8 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+
+import pytest
 
 from launcher.harness import sorted_lines
 
@@ -31,16 +33,16 @@ def items_of(sequence):
     return items
 
 
-def parts_of(path):
+def parts_of(path, version):
     content = path.read_bytes()
     body = content[24:]
-    assert struct.unpack_from("<8sIIQ", content) == (b"HVDCOMIT", 1, zlib.crc32(body), len(body))
+    assert struct.unpack_from("<8sIIQ", content) == (b"HVDCOMIT", version, zlib.crc32(body), len(body))
     index, *parts = items_of(body)
     return {name: part for (_, name), part in zip(json.loads(index), parts)}
 
 
-def check_against_the_manual(path):
-    parts = parts_of(path)
+def check_against_the_manual(path, version):
+    parts = parts_of(path, version)
     assert set(parts) == {"values", "object/model", "object/optimizer", "object/sampler", "ranks"}
     ranks = items_of(parts.pop("ranks"))
     assert len(ranks) == 2
@@ -59,7 +61,7 @@ def check_against_the_manual(path):
 
 
 def test_the_sample_is_as_the_manual_says():
-    check_against_the_manual(SAMPLE)
+    check_against_the_manual(SAMPLE, version=1)
 
 
 def test_a_job_resumes_from_the_sample_and_writes_its_like(workspace):
@@ -76,7 +78,28 @@ def test_a_job_resumes_from_the_sample_and_writes_its_like(workspace):
         }
         for rank in range(2)
     ]
-    check_against_the_manual(state / "commit-000000000002.hvd")
+    check_against_the_manual(state / "commit-000000000002.hvd", version=2)
+
+
+def train_changing_loops(workspace, ranks, *arguments):
+    process = workspace.start("-np", str(ranks), "--state-dir", "state", HERE / "changing_job.py", *arguments)
+    output, errors = process.communicate(timeout=150)
+    assert process.returncode == 0, errors.decode()
+    return [int(line.split()[-1]) for line in output.splitlines()]
+
+
+@pytest.mark.slow
+def test_optimizers_that_format_1_stored_as_copies_in_a_list_come_back_in_place(workspace):
+    shutil.copytree(HERE / "format-1-containers", workspace.directory / "state")
+    assert train_changing_loops(workspace, 1, "5", "in_a_list") == [3]
+
+
+@pytest.mark.slow
+def test_loops_that_change_their_state_resume_from_format_2_and_from_their_own_commits(workspace):
+    state = shutil.copytree(HERE / "format-2", workspace.directory / "state")
+    assert train_changing_loops(workspace, 2, "5") == [3] * 7
+    assert train_changing_loops(workspace, 1, "7") == [5] * 7
+    assert not re.findall(rb"hvdcpp[\w.]*\._\w+", max(state.glob("*.hvd")).read_bytes())
 
 
 def test_what_the_release_stored_opens_and_is_committed_again_under_public_names(workspace):

@@ -3,7 +3,7 @@
 import pytest
 
 from elastic.counting import ENDLESS, Watched, await_notes, notes, put, script
-from launcher.harness import only_line
+from launcher.harness import only_line, sorted_lines
 from support import mpi
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,49 @@ def test_the_loss_of_rank_zeros_host_loses_no_commit(workspace, kind):
     done = workspace.run("-H", "host2:2,host1", "--min-np", "1", name, **on_hosts(2, kind))
     assert done.returncode == 0, done.stderr
     assert notes(workspace) == ["3 host2 0", "1 host1 3"]
+
+
+@pytest.mark.parametrize(("kind", "victim"), [("openmpi", 1), ("mpich", 0)])
+def test_a_commit_on_a_slow_network_outlives_the_ranks_that_mpirun_ends(workspace, kind, victim):
+    body = f"""
+        import pickle
+        import hvdcpp.numpy as hvd
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            print(state.step)
+            while state.step < 2 and os.environ["HVDCPP_RESTARTS"] == "0":
+                state.step, state.ballast = state.step + 1, pickle.PickleBuffer(bytearray(2**23))
+                state.commit()
+                if (state.step, rank) == (2, {victim}):
+                    os.kill(os.getpid(), signal.SIGKILL)
+            hvd.barrier()
+
+        train(hvd.elastic.ObjectState(step=0, ballast=None))
+    """
+    hosts = {**on_hosts(3, kind), "prefix": [mpi.WITH_HOSTS, "3", "--rate", "100mbit", "--"]}
+    done = workspace.run("-H", "host2,host3", "--min-np", "1", workspace.script(body), **hosts)
+    assert sorted_lines(done) == ["[0] 0", "[0] 2", "[1] 0"]
+
+
+def test_a_commit_that_goes_down_with_its_host_is_reported(workspace):
+    body = """
+        import pickle
+        def train(state):
+            note(state.step)
+            if not restarts:
+                state.step = 1
+                state.commit(wait=True)
+                state.step, state.ballast = 2, pickle.PickleBuffer(bytearray(2**26))
+                state.commit()
+                time.sleep(0.5)
+                power_off()
+    """
+    hosts = {**on_hosts(2), "prefix": [mpi.WITH_HOSTS, "2", "--rate", "20mbit", "--"]}
+    done = workspace.run("-H", "host2,host1", "--min-np", "1", script(workspace, body), **hosts)
+    assert "a commit was lost on its way" in done.stderr
+    assert notes(workspace) == ["0", "1"]
 
 
 def test_a_host_that_falls_silent_is_given_up(workspace):

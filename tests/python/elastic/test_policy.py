@@ -87,6 +87,7 @@ def test_the_reset_limit_counts_failures_and_changes_of_hosts():
 def test_a_discovery_script_may_leave_out_slots_and_repeat_itself():
     output = b"\xef\xbb\xbfa\r\n\n# spot\nb:3\nA\nc slots=1 # last\n"
     assert parse_hosts(output, default_slots=4) == hosts("a:4,b:3,c:1")
+    assert parse_hosts(b"a,b:1 , c,a,\nd", default_slots=4) == hosts("a:4,b:1,c:4,d:4")
 
 
 @pytest.mark.parametrize(

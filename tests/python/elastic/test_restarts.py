@@ -35,6 +35,26 @@ def test_a_commit_outlives_a_rank_that_is_killed_as_it_returns(workspace, kind):
     assert not workspace.processes()
 
 
+@pytest.mark.parametrize("kind", [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in mpi.KINDS)])
+def test_a_commit_outlives_rank_zeros_agent_and_all_of_its_process_group(workspace, kind):
+    body = """
+        import pickle
+        def train(state):
+            note(state.step)
+            state.ballast = pickle.PickleBuffer(bytearray(2**26))
+            while not restarts:
+                state.step += 1
+                state.commit()
+                if state.step == 2:
+                    os.killpg(os.getpgid(os.getppid()), signal.SIGKILL)
+    """
+    flags, environment = (["--mpi"], mpi.environment(kind)) if kind else ([], None)
+    done = workspace.run(*ELASTIC, *flags, script(workspace, body), env=environment)
+    assert done.returncode == 0, done.stderr
+    assert notes(workspace) == ["0", "2"]
+    wait_until(lambda: not workspace.processes())
+
+
 @pytest.mark.slow
 def test_commits_that_come_faster_than_they_travel_stay_whole(workspace):
     body = """

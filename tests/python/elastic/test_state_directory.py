@@ -69,8 +69,8 @@ def test_with_no_whole_commit_a_job_never_starts_over_by_itself(directory):
 
 def test_a_newer_version_is_refused_and_left_alone(directory):
     newest = commit_file(directory, 3)
-    newest.write_bytes(newest.read_bytes()[:8] + (2).to_bytes(4, "little"))
-    with pytest.raises(LaunchError, match=r"03\.hvd has format version 2, newer .* upgrade hvdcpp"):
+    newest.write_bytes(newest.read_bytes()[:8] + (3).to_bytes(4, "little"))
+    with pytest.raises(LaunchError, match=r"03\.hvd has format version 3, newer .* upgrade hvdcpp"):
         directory.load(pytest.fail)
     assert newest.exists()
 

@@ -124,6 +124,102 @@ def test_a_save_that_fails_keeps_the_one_before():
     assert state.item == 1
 
 
+@pytest.mark.parametrize("failure", ["value", "object", "interrupt"])
+@on_ranks
+def test_a_commit_that_fails_after_some_parts_are_saved_changes_none(failure):
+    class Fragile:
+        error = None
+
+        def state_dict(self):
+            if self.error:
+                raise self.error
+            return {}
+
+        def load_state_dict(self, _):
+            pass
+
+    class Subclass(elastic.TorchState):
+        def save(self):
+            self.rebound = self.step
+            vars(self).setdefault("in_place", torch.zeros(())).fill_(self.step)
+            super().save()
+
+    model, optimizer = model_and_optimizer(shard=True)
+    state = Subclass(model, optimizer, fragile=Fragile(), step=1, log=None)
+    state.sync()
+    committed = copy.deepcopy(model.state_dict())
+    step(model, optimizer)
+    state.step = 2
+    if failure == "value":
+        state.log = (line for line in ())
+    else:
+        state.fragile.error = {"object": TypeError, "interrupt": KeyboardInterrupt}[failure]
+    with pytest.raises((TypeError, KeyboardInterrupt)):
+        state.commit()
+    state.restore()
+    assert_same(model.state_dict(), committed)
+    assert (state.step, state.rebound, state.in_place.item(), len(optimizer.state)) == (1, 1, 1, 0)
+
+
+@on_ranks
+def test_objects_in_containers_and_those_assigned_later_are_synced_and_restored_in_place():
+    model, optimizer = model_and_optimizer()
+    state = elastic.TorchState(nets={"all": [model], "first": model[0]}, best=None)
+    state.optimizer = optimizer
+    if hvd.rank() == 0:
+        state.best = copy.deepcopy(model)
+    state.sync()
+    assert_same(state.best.state_dict(), model.state_dict())
+    step(model, optimizer)
+    state.nets.clear()
+    state.restore()
+    assert state.nets == {"all": [model], "first": model[0]}
+    assert state.optimizer is optimizer
+    assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.1, 0)
+    assert_same(model.state_dict(), state.best.state_dict())
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@on_ranks
+def test_restore_takes_back_a_group_that_was_added_since_the_commit(shard):
+    model = nn.Sequential(nn.Linear(300, 300).requires_grad_(False), nn.Linear(300, 2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model[1].parameters()), shard=shard)
+    state = elastic.TorchState(model, optimizer)
+    state.sync()
+    step(model, optimizer)
+    state.commit()
+    results = []
+    for _ in range(2):
+        torch.manual_seed(hvd.rank())
+        optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+        step(model, optimizer)
+        results.append(copy.deepcopy(model.state_dict()))
+        state.restore()
+        assert (len(optimizer.param_groups), model[0].weight.requires_grad) == (1, False)
+    assert_same(*results)
+
+
+@on_ranks
+def test_what_could_not_come_back_from_a_restart_is_warned_of():
+    model, optimizer = model_and_optimizer()
+    with pytest.warns(UserWarning, match="Use a TorchState"):
+        elastic.ObjectState(optimizers=[optimizer])
+
+    state = elastic.TorchState(model, optimizer, later=None)
+    elastic.run(lambda _: None)(state)
+    state.schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.add_param_group({"params": nn.Linear(1, 1).parameters()})
+    state.later = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)
+    state.save()
+    with pytest.warns(UserWarning, match="restart") as caught:
+        state._commit_parts()
+    for fragment, warning in zip(
+        ["state.schedule will not", "'later[0]' would train copies", "has gained"], caught
+    ):
+        assert fragment in str(warning.message)
+    assert len(caught) == 3
+
+
 @on_ranks
 def test_a_module_that_keeps_what_it_loads_cannot_change_the_commit():
     class Counting(torch.nn.Linear):

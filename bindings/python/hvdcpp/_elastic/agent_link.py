@@ -1,18 +1,33 @@
-"""Rank 0's connection to its agent, which uploads commits to hvdrun."""
+"""Rank 0's connection to the process beside its agent that uploads commits to hvdrun."""
 
 from __future__ import annotations
 
-import mmap
 import os
 import select
 import socket
+import threading
 from collections.abc import Sequence
 from typing import Callable
 
 from hvdcpp._elastic import protocol
+from hvdcpp._elastic.memory import map_file
 from hvdcpp._elastic.saved import Block
+from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
 
 _GONE = "hvdrun no longer takes commits from this rank: the job is ending."
+_TAKEN = (
+    "hvd.elastic.run: hvdrun keeps the state of one program in a job, and another process of this rank has "
+    "had it. Give each training program an hvdrun of its own."
+)
+_OTHER_NETWORK = (
+    "hvd.elastic.run: rank 0 cannot hand its commits to hvdrun, because it runs in another network "
+    "namespace. Start hvdrun inside that namespace."
+)
+
+
+def _can_reach_agent() -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(f"\0{os.environ.get(REPORT_SOCKET_VARIABLE)}") == 0
 
 
 class AgentLink:
@@ -23,15 +38,12 @@ class AgentLink:
         self._agent = protocol.CommitChannel(connection)
         resume = self._agent.receive() if is_connected and protocol.is_own_user(connection) else None
         if not isinstance(resume, protocol.Resume):
-            raise RuntimeError(
-                "hvd.elastic.run: hvdrun keeps the state of one program in a job, and another process of "
-                "this rank has had it. Give each training program an hvdrun of its own."
-            )
+            raise RuntimeError(_TAKEN if _can_reach_agent() else _OTHER_NETWORK)
         self.resume = resume
         self.hosts_have_changed = False
         self._incoming = select.poll()
         self._incoming.register(connection, select.POLLIN)
-        # By offer. Holding the blocks keeps their memory from being reused while the agent reads it.
+        # By offer. Holding the blocks keeps their memory from being reused while the uploader reads it.
         self._unreleased: dict[int, Sequence[Block]] = {}
         self._last_offered = self._last_received = 0
         self._last_stored = protocol.Stored(0, "")
@@ -42,12 +54,12 @@ class AgentLink:
         if not isinstance(piece, protocol.SharedPiece):
             return piece
         try:
-            return memoryview(mmap.mmap(piece.fd, piece.length))
+            return map_file(piece.fd, piece.length)
         finally:
             os.close(piece.fd)
 
     def offer(self, blocks: Sequence[Block], counters: int, is_baseline: bool, is_last: bool) -> None:
-        """Give the agent a commit. When this returns, the commit outlives this process."""
+        """Give the uploader a commit. When this returns, the commit outlives this process."""
         self._last_offered += 1
         self._unreleased[self._last_offered] = blocks
         pieces: list[protocol.Piece] = [
@@ -55,7 +67,12 @@ class AgentLink:
             for block in blocks
         ]
         lengths = [len(block.view) for block in blocks]
-        self._agent.share(protocol.Offer(self._last_offered, lengths, counters, is_baseline, is_last), pieces)
+        offer = protocol.Offer(self._last_offered, lengths, counters, is_baseline, is_last)
+        # No signal handler can raise on another thread. After half an offer, the next would complete it.
+        sender = threading.Thread(target=self._agent.share, args=(offer, pieces), daemon=True)
+        sender.start()
+        sender.join()
+        self.read_pending()  # This raises if the uploader had stopped listening.
 
     def read_pending(self) -> None:
         """Handle the messages that have arrived, without waiting for more."""

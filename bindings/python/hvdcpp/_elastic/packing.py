@@ -15,6 +15,27 @@ from typing import Any, Protocol
 from hvdcpp._elastic import layout
 
 _PROTOCOL = 5
+# Most objects in a pickle have one of these types, which need no closer look.
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+
+Reference = tuple[Any, ...]
+
+
+class Links:
+    """Decides which objects are packed as references to live ones. This base class packs all as copies."""
+
+    def refer(self, value: object) -> Reference | None:
+        return None
+
+    def resolve(self, reference: Reference) -> Any:
+        raise ValueError(f"it holds {reference[0]!r}, which the state lacks")
+
+    def reduce(self, value: object) -> Any:
+        """As pickle's `reducer_override`."""
+        return NotImplemented
+
+
+NO_LINKS = Links()
 
 
 class Blob(Protocol):
@@ -38,15 +59,15 @@ class _BufferBlob:
 class Packer:
     """Pickles a value at once, which gives its `length`. Only `write` reads its tensors and arrays."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, links: Links = NO_LINKS) -> None:
         try:
-            self._blobs = _take_apart(value, pickle.Pickler)
+            self._blobs = _take_apart(value, pickle.Pickler, links)
         except (pickle.PicklingError, AttributeError):
             # Lambdas and local classes need cloudpickle. It is the second choice, because it stores the
             # script's classes by value, so that they come back as other classes.
             import cloudpickle
 
-            self._blobs = _take_apart(value, cloudpickle.Pickler)
+            self._blobs = _take_apart(value, cloudpickle.Pickler, links)
         self._table = layout.table([blob.length for blob in self._blobs])
         self.length = len(self._table) + sum(layout.aligned(blob.length) for blob in self._blobs)
 
@@ -60,25 +81,25 @@ class Packer:
             offset = following
 
 
-def pack(value: object) -> bytearray:
-    packer = Packer(value)
+def pack(value: object, links: Links = NO_LINKS) -> bytearray:
+    packer = Packer(value, links)
     packed = bytearray(packer.length)
     packer.write(memoryview(packed))
     return packed
 
 
-def unpack(packed: layout.Bytes) -> Any:
+def unpack(packed: layout.Bytes, links: Links = NO_LINKS) -> Any:
     """The result shares no memory with `packed`."""
-    return _Unpickler(layout.split(packed)).load()
+    return _Unpickler(layout.split(packed), links).load()
 
 
 def unpack_in_place(packed: layout.Bytes) -> Any:
     """The result's host tensors are views of `packed`, so only read them, and drop them soon."""
-    return _Unpickler(layout.split(packed), may_alias=True).load()
+    return _Unpickler(layout.split(packed), NO_LINKS, may_alias=True).load()
 
 
-def _take_apart(value: object, pickler_class: Any) -> list[Blob]:
-    collector = _Collector()
+def _take_apart(value: object, pickler_class: Any, links: Links) -> list[Blob]:
+    collector = _Collector(links)
     file = io.BytesIO()
     _with_collector(pickler_class)(file, collector).dump(value)
     return [_BufferBlob(file.getbuffer()), *collector.blobs]
@@ -93,9 +114,11 @@ def _with_collector(pickler_class: Any) -> Any:
             super().__init__(file, _PROTOCOL)
 
         def persistent_id(self, value: object) -> object:
-            return self._collector.collect(value) if type(value) in self._collector.types else None
+            return None if type(value) in _PLAIN_TYPES else self._collector.collect(value)
 
         def reducer_override(self, value: object) -> Any:
+            if (reduced := self._collector.links.reduce(value)) is not NotImplemented:
+                return reduced
             # pickle would name the private module that defines `value`, which a later release may move.
             if _is_defined_by_hvdcpp(value):
                 self._public_names = self._public_names or _public_names()
@@ -127,16 +150,21 @@ def _public_names() -> dict[int, str]:
 
 
 class _Collector:
-    """Gives tensors and buffers their persistent ids. Item 0 is the pickle, so they count from 1."""
+    """Gives references, tensors and buffers their persistent ids. Item 0 is the pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, links: Links) -> None:
+        self.links = links
         self.blobs: list[Blob] = []
-        self.types: set[type] = {pickle.PickleBuffer}
+        self._types: set[type] = {pickle.PickleBuffer}
         self._tensor_items: dict[object, int] = {}
         if torch := sys.modules.get("torch"):
-            self.types.add(torch.Tensor)
+            self._types.add(torch.Tensor)
 
     def collect(self, value: Any) -> object:
+        if reference := self.links.refer(value):
+            return ("reference", *reference)
+        if type(value) not in self._types:
+            return None
         if isinstance(value, pickle.PickleBuffer):
             self.blobs.append(_BufferBlob(value.raw()))
             return "buffer", len(self.blobs)
@@ -152,14 +180,17 @@ class _Collector:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, items: list[memoryview], may_alias: bool = False) -> None:
+    def __init__(self, items: list[memoryview], links: Links, may_alias: bool = False) -> None:
         super().__init__(io.BytesIO(items[0]))
         self._items = items
+        self._links = links
         self._may_alias = may_alias
         self._tensors: dict[int, object] = {}
 
     def persistent_load(self, pid: Any) -> object:
         kind, item, *description = pid
+        if kind == "reference":
+            return self._links.resolve((item, *description))
         if kind == "buffer":
             return bytearray(self._items[item])
         if item not in self._tensors:

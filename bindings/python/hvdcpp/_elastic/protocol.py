@@ -1,4 +1,4 @@
-"""The messages about commits that pass between rank 0, its agent and hvdrun.
+"""The messages about commits that pass between rank 0, its uploader and hvdrun.
 
 A commit's bytes follow the message that announces them. Only the rank knows what those bytes mean.
 """
@@ -12,7 +12,7 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Callable, NamedTuple, Union
 
 from hvdcpp._elastic.memory import allocate
@@ -21,7 +21,9 @@ from hvdcpp._ipc import Channel
 SOCKET_VARIABLE = "HVDCPP_COMMIT_SOCKET"
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_SILENCE_SECONDS = 10
+SILENCE_SECONDS = 10
+_STALL_SECONDS = 30
+_CHUNK_BYTES = 1 << 20
 
 # On one host, each piece starts with one of these bytes.
 _BYTES_FOLLOW, _FILE_ATTACHED = b"b", b"f"
@@ -47,19 +49,19 @@ class Offer(NamedTuple):
 
 
 class Released(NamedTuple):
-    """From the agent: the rank may reuse the memory of this offer."""
+    """From the uploader: the rank may reuse the memory of this offer."""
 
     number: int
 
 
 class Received(NamedTuple):
-    """From hvdrun: it holds this offer."""
+    """From hvdrun: this offer has arrived."""
 
     number: int
 
 
 class Stored(NamedTuple):
-    """From hvdrun: it has finished with this offer. If writing it to disk failed, `error` says why."""
+    """From hvdrun: it has finished with this offer. If it could not keep it or write it, `error` says why."""
 
     number: int
     error: str
@@ -136,6 +138,12 @@ class CommitChannel:
             on_progress()
         return data
 
+    def receive_chunks(self, length: int) -> Iterator[memoryview]:
+        """Needs little memory. Each chunk is overwritten by the next."""
+        buffer = memoryview(bytearray(min(length, _CHUNK_BYTES)))
+        for start in range(0, length, _CHUNK_BYTES):
+            yield self.receive_into(buffer[: length - start])
+
     def receive_piece(self, length: int) -> Piece:
         """The caller closes the descriptor of a shared piece."""
         kind, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
@@ -154,7 +162,7 @@ class CommitChannel:
 
 
 def socket_name() -> str:
-    """The agent's socket for commits. It is empty except on rank 0 of a job whose commits hvdrun keeps."""
+    """The uploader's socket for commits. It is empty except on rank 0 of a job whose commits hvdrun keeps."""
     return os.environ.get(SOCKET_VARIABLE, "")
 
 
@@ -162,6 +170,12 @@ def is_own_user(connection: socket.socket) -> bool:
     """Whether the peer runs as this user. Any user can listen on an abstract socket, or connect to one."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+
+
+def give_up_when_stalled(connection: socket.socket) -> None:
+    """End the connection once its peer has taken no data for a long time."""
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_SECONDS * 1000)
 
 
 def notice_silence(connection: socket.socket) -> None:
@@ -172,4 +186,4 @@ def notice_silence(connection: socket.socket) -> None:
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _SILENCE_SECONDS - 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS - 1)

@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hvdcpp._elastic import rollback
+from hvdcpp._elastic.packing import pack, unpack
 from hvdcpp._elastic.saved import Saved
 
 # Each object inside an attribute, with its version. Holding the object keeps its address from being reused.
@@ -66,24 +68,54 @@ class Restorable:
 
 
 def _watched(save: Callable[..., Any]) -> Callable[..., Any]:
-    """`save`, extended to record the names of the attributes that it changes."""
+    """`save`, extended to record the names of the attributes that it changes, and to undo that on failure."""
 
     @functools.wraps(save)
     def watched_save(self: Restorable, *args: Any, **kwargs: Any) -> Any:
-        carried: set[str] = vars(self).setdefault("_carried_names", set())
-        before = _fingerprints(self, carried)
-        result = save(self, *args, **kwargs)
-        for name, after in _fingerprints(self, carried).items():
-            if not _is_same(before.get(name, []), after):
-                carried.add(name)
+        attributes = vars(self)
+        carried: set[str] = attributes.setdefault("_carried_names", set())
+        rebound: set[str] = attributes.setdefault("_rebound_names", set())
+        objects, before = dict(attributes), _fingerprints(self, carried)
+        with rollback.all_or_nothing():
+            # What `save` overwrites in place can come back only from a copy.
+            copies = _packed_copies(objects, carried - rebound)
+            rollback.on_failure(functools.partial(_put_back, attributes, carried, objects, copies))
+            try:
+                result = save(self, *args, **kwargs)
+            finally:
+                for name, after in _fingerprints(self, carried).items():
+                    if not _is_same(before.get(name, []), after):
+                        carried.add(name)
+        rebound.clear()
+        rebound.update(name for name in carried & objects.keys() if attributes.get(name) is not objects[name])
         return result
 
     watched_save.is_watched = True  # type: ignore[attr-defined]
     return watched_save
 
 
+def _packed_copies(objects: dict[str, Any], names: set[str]) -> dict[str, bytearray]:
+    copies = {}
+    for name in names & objects.keys():
+        with contextlib.suppress(Exception):  # It need not pickle unless hvdrun keeps the commits.
+            copies[name] = pack(objects[name])
+    return copies
+
+
+def _put_back(
+    attributes: dict[str, Any], carried: set[str], objects: dict[str, Any], copies: dict[str, bytearray]
+) -> None:
+    for name in carried:
+        if name in copies and attributes.get(name) is objects[name]:
+            attributes[name] = unpack(copies[name])
+        elif name in objects:
+            attributes[name] = objects[name]
+        else:
+            attributes.pop(name, None)
+
+
 def _fingerprints(owner: Restorable, carried: set[str]) -> dict[str, _Fingerprint]:
-    names = vars(owner).keys() - carried - {"_carried_names"}
+    names = vars(owner).keys() - carried - {"_carried_names", "_rebound_names"}
     return {name: list(_contents(vars(owner)[name], set())) for name in names}
 
 

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from hvdcpp._elastic import rollback
 from hvdcpp._elastic.layout import Bytes
-from hvdcpp._elastic.memory import allocate, create_file
-from hvdcpp._elastic.packing import Packer, unpack
+from hvdcpp._elastic.memory import allocate, create_file, map_file
+from hvdcpp._elastic.packing import NO_LINKS, Links, Packer, unpack
 from hvdcpp._elastic.protocol import socket_name
 
 _LARGE_BYTES = 1 << 18
 
 
 class _Arena:
-    """Reusable memory for one large copy. On rank 0 it is a memory file, which the agent can map."""
+    """Reusable memory for one large copy. On rank 0 it is a memory file, which the uploader can map."""
 
     def __init__(self, length: int) -> None:
         self.capacity = length + length // 8  # Room to grow, which costs nothing until it is touched.
         self.fd = create_file(self.capacity) if socket_name() else None
         if self.fd is not None:
             weakref.finalize(self, os.close, self.fd)
-        self.memory = (
-            allocate(self.capacity) if self.fd is None else memoryview(mmap.mmap(self.fd, self.capacity))
-        )
+        self.memory = allocate(self.capacity) if self.fd is None else map_file(self.fd, self.capacity)
 
     def fits(self, length: int) -> bool:
         return self.capacity // 2 <= length <= self.capacity
@@ -47,18 +45,16 @@ class Saved:
         self.block: Block | None = None
         self._spares: list[_Arena] = []
 
-    def store(self, value: object) -> None:
-        packer = Packer(value)  # If this raises, the old copy stays.
-        self.block = None
+    def store(self, value: object, links: Links = NO_LINKS) -> None:
+        """The old copy stays if this raises, and comes back if the save around it does."""
+        packer = Packer(value, links)
         block = self._allocate(packer.length)
         packer.write(block.view)
-        self.block = block
+        rollback.assign(self, "block", block)
 
     def load(self, unpacker: Callable[[Bytes], Any] = unpack) -> Any:
         if self.block is None:
-            raise RuntimeError(
-                "There is nothing to restore: the last save was interrupted, or none was made."
-            )
+            raise RuntimeError("There is nothing to restore: no save was made.")
         return unpacker(self.block.view)
 
     def __reduce__(self) -> tuple[Any, ...]:

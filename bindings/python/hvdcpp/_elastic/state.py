@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hvdcpp import _core
-from hvdcpp._elastic import commits, counters, generators, layout, peers
+from hvdcpp._elastic import commits, counters, generators, layout, peers, rollback
 from hvdcpp._elastic.commits import RANKS_PART, Commits, HostsUpdatedInterrupt, Parts
-from hvdcpp._elastic.packing import pack, unpack
-from hvdcpp._elastic.protocol import socket_name
+from hvdcpp._elastic.packing import Links, pack, unpack
 from hvdcpp._elastic.restorable import Restorable
 from hvdcpp._elastic.saved import Saved
 from hvdcpp._native import HorovodInternalError
@@ -70,18 +70,18 @@ class State(Restorable):
 
         It travels to hvdrun and to the state directory while training goes on; `wait` waits for that, and
         raises OSError if it cannot be written. Raises HostsUpdatedInterrupt if the hosts have changed.
+        If saving raises, the commit before stays whole.
         """
         if self._kept_commits is None:
-            self.save()
-            if socket_name():
+            with rollback.all_or_nothing():
+                self.save()
+            if commits.has_uploader():
                 warnings.warn(
                     "this commit will not survive a restart: its state has not been passed to a function "
                     "that @hvd.elastic.run decorates",
                     stacklevel=2,
                 )
             return
-        self._kept_commits.free_memory_of(self._number_in_commits)
-        self.save()
         self._send_commit(self._kept_commits, may_leave=self._running_functions > 0, waits=wait)
 
     def check_host_updates(self) -> None:
@@ -90,9 +90,12 @@ class State(Restorable):
             self.commit()
 
     def _send_commit(self, kept: Commits, **how: bool) -> None:
+        kept.make(self._number_in_commits, self._save_own_part, self._commit_parts, **how)
+
+    def _save_own_part(self) -> tuple[bytearray, int]:
+        self.save()
         own = {"generators": generators.capture(), "objects": self._own_state()}
-        progress = counters.checksum([self._number_in_commits, *self._counter_holders()])
-        kept.make(self._number_in_commits, self._commit_parts, pack(own), progress, **how)
+        return pack(own), counters.checksum([self._number_in_commits, *self._counter_holders()])
 
     def _begin_run(self) -> None:
         """Resume from the last commit if this is the state's first run and there is one, and sync."""
@@ -108,7 +111,6 @@ class State(Restorable):
                 self.on_reset()
             self.sync()
         if kept.is_fresh:  # A failure before the first commit must lead back to these very weights.
-            self.save()
             self._send_commit(kept, is_baseline=True)
         self._kept_commits = kept
 
@@ -118,6 +120,8 @@ class State(Restorable):
             self._adopt_parts({name: block for name, block in parts.items() if name != RANKS_PART})
             self.restore()
             own = unpack(own_parts[peers.rank()]) if peers.rank() < len(own_parts) else None
+        except (MemoryError, OSError, HorovodInternalError):
+            raise  # These say nothing about the commit, which must not be thrown away for them.
         except Exception as error:
             raise RuntimeError(
                 f"cannot resume from {origin}, which does not fit this script: {error}\n"
@@ -160,7 +164,7 @@ class ObjectState(State):
         self._packed_values = Saved()
         self._check_names(kwargs)
         self._set_values(kwargs)
-        self._packed_values.store(kwargs)
+        self._store_values(kwargs)
 
     if TYPE_CHECKING:
 
@@ -169,15 +173,27 @@ class ObjectState(State):
         def __setattr__(self, name: str, value: Any) -> None: ...
 
     def save(self) -> None:
-        self._packed_values.store(self._named_values())
+        self._store_values(self._named_values())
 
     def restore(self) -> None:
-        self._set_values(self._packed_values.load())
+        self._set_values(self._packed_values.load(self._unpack_values))
 
     def sync(self) -> None:
         if self._value_names:
-            self._set_values(self._bcast_object(self._named_values()))
+            self._set_values(self._broadcast_values())
         self.save()
+
+    def _store_values(self, values: dict[str, Any]) -> None:
+        self._packed_values.store(values, _OptimizerWarning())
+
+    def _unpack_values(self, packed: layout.Bytes) -> Any:
+        return unpack(packed)
+
+    def _broadcast_values(self) -> Any:
+        return self._bcast_object(self._named_values())
+
+    def _adopt_values(self, values: dict[str, Any]) -> None:
+        self._store_values({name: values.get(name, own) for name, own in self._named_values().items()})
 
     def _named_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._value_names}
@@ -201,9 +217,20 @@ class ObjectState(State):
 
     def _adopt_parts(self, parts: Parts) -> None:
         super()._adopt_parts(parts)
-        values = unpack(parts[_VALUES_PART].view) if _VALUES_PART in parts else {}
+        values = self._unpack_values(parts[_VALUES_PART].view) if _VALUES_PART in parts else {}
         compare_names(values, self._value_names)
-        self._packed_values.store({name: values.get(name, own) for name, own in self._named_values().items()})
+        self._adopt_values(values)
+
+
+class _OptimizerWarning(Links):
+    def reduce(self, value: object) -> Any:
+        if (optim := sys.modules.get("torch.optim")) and isinstance(value, optim.Optimizer):
+            warnings.warn(
+                "an ObjectState brings an optimizer back as a copy, which is not distributed and may train "
+                "copies of the parameters. Use a TorchState, which restores it in place.",
+                stacklevel=1,
+            )
+        return NotImplemented
 
 
 def named_blocks(holders: dict[str, Saved | None]) -> Parts:

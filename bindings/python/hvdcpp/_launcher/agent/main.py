@@ -58,10 +58,10 @@ def serve(link: Link) -> None:
     keep_threads_small()
     if start.is_elastic:
         notice_silence(link.control.socket)
+    uploader = Uploader(link.commits) if link.commits and start.carries_commits else None
     with processes.leaving_nothing_behind():
         signals = _listen_for_signals()
         reports = ReportSocket()
-        uploader = Uploader(link.commits) if link.commits and start.carries_commits else None
         sockets = {REPORT_SOCKET_VARIABLE: reports.name, SOCKET_VARIABLE: uploader.name if uploader else ""}
         try:
             rank = _spawn(start, sockets)

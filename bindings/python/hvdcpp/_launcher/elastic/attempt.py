@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import signal
 import socket
+import time
 
 from hvdcpp._elastic.protocol import notice_silence
 from hvdcpp._launcher.agent.protocol import Link, Message, Reported, StartRank
@@ -33,6 +34,7 @@ class Attempt(Job):
         self._is_elastic = is_elastic
         self._receiver: Receiver | None = None
         self._expects_commits = False
+        self._killed_at = 0.0
         self._hosts_have_changed = False
         self._remote_ranks: set[int] = set()
         if is_elastic:
@@ -102,7 +104,10 @@ class Attempt(Job):
         return super()._is_over() and (self._has_given_up or not self._expects_commits)
 
     def _is_worth_waiting(self) -> bool:
-        return super()._is_worth_waiting() or (self._receiver is not None and self._receiver.is_receiving())
+        self._killed_at = self._killed_at or time.monotonic()
+        if self._expects_commits and self._receiver and self._receiver.may_still_receive(self._killed_at):
+            return True
+        return super()._is_worth_waiting()
 
     def _close_links(self) -> None:
         if self._receiver:

@@ -9,8 +9,17 @@ import threading
 import time
 from typing import Callable
 
-from hvdcpp._elastic.memory import are_equal
-from hvdcpp._elastic.protocol import CommitChannel, HostsChanged, Message, Offer, Received, Resume, Stored
+from hvdcpp._elastic.memory import allocate, are_equal, explain
+from hvdcpp._elastic.protocol import (
+    SILENCE_SECONDS,
+    CommitChannel,
+    HostsChanged,
+    Message,
+    Offer,
+    Received,
+    Resume,
+    Stored,
+)
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.elastic.state_directory import Commit, StateDirectory
 
@@ -31,11 +40,12 @@ class CommitStore:
         self._progress: tuple[int, int] | None = None
         self._progress_before: tuple[int, int] | None = None
         self._directory = directory
-        self._report = report
+        self.report = report
         self._changed = threading.Condition()
         self._unwritten: tuple[memoryview, Callable[[str], None]] | None = None
         self._is_closing = False
         self._error = ""
+        self._has_dropped = False  # Whether there was no memory for the newest commit.
         self._writer = start_thread(self._write_commits, directory) if directory else None
 
     def begin_attempt(self) -> None:
@@ -56,6 +66,7 @@ class CommitStore:
         """
         if not (offer.is_baseline or self._has_new_bytes):
             self._has_new_bytes = self.commit is None or not are_equal(self.commit.body, body)
+        self._has_dropped = False
         self._progress = offer.number, offer.counters
         self.commit = Commit(body, "the last commit")
         if offer.is_baseline or self._directory is None:
@@ -66,6 +77,13 @@ class CommitStore:
             self._unwritten = body, on_stored
             self._changed.notify()
 
+    def drop(self, reason: str) -> str:
+        """There is no memory for the newest commit. Returns the error for the rank."""
+        if not self._has_dropped:
+            self.report(f"{reason}; training goes on, but a restart would go back to an earlier commit")
+        self._has_dropped = True
+        return f"hvdrun {reason}"
+
     def close(self) -> None:
         """Wait until the last commit is on disk."""
         with self._changed:
@@ -73,8 +91,10 @@ class CommitStore:
             self._changed.notify()
         if self._writer:
             self._writer.join()
-        if self._error:
-            self._report(f"the last commit is not on disk ({self._error}); the earlier ones there are whole")
+        if self._has_dropped and self._directory:
+            self.report("the last commit is not on disk, since hvdrun had no memory for it")
+        elif self._error:
+            self.report(f"the last commit is not on disk ({self._error}); the earlier ones there are whole")
 
     def _write_commits(self, directory: StateDirectory) -> None:
         while self._write_next(directory):
@@ -92,11 +112,11 @@ class CommitStore:
             directory.write(body)
             self._error = ""
         except OSError as error:
-            self._error = f"cannot write to {directory.path}: {error.strerror}"
+            self._error = f"cannot write to {directory.path}: {explain(error.errno)}"
         if self._error and self._error != previous_error:
-            self._report(f"{self._error}; training goes on, and each new commit tries again")
+            self.report(f"{self._error}; training goes on, and each new commit tries again")
         elif previous_error and not self._error:
-            self._report(f"commits reach {directory.path} again")
+            self.report(f"commits reach {directory.path} again")
         on_stored(self._error)
         return True
 
@@ -117,6 +137,7 @@ class Receiver:
         self._uploader = CommitChannel(connection)
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._heard_at = 0.0
+        self._is_in_commit = False
         body, origin = store.commit or (memoryview(b""), "")
         start_thread(self._send_messages, Resume(len(body), origin, restarts, is_remote), [body])
         self._reader = start_thread(self._receive_offers, on_last_offer, on_end)
@@ -124,9 +145,10 @@ class Receiver:
     def announce_hosts(self, have_changed: bool) -> None:
         self._outbox.put(HostsChanged(have_changed))
 
-    def is_receiving(self) -> bool:
-        """Whether bytes of a commit have arrived lately."""
-        return time.monotonic() < self._heard_at + _STALLED_SECONDS
+    def may_still_receive(self, since: float) -> bool:
+        """Whether a commit may yet arrive from ranks that were ended at that time."""
+        patience = SILENCE_SECONDS if self._is_in_commit else _STALLED_SECONDS
+        return time.monotonic() < max(since, self._heard_at) + patience
 
     def close(self) -> None:
         """Afterwards no commit of this connection reaches the store."""
@@ -143,16 +165,31 @@ class Receiver:
     def _receive_offers(self, on_last_offer: Callable[[], None], on_end: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):
             while isinstance(offer := self._uploader.receive(), Offer):
+                self._mark_activity()
+                self._is_in_commit = True
                 self._accept(offer, on_last_offer)
-        self._heard_at = 0.0
+                self._mark_activity()
+                self._is_in_commit = False
+        if self._is_in_commit:
+            self._store.report("a commit was lost on its way from rank 0's host; the one before it stays")
+        self._uploader.shut(socket.SHUT_RDWR)
         on_end()
 
     def _accept(self, offer: Offer, on_last_offer: Callable[[], None]) -> None:
-        self._mark_activity()
-        body = self._uploader.receive_bytes(sum(offer.piece_lengths), self._mark_activity)
+        def on_stored(error: str) -> None:
+            self._outbox.put(Stored(offer.number, error))
+
+        length = sum(offer.piece_lengths)
+        try:
+            body = allocate(length)
+        except OSError as error:
+            for _ in self._uploader.receive_chunks(length):
+                self._mark_activity()
+            on_stored(self._store.drop(str(error.strerror)))
+        else:
+            self._store.put(offer, self._uploader.receive_into(body, self._mark_activity), on_stored)
         if offer.is_last:
             on_last_offer()
-        self._store.put(offer, body, lambda error: self._outbox.put(Stored(offer.number, error)))
         self._outbox.put(Received(offer.number))
 
     def _mark_activity(self) -> None:

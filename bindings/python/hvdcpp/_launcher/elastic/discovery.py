@@ -75,12 +75,12 @@ def parse_hosts(output: bytes, default_slots: int) -> list[Host]:
     """A host that is printed twice counts once. Raises ValueError."""
     hosts: dict[str, Host] = {}
     for line in output.decode("utf-8-sig", errors="replace").splitlines():
-        if entry := line.partition("#")[0].strip():
-            for host in parse_host_list(entry):
-                if host.name.isdigit():  # A count or a status code, which ssh would take for an address.
-                    raise ValueError(f"expected HOST or HOST:SLOTS, got {entry!r}")
-                slots = default_slots if entry == host.name else host.slots
-                hosts.setdefault(host.name.lower(), Host(host.name, slots))
+        for entry in filter(None, map(str.strip, line.partition("#")[0].split(","))):
+            (host,) = parse_host_list(entry)
+            if host.name.isdigit():  # A count or a status code, which ssh would take for an address.
+                raise ValueError(f"expected HOST or HOST:SLOTS, got {entry!r}")
+            slots = default_slots if entry == host.name else host.slots
+            hosts.setdefault(host.name.lower(), Host(host.name, slots))
     return list(hosts.values())
 
 

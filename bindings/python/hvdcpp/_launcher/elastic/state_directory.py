@@ -18,7 +18,7 @@ from typing import Callable, NamedTuple
 from hvdcpp._elastic.memory import allocate
 from hvdcpp._launcher.base.errors import LaunchError
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"HVDCOMIT"
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of the body, length of the body

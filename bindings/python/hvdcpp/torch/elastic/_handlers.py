@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from hvdcpp._elastic import counters, generators, peers, tensors
+from hvdcpp._elastic import counters, generators, peers, rollback, tensors
 from hvdcpp._elastic.packing import unpack_in_place
 from hvdcpp._elastic.restorable import Restorable
 from hvdcpp._elastic.saved import Saved
@@ -68,7 +68,7 @@ class StateDictHandler(StateHandler):
         state = self._get()
         self._packed_copy.store(state)
         if not isinstance(self.value, _CHANGED_BY_ANY_STEP):
-            self._counters = counters.checksum([state])
+            rollback.assign(self, "_counters", counters.checksum([state]))
 
     def restore(self) -> None:
         self._set(self._packed_copy.load())
@@ -212,7 +212,18 @@ class GeneratorHandler(StateDictHandler):
             self.value.set_state(state)
 
 
-def fallback_handler(value: object) -> type[StateHandler] | None:
+registry: list[tuple[type, type[StateHandler]]] = [
+    (nn.Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def handler_class_for(value: object) -> type[StateHandler] | None:
+    return next((handler for kind, handler in registry if isinstance(value, kind)), _fallback_handler(value))
+
+
+def _fallback_handler(value: object) -> type[StateHandler] | None:
     """The handler for an object that the registry does not know, or None if it may come back as a copy."""
     generator_types: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy_random := sys.modules.get("numpy.random"):
