@@ -15,7 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from hvdcpp._core.compression import Compressor, NoneCompressor, compressed
 from hvdcpp._core.handles import handle_for, with_finish
-from hvdcpp._core.ops import Adasum, Average, Sum, op_from, read_op
+from hvdcpp._core.ops import Adasum, Average, Op, Sum, op_from, read_op
 from hvdcpp._core.process_sets import ProcessSet, global_process_set, id_of
 from hvdcpp._core.session import session
 from hvdcpp._native import (
@@ -208,7 +208,7 @@ class Collectives(abc.ABC, Generic[Array]):
         process_set: ProcessSet = global_process_set,
     ) -> Array:
         """Overwrite `tensor` with its reduction over the ranks, and return it."""
-        if average is not None or type(op) is not int:
+        if average is not None or type(op) is not Op:
             op = op_from(average, op)
         result: Array = self.submit(
             WAIT | IN_PLACE | SINGLE,

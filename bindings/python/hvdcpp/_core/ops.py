@@ -1,6 +1,6 @@
 """The reduction ops, and how the arguments that name one are read.
 
-The ops are plain ints, as in Horovod. Other libraries number theirs differently, so those are read by name.
+The ops are numbered as in Horovod. Other libraries number theirs differently, so those are read by name.
 """
 
 from __future__ import annotations
@@ -9,7 +9,17 @@ import sys
 import warnings
 from typing import Any
 
-Average, Sum, Adasum, Min, Max, Product = range(6)
+
+class Op(int):
+    """An int in all but its type, which tells `hvd.Sum` from the 1 in `average=1`."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+Average, Sum, Adasum, Min, Max, Product = tuple[int, ...](map(Op, range(6)))
 
 _BY_NAME = {
     "AVERAGE": Average, "AVG": Average, "MEAN": Average, "SUM": Sum, "ADASUM": Adasum,
@@ -35,7 +45,7 @@ def _name_of(op: Any) -> str | None:
 
 def read_op(op: Any) -> int:
     """The op of ours that `op` stands for. The runtime checks the range of a number."""
-    if type(op) is int:
+    if type(op) in (Op, int):
         return op
     if (name := _name_of(op)) in _BY_NAME:
         return _BY_NAME[name]
@@ -48,11 +58,13 @@ def read_op(op: Any) -> int:
 def _read_average(average: Any) -> int:
     flag = plain_value(average)
     # Any other text is a name that has slipped into this place, and has always given the average.
-    if isinstance(flag, bool) or (isinstance(flag, str) and flag.upper() not in _BY_NAME):
+    is_truth_value = type(flag) in (bool, int, float) and flag in (0, 1)
+    if is_truth_value or (isinstance(flag, str) and flag.upper() not in _BY_NAME):
         return Average if flag else Sum
     # hvd.Sum is 1 and hvd.Average is 0, so each would give the other if it were read as a truth value.
+    given = "an op" if type(average) is Op else repr(average)
     raise ValueError(
-        f"allreduce: the second argument is `average`, which takes True or False, but it is {average!r}. "
+        f"allreduce: the second argument is `average`, which takes True or False, but it is {given}. "
         "Pass an op by keyword, such as op=hvd.Sum."
     )
 
@@ -60,7 +72,7 @@ def _read_average(average: Any) -> int:
 def op_from(average: bool | None, op: int | None, depth: int = 2) -> int:
     """The op that an all-reduce's arguments ask for. `depth` frames lie between this one and the user's."""
     if average is None:
-        return Average if op is None else op if type(op) is int else read_op(op)
+        return Average if op is None else op if type(op) is Op else read_op(op)
     if op is not None:
         raise ValueError("allreduce: op supersedes average. Pass only op.")
     op = _read_average(average)

@@ -175,5 +175,6 @@ __all__ = [
 # Last, because mpi_ops takes its names from here. Scripts reach these as attributes, with no import.
 from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm  # noqa: E402, F401
 
-_compat.allow_in_checkpoints(_moved.data_classes())
+# An op is pickled as a call of `int`.
+_compat.allow_in_checkpoints([*_moved.data_classes(), (int, "builtins.int")])
 _local_batch_norm_check.install()

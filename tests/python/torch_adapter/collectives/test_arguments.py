@@ -1,6 +1,7 @@
 """Ops that other libraries name, ops in the wrong place, and plain numbers in the place of tensors."""
 
 import enum
+import json
 import pickle
 
 import pytest
@@ -26,8 +27,16 @@ def forms_of(kind):
     return [name for name in hvd.__all__ if kind in name and "sparse" not in name and "object" not in name]
 
 
-def test_ops_are_plain_ints():
-    assert pickle.dumps([hvd.Average, hvd.Sum, hvd.Product]) == pickle.dumps([0, 1, 5])
+def test_ops_serve_as_ints_and_are_stored_as_such():
+    ops = [hvd.Average, hvd.Sum, hvd.Product]
+    assert repr(ops) == json.dumps(ops) == "[0, 1, 5]"
+    assert [(type(op), op) for op in pickle.loads(pickle.dumps(ops))] == [(int, 0), (int, 1), (int, 5)]
+
+
+@pytest.mark.parametrize("weights_only", [False, torch.__version__ >= "2.6"], ids=["any", "restricted"])
+def test_a_checkpoint_may_hold_an_op(tmp_path, weights_only):
+    torch.save({"op": hvd.Sum}, tmp_path / "checkpoint")
+    assert torch.load(tmp_path / "checkpoint", weights_only=weights_only) == {"op": 1}
 
 
 @on_ranks
@@ -75,7 +84,13 @@ def test_an_op_in_the_place_of_average_is_refused():
         for op in (hvd.Sum, hvd.Average, hvd.Max, ReduceOp.SUM, ReduceOp.AVG, "sum", max):
             with pytest.raises(ValueError, match=r"True or False.*op=hvd\.Sum"):
                 result_of(collective, torch.ones(1), op)
-        for average, expected in ((True, 1), (False, hvd.size()), (torch.tensor(False), hvd.size())):
+        for average, expected in (
+            (True, 1),
+            (1, 1),
+            (False, hvd.size()),
+            (0, hvd.size()),
+            (torch.tensor(False), hvd.size()),
+        ):
             with pytest.warns(DeprecationWarning, match="average="):
                 assert result_of(collective, torch.ones(1), average).item() == expected
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
 from hvdcpp._core.compression import compressed
-from hvdcpp._core.ops import op_from, read_op
+from hvdcpp._core.ops import Op, op_from, read_op
 from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
 from hvdcpp.torch._collectives.tensors import collectives, submit
 from hvdcpp.torch.compression import Compression, Compressor, NoneCompressor
@@ -103,7 +103,7 @@ def allreduce(
     Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`. A plain number
     gives a number, and the average of ints is a float.
     """
-    if average is not None or type(op) is not int:
+    if average is not None or type(op) is not Op:
         op = op_from(average, op, depth=1)
     if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
         results: list[Value] = _allreduce_with_gradient(
