@@ -69,8 +69,11 @@ class Loop:
         def fail() -> None:
             raise MemoryError
 
-        def hook(failure: threading.ExceptHookArgs) -> object:
-            return self.post(fail) if issubclass(failure.exc_type, MemoryError) else previous(failure)
+        def hook(failure: threading.ExceptHookArgs) -> None:
+            if issubclass(failure.exc_type, MemoryError):
+                self.post(fail)
+            else:
+                previous(failure)
 
         previous, threading.excepthook = threading.excepthook, hook
         try:

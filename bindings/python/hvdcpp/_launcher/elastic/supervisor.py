@@ -72,6 +72,8 @@ class Supervisor:
                     self._run_ranks(store)
             except _Ended as end:
                 verdict = end.verdict
+            except LaunchError as error:  # By now the output may be blocked, which `print_ending` allows for.
+                verdict = Verdict(error.exit_code, str(error))
             if verdict.exit_code == 0 and self._settings.state_directory and not store.has_stored:
                 notify(
                     "--state-dir holds nothing: the script called no state.commit() under @hvd.elastic.run"

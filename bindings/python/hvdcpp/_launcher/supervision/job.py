@@ -255,7 +255,12 @@ class Job:
 
     def _schedule(self, seconds: float, step: Callable[..., None], *arguments: object) -> None:
         """Take a step of a quick ending later, unless the grace period has begun by then."""
-        self.loop.call_later(seconds, lambda: self._is_in_grace_period or step(*arguments))
+
+        def take() -> None:
+            if not self._is_in_grace_period:
+                step(*arguments)
+
+        self.loop.call_later(seconds, take)
 
     def _signal_ranks(self, ranks: Iterable[Rank], number: int) -> None:
         """Send a signal that ends the job. Each rank gets it once, since its handler may be saving."""
