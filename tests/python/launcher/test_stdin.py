@@ -2,6 +2,7 @@
 
 import os
 import pty
+import subprocess
 
 import pytest
 
@@ -43,6 +44,20 @@ def test_the_chosen_rank_may_be_on_another_host(workspace, kind):
     debug_rank_1(
         workspace, "-H", "host1,host2", prefix=[mpi.WITH_HOSTS, "2", "--"], env=mpi.environment(kind)
     )
+
+
+@pytest.mark.slow
+def test_input_after_a_restart_goes_to_the_new_rank(workspace):
+    script = workspace.script("""
+        if os.environ["HVDCPP_RESTARTS"] == "0":
+            sys.exit(1)
+        meet()
+        print(input())
+    """)
+    flags = ["-np", "1", "--min-np", "1", "--mpi"]
+    job = workspace.start(*flags, script, stdin=subprocess.PIPE, env=mpi.environment("mpich"))
+    workspace.await_meeting(1)
+    assert sorted_lines(finish(job, b"a\n")) == ["[0] a"]
 
 
 def test_only_the_chosen_rank_reads(workspace):

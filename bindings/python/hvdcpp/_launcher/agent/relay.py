@@ -57,19 +57,21 @@ def send_input(streams: Channel) -> None:
     """In hvdrun: send its own standard input."""
 
     def copy() -> None:
-        while chunk := _read_stdin():
+        while chunk := _read_stdin(streams):
             streams.send_frame(0, chunk)
         streams.finish_sending()
 
     start_thread(copy)
 
 
-def _read_stdin() -> bytes:
+def _read_stdin(streams: Channel) -> bytes:
+    """Once the link is closed it reads nothing, since that input belongs to the ranks of the next restart."""
     while True:
         try:
-            return os.read(0, CHUNK_BYTES)
-        except BlockingIOError:
             select.select([0], [], [])
+            return os.read(0, CHUNK_BYTES) if streams.socket.fileno() >= 0 else b""
+        except BlockingIOError:
+            continue
         except OSError as error:
             if error.errno != errno.EIO or not os.isatty(0):
                 return b""
