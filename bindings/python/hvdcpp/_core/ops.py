@@ -45,7 +45,7 @@ def _name_of(op: Any) -> str | None:
 
 def read_op(op: Any) -> int:
     """The op of ours that `op` stands for. The runtime checks the range of a number."""
-    if type(op) in (Op, int):
+    if type(op) is Op or type(op) is int:
         return op
     if (name := _name_of(op)) in _BY_NAME:
         return _BY_NAME[name]
