@@ -171,7 +171,7 @@ SMALL_DISK = 'mkdir small state; mount -t tmpfs -o size=1m tmpfs small && "$@" &
         (
             "state",
             {"preexec_fn": limit_file_size},
-            "File too large (`ulimit -f` limits each file to 1024 KiB; raise that limit)",
+            "File too large; `ulimit -f` limits a file to 1 MiB, so raise that limit",
         ),
         pytest.param(
             "small",

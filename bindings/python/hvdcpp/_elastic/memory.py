@@ -6,16 +6,12 @@ import contextlib
 import errno
 import mmap
 import os
-import resource
 from collections.abc import Iterator
+
+from hvdcpp._limits import describe_error
 
 _HUGE_PAGE_BYTES = 2 << 20
 _CHUNK_BYTES = 1 << 18
-
-_LIMITS: dict[int | None, list[tuple[int, str, str]]] = {
-    errno.ENOMEM: [(resource.RLIMIT_AS, "v", "the address space"), (resource.RLIMIT_DATA, "d", "the data")],
-    errno.EFBIG: [(resource.RLIMIT_FSIZE, "f", "each file")],
-}
 
 
 def allocate(length: int) -> memoryview:
@@ -39,18 +35,9 @@ def _explaining_failure(length: int) -> Iterator[None]:
     try:
         yield
     except (OSError, MemoryError) as error:
-        number = getattr(error, "errno", errno.ENOMEM)
-        message = f"cannot allocate {length / 2**20:.1f} MiB for a commit: {explain(number)}"
-        raise OSError(number, message) from None
-
-
-def explain(number: int | None) -> str:
-    """The text of an errno, with the limits of this process that can cause it."""
-    causes = [os.strerror(number or 0)]
-    for kind, flag, subject in _LIMITS.get(number, ()):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            causes.append(f"(`ulimit -{flag}` limits {subject} to {limit >> 10} KiB; raise that limit)")
-    return " ".join(causes)
+        cause = error if isinstance(error, OSError) else OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        message = f"cannot allocate {length / 2**20:.1f} MiB for a commit: {describe_error(cause)}"
+        raise OSError(cause.errno, message) from None
 
 
 def create_file(length: int) -> int | None:

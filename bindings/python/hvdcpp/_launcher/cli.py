@@ -12,12 +12,12 @@ from hvdcpp import __version__
 from hvdcpp._as_horovod import HOROVOD_VERSION
 from hvdcpp._launcher.base.errors import LaunchError, say
 from hvdcpp._launcher.base.hosts import Host, fill
-from hvdcpp._launcher.base.limits import Limits, advice
 from hvdcpp._launcher.base.loop import keep_threads_small
 from hvdcpp._launcher.command_line.flags import help_text
 from hvdcpp._launcher.command_line.options import Options, parse_options
 from hvdcpp._launcher.starters.builder import JobBuilder
 from hvdcpp._launcher.supervision.job import Job
+from hvdcpp._limits import Limits, advice
 
 
 def main(arguments: Sequence[str] | None = None, is_horovodrun: bool = False) -> int:

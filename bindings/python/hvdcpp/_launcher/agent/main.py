@@ -22,10 +22,10 @@ from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Reported, Sig
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
 from hvdcpp._launcher.base import processes
-from hvdcpp._launcher.base.limits import Limits
 from hvdcpp._launcher.base.loop import keep_threads_small
 from hvdcpp._launcher.base.machine import usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
+from hvdcpp._limits import Limits
 
 THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 

@@ -6,6 +6,5 @@ machine    this host's cores and network addresses
 processes  finding and ending all descendants of this process
 loop       the event loop, and threads that leave signals to it
 writer     writes hvdrun's output, so that a blocked reader cannot hold up the job's end
-limits     the limits of `ulimit`, as messages name them
 handshake  how the two ends of a TCP connection prove that they know a secret
 """

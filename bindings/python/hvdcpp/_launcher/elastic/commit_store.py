@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Callable
 
-from hvdcpp._elastic.memory import allocate, are_equal, explain
+from hvdcpp._elastic.memory import allocate, are_equal
 from hvdcpp._elastic.protocol import (
     SILENCE_SECONDS,
     CommitChannel,
@@ -22,6 +22,7 @@ from hvdcpp._elastic.protocol import (
 )
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.elastic.state_directory import Commit, StateDirectory
+from hvdcpp._limits import describe_error
 
 _STALLED_SECONDS = 2
 
@@ -112,7 +113,7 @@ class CommitStore:
             directory.write(body)
             self._error = ""
         except OSError as error:
-            self._error = f"cannot write to {directory.path}: {explain(error.errno)}"
+            self._error = f"cannot write to {directory.path}: {describe_error(error)}"
         if self._error and self._error != previous_error:
             self.report(f"{self._error}; training goes on, and each new commit tries again")
         elif previous_error and not self._error:

@@ -10,9 +10,9 @@ import time
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
 from hvdcpp._launcher.base.errors import LaunchError
-from hvdcpp._launcher.base.limits import describe_error
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.verdict import History, Verdict
+from hvdcpp._limits import describe_error
 
 _EXIT_SECONDS = 0.3
 

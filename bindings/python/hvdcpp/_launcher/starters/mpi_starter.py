@@ -16,7 +16,6 @@ from hvdcpp._launcher.agent.protocol import STDERR
 from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
-from hvdcpp._launcher.base.limits import Limits
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.base.machine import interface_addresses
 from hvdcpp._launcher.command_line.options import Options
@@ -28,6 +27,7 @@ from hvdcpp._launcher.starters.ssh import Ssh
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.spec import working_directory
 from hvdcpp._launcher.supervision.verdict import History, Verdict, quote
+from hvdcpp._limits import Limits
 
 _TAG = "[mpirun] "
 _TAIL_LINES = 60

@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from hvdcpp._launcher.base.limits import Limits, advice
+from hvdcpp._limits import Limits, advice
 
 # What Python, C++, the dynamic loader, OpenMP and BLAS print when they get no more memory.
 _OUT_OF_MEMORY = re.compile(

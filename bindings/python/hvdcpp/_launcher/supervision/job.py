@@ -12,12 +12,12 @@ from typing import Callable, Protocol
 from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, StartFailed, StartRank
 from hvdcpp._launcher.agent.relay import send_input
 from hvdcpp._launcher.base import processes
-from hvdcpp._launcher.base.limits import describe_error
 from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.supervision.console import Console, print_ending
 from hvdcpp._launcher.supervision.rank import Rank
 from hvdcpp._launcher.supervision.spec import JobSpec, Slot
 from hvdcpp._launcher.supervision.verdict import History, Vanished, Verdict, signal_name
+from hvdcpp._limits import describe_error
 from hvdcpp._settings import SETTINGS
 
 # A job that must end is gone within two seconds. Survivors get a moment to raise their own errors,

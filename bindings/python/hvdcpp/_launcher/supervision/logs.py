@@ -11,7 +11,7 @@ from typing import BinaryIO, Callable, NamedTuple
 
 from hvdcpp._launcher.agent.protocol import STDERR, STDOUT
 from hvdcpp._launcher.base.errors import UsageError
-from hvdcpp._launcher.base.limits import describe_error
+from hvdcpp._limits import describe_error
 
 FILE_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 

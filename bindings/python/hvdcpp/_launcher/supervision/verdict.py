@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Union
 
 from hvdcpp._launcher.agent.protocol import Exited, Reported, StartFailed
-from hvdcpp._launcher.base.limits import Limits
 from hvdcpp._launcher.supervision.hints import input_hint, limit_hint
+from hvdcpp._limits import Limits
 
 _LINES_WITHOUT_TRACEBACK = 20
 _MOST_NAMES = 3
