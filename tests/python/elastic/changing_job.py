@@ -75,6 +75,22 @@ def unfrozen_and_sharded(model, wrap):
     return unfrozen(model, wrap, shard=True)
 
 
+def with_data_outside_a_state_dict(model, wrap):
+    """It is not in the stored samples."""
+
+    def prepare(state):
+        pace = state.helpers[0]
+        pace.count += 1
+        pace.total += 0.5
+        optimizer.param_groups[0]["lr"] = 0.1 / (pace.count + pace.total.item())
+        return [optimizer]
+
+    pace = nn.Module()
+    pace.count, pace.total = 0, torch.zeros(())
+    optimizer = wrap(SGD(model.parameters(), 0.1))
+    return {"model": model, "optimizer": optimizer, "helpers": [pace]}, prepare
+
+
 LOOPS = [
     in_a_list,
     in_other_containers,

@@ -367,3 +367,31 @@ def test_counters_move_with_the_scripts_place_but_not_with_a_repeated_step():
     second = place()
     state.epoch += 1
     assert len({first, second, place()}) == 3
+
+
+@on_ranks
+def test_a_module_in_a_container_gets_back_the_data_outside_its_state_dict():
+    metric = nn.Sequential(nn.Module())
+    inner, shared, rank = metric[0], ["setting"], hvd.rank()
+    vars(inner).update(total=torch.tensor(rank + 1.0), count=0, seen=[], rank=rank, shared=shared, head=None)
+    state = elastic.TorchState(metrics={"loss": metric})
+
+    def update(value):
+        inner.total += value
+        inner.count += value
+        inner.seen.append(value)
+
+    update(10 + rank)
+    state.commit()
+    update(100)
+    metric.eval()
+    state.restore()
+    assert state.metrics["loss"] is metric
+    assert inner.training
+    assert (inner.total.item(), inner.count, inner.seen) == (11 + 2 * rank, 10 + rank, [10 + rank])
+
+    head = inner.head = nn.ReLU()
+    state.sync()
+    assert (inner.total.item(), inner.count, inner.seen, inner.rank) == (11, 10, [10], rank)
+    assert inner.shared is shared
+    assert inner.head is head

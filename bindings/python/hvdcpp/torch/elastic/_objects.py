@@ -13,16 +13,17 @@ from hvdcpp._elastic.packing import pack, unpack
 from hvdcpp._elastic.saved import Saved
 from hvdcpp._elastic.state import broadcast_packed
 from hvdcpp.torch.elastic._groups import FirstGroups, SavedGroups
-from hvdcpp.torch.elastic._handlers import StateHandler, handler_class_for
+from hvdcpp.torch.elastic._handlers import ModelStateHandler, StateHandler, handler_class_for
+from hvdcpp.torch.elastic._nested_module import NestedModuleHandler
 from hvdcpp.torch.elastic._rebuilding import kind_of, rebuild_objects, store_objects
 from hvdcpp.torch.elastic._references import References, Search
 
 
-def new_handler(value: object) -> StateHandler:
-    """A handler that has saved `value`."""
+def new_handler(value: Any) -> StateHandler:
+    """A handler for a nested object, which it has saved."""
     handler_class = handler_class_for(value)
     assert handler_class
-    handler = handler_class(value)
+    handler = NestedModuleHandler(value) if handler_class is ModelStateHandler else handler_class(value)
     if handler._packed_copy is None:
         handler.save()
     return handler
@@ -144,6 +145,9 @@ class Objects:
             links.by_id[id(copy)] = reference = links.by_id[id(original)]
             if len(reference) == 1 and (handler := self._nested.get(reference[0])):
                 source = new_handler(copy)
+                if isinstance(source, NestedModuleHandler):  # Any of the copy's numbers may have changed.
+                    source.settings = {}
+                    source.save()
                 handler._packed_copy = source._packed_copy
                 handler._adopt_attributes(source._carried_values())
         return unpack(pack(loaded, links), links)

@@ -27,6 +27,7 @@ from hvdcpp.torch.elastic._handlers import (
     StateHandler,
     handler_class_for,
 )
+from hvdcpp.torch.elastic._nested_module import NestedModuleHandler
 from hvdcpp.torch.elastic._objects import Objects, is_nested, warn_of_rebuilt
 from hvdcpp.torch.elastic.sampler import ElasticSampler
 
@@ -141,7 +142,8 @@ class TorchState(ObjectState):
         rebuilt_keys = objects.keys_to_rebuild()
         holders: dict[str, Saved | None] = {_REBUILT_PART: objects.pack_whole(rebuilt_keys)}
         for key, handler in objects.handlers().items():
-            if not (key in rebuilt_keys and type(handler) is ModelStateHandler):  # That has its weights.
+            is_module = type(handler) in (ModelStateHandler, NestedModuleHandler)
+            if not (is_module and key in rebuilt_keys):  # A rebuilt module has its weights.
                 holders[_OBJECT_PREFIX + key] = handler._packed_copy
             holders[_ATTRIBUTES_PREFIX + key] = handler._saved_attributes()
         parts = {**super()._commit_parts(), **named_blocks(holders)}
