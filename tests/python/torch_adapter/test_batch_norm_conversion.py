@@ -173,3 +173,9 @@ def test_compiled_layers_are_synchronised_or_warned_of():
         inputs = torch.randn(2, CHANNELS)
         whole = torch.compile(lambda x, model=model: model(x), backend="eager", fullgraph=True)
         torch.testing.assert_close(whole(inputs), model(inputs))
+
+
+def test_the_pickle_of_a_layer_for_all_ranks_names_no_process_set():
+    for layer in (hvd.SyncBatchNorm(CHANNELS), convert(nn.BatchNorm1d(CHANNELS))):
+        assert layer.process_set is hvd.global_process_set
+        assert b"process_set" not in cloudpickle.dumps(layer)

@@ -51,7 +51,7 @@ class SyncBatchNorm(_compat.BatchNormBase):
     does not communicate, and neither does a rank outside `process_set`.
     """
 
-    process_set = global_process_set  # For a layer that was pickled before it had this attribute.
+    process_set = global_process_set
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class SyncBatchNorm(_compat.BatchNormBase):
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype, **options
         )
-        self.process_set = _checked(process_set)
+        self._set_process_set(_checked(process_set))
 
     @classmethod
     def convert_sync_batchnorm(
@@ -91,8 +91,15 @@ class SyncBatchNorm(_compat.BatchNormBase):
             if isinstance(layer, nn.SyncBatchNorm):
                 layer.process_group = None  # It has no use any more, and could not be pickled.
             layer.__class__ = _converted_class(layer.__class__)
-            layer.process_set = process_set
+            layer._set_process_set(process_set)
         return module
+
+    def _set_process_set(self, process_set: ProcessSet) -> None:
+        """The default stays out of pickles, where `torch.load` would have to be told that it is safe."""
+        if process_set is global_process_set:
+            vars(self).pop("process_set", None)
+        else:
+            self.process_set = process_set
 
     def _check_input_dim(self, input: Tensor) -> None:
         _check_dimensions(input)
