@@ -18,6 +18,9 @@ class Op(int):
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
+    def __deepcopy__(self, memo: object) -> Op:
+        return self
+
 
 Average, Sum, Adasum, Min, Max, Product = tuple[int, ...](map(Op, range(6)))
 

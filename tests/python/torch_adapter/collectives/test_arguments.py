@@ -1,5 +1,6 @@
 """Ops that other libraries name, ops in the wrong place, and plain numbers in the place of tensors."""
 
+import copy
 import enum
 import json
 import pickle
@@ -31,6 +32,11 @@ def test_ops_serve_as_ints_and_are_stored_as_such():
     ops = [hvd.Average, hvd.Sum, hvd.Product]
     assert repr(ops) == json.dumps(ops) == "[0, 1, 5]"
     assert [(type(op), op) for op in pickle.loads(pickle.dumps(ops))] == [(int, 0), (int, 1), (int, 5)]
+
+
+def test_an_op_from_copied_settings_is_still_refused_in_the_place_of_average():
+    with pytest.raises(ValueError, match="Pass an op by keyword"):
+        hvd.allreduce(torch.ones(1), copy.deepcopy({"op": hvd.Sum})["op"])
 
 
 @pytest.mark.parametrize("weights_only", [False, torch.__version__ >= "2.6"], ids=["any", "restricted"])
