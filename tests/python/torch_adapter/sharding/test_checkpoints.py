@@ -58,6 +58,41 @@ def test_only_the_named_rank_gets_the_whole_state():
     assert_same_state(optimizer.state_dict(), expected)
 
 
+def pruned_and_trained(steps, **options):
+    """The larger parameter becomes the smaller one, so a fresh division would exchange their owners."""
+    weights = [nn.Parameter(torch.arange(float(size))) for size in (9, 5)]
+    optimizer = torch.optim.Adam(weights, lr=0.1)
+    if options:
+        hvd.DistributedOptimizer(optimizer, **options)
+    weights = optimizer.param_groups[0]["params"]
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            torch.cat(weights).square().sum().backward()
+            optimizer.step()
+
+    train(2)
+    for index, (old, size) in enumerate(zip(weights, (2, 4))):
+        weights[index] = nn.Parameter(old.detach()[:size].clone())
+        if state := optimizer.state.pop(old, None):
+            pruned = {key: value[:size].clone() if value.dim() else value for key, value in state.items()}
+            optimizer.state[weights[index]] = pruned
+    train(steps)
+    return optimizer
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@on_ranks
+def test_state_that_is_handed_to_new_parameters_is_kept(steps):
+    expected = pruned_and_trained(steps).state_dict()
+    optimizer = pruned_and_trained(steps, shard=True)
+    shares = hvd.allgather_object(optimizer.state_dict_share())
+    assert_same_state(hvd.merge_state_dict_shares(shares), expected)
+    optimizer.consolidate_state_dict()
+    assert_same_state(optimizer.state_dict(), expected)
+
+
 @on_ranks
 def test_to_is_a_global_rank_and_the_same_on_all_members():
     subset = hvd.add_process_set(all_ranks()[1:])

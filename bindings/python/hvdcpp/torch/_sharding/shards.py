@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import weakref
 from collections import defaultdict
@@ -62,6 +63,8 @@ class Shards:
         self._members, self._position = self._find_members()
         self._owners: dict[Tensor, int] = {}
         self._owners_digest = 0
+        # The parameters that were in the groups when the owners were last brought up to date.
+        self._known: list[Tensor] = []
         self._host_copies: dict[Tensor, _HostCopy] = {}
         self._is_loaded = False
         # Whether this rank has all of the state, its own share and host copies of the rest.
@@ -117,7 +120,7 @@ class Shards:
             return
         state = self._optimizer.state
         stateful = [p for p in self._parameters() if p in self._host_copies or state.get(p)]
-        self._owners, self._is_loaded = {}, is_loaded
+        self._owners, self._is_loaded, self._known = {}, is_loaded, self._parameters()
         self._assign(stateful)
         for parameter in stateful:
             if self.is_mine(parameter):
@@ -194,6 +197,30 @@ class Shards:
             self._owners.update(dict.fromkeys(aliases, owner))
         self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
 
+    def _have_changed(self, parameters: Sequence[Tensor]) -> bool:
+        is_same = len(parameters) == len(self._known) and all(map(operator.is_, parameters, self._known))
+        return self.is_enabled and not is_same
+
+    def _follow_parameters(self, parameters: list[Tensor]) -> bool:
+        """All members call this once the groups have changed. Returns whether state has been handed over.
+
+        A program that prunes or grows a parameter hands its state to the new one, and only the owner of the
+        old one has any. That member must own the new one too.
+        """
+        state = self._optimizer.state
+        held = [self._position if p not in self._owners and state.get(p) else None for p in parameters]
+        # The highest value is kept, so the lowest travels negated.
+        flags = [
+            (-1, -len(self._members)) if position is None else (position, -position) for position in held
+        ]
+        ballot = torch.tensor(flags, dtype=torch.int64, device="cpu")
+        votes = allreduce_(ballot, name="hvdcpp.shards.state", op=Max, process_set=self._process_set).tolist()
+        heirs = {p: highest for p, (highest, lowest) in zip(parameters, votes) if highest == -lowest}
+        self._owners = {**{p: self._owners[p] for p in self.owned()}, **heirs}
+        self._known = parameters
+        self._assign([])
+        return bool(heirs)
+
     def whole_state(self, purpose: str, on_devices: bool) -> defaultdict[Tensor, Any]:
         """`optimizer.state` as it would be without sharding. `on_devices` moves the host copies back."""
         self.require_whole(purpose)
@@ -210,7 +237,9 @@ class Shards:
         parameters = self._parameters()
         # The stamp does not come from `random`, whose sequence is the user's.
         flags = [int.from_bytes(os.urandom(7), "little"), *(p.grad is not None for p in parameters)]
-        self._stamp, *votes = self._vote("step()", flags)
+        have_changed, self._stamp, *votes = self._vote("step()", [self._have_changed(parameters), *flags])
+        if have_changed:
+            self._follow_parameters(parameters)
         moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
         if self.is_enabled and (newcomers := [p for p in moving if p not in self._owners]):
             self._assign(newcomers)
@@ -241,14 +270,19 @@ class Shards:
             return
         # Some ranks may have the whole state already, after a load or a broadcast, so all decide together.
         target = _ABSENT if to is None else int(to)
-        flags = [to in (None, rank()) and not self.is_whole, target, -target]
-        is_needed, highest, lowest = self._vote("consolidate_state_dict()", flags, compares_options=False)
+        parameters = self._parameters()
+        flags = [to in (None, rank()) and not self.is_whole, self._have_changed(parameters), target, -target]
+        is_needed, have_changed, highest, lowest = self._vote(
+            "consolidate_state_dict()", flags, compares_options=False
+        )
         if highest != -lowest:
             first, second = (None if value == _ABSENT else value for value in (-lowest, highest))
             raise HorovodInternalError(
                 f"consolidate_state_dict(): some ranks passed to={first} and others to={second}. Pass the "
                 "same on every rank."
             )
+        if have_changed and self._follow_parameters(parameters):
+            is_needed, self.is_whole = True, False
         if is_needed and to is None:
             self._gather_on_all()
         elif is_needed:
@@ -287,9 +321,10 @@ class Shards:
             content = state_dict() if self._position == 0 else {}
             return shares.make_share(content, self._position, len(self._members), stamp=0)
         listed = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        owners = {
-            i: self._owners[parameter] for i, parameter in enumerate(listed) if parameter in self._owners
-        }
+        # A parameter that has been handed state since the last step has no owner yet.
+        heirs = filter(self._optimizer.state.get, set(listed).difference(self._known))
+        keepers = {**dict.fromkeys(heirs, self._position), **self._owners}
+        owners = {i: keepers[parameter] for i, parameter in enumerate(listed) if parameter in keepers}
         content = state_dict()
         state = {
             key: entry for key, entry in content["state"].items() if owners.get(key, 0) == self._position
