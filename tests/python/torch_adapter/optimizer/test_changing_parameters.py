@@ -48,13 +48,38 @@ def test_parameters_are_replaced_in_their_group(run, op, replaced):
     return model.state_dict()
 
 
+@pytest.mark.parametrize("first_pass", ["is local", "came before", "reaches the old ones"])
+@matches_one_process
+def test_replacements_that_look_like_master_copies_are_summed(run, first_pass):
+    old, new = network(), network()
+    optimizer = run.wrap(plain_sgd(old.parameters()), old, op=hvd.Sum)
+    if first_pass == "came before":
+        run.backward(old, 0)
+        for before, after in zip(old.parameters(), new.parameters()):
+            after.grad = before.grad
+    optimizer.param_groups[0]["params"] = list(new.parameters())
+    if first_pass == "is local":
+        with run.no_sync(optimizer):
+            run.backward(new, 0)
+    elif first_pass == "reaches the old ones":
+        run.backward(old, 0)
+    optimizer.step()
+    for step in (1, 2):
+        clipped_step(run, new, optimizer, step)
+    return new.state_dict()
+
+
+@pytest.mark.parametrize("shard", [False, True])
 @on_ranks
-def test_replaced_parameters_are_freed():
+def test_replaced_parameters_are_freed(shard):
     weight = nn.Parameter(torch.ones(3))
-    optimizer = hvd.DistributedOptimizer(plain_sgd([weight]))
+    optimizer = hvd.DistributedOptimizer(plain_sgd([weight]), shard=shard)
+    weight.sum().backward()
+    optimizer.step()
     old = weakref.ref(weight)
     weight = optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.ones(3))
     weight.sum().backward()
+    optimizer.step()
     gc.collect()
     assert old() is None
 

@@ -89,6 +89,16 @@ def test_clearing_local_gradients_is_no_edit(set_to_none):
             optimizer.step()
 
 
+@on_ranks
+def test_clearing_some_local_gradients_is_no_edit_of_the_others():
+    run, model, optimizer = start()
+    with optimizer.no_sync():
+        run.backward(model, 0)
+    model[2].zero_grad(set_to_none=False)
+    with warned_once():
+        run.backward(model, 1)
+
+
 @with_both_bucket_sizes
 @pytest.mark.parametrize("clearing", ["optimizer", "model", "model, in place"])
 @on_ranks

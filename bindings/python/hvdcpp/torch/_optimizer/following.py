@@ -88,6 +88,7 @@ class Followers:
         reached = _leaves(roots)
         sets = {id_of(each.settings.process_set) for each in active if each.is_synced_by(reached)}
         for registration in changed:
+            registration.note_pass(reached)
             if id_of(registration.settings.process_set) in sets:
                 registration.connect(reached)
 

@@ -118,8 +118,13 @@ class Gradients:
         parameters: Sequence[Tensor],
         settings: Settings,
         hyperparameters: Callable[[], int],
+        copies: Container[Tensor],
+        written: set[Tensor],
     ) -> None:
+        """`copies` are not reduced until autograd writes to them, which adds them to `written`."""
         self._all.add(self)
+        self._copies = {index for index, parameter in enumerate(parameters) if parameter in copies}
+        self._written = written
         self.parameters = parameters
         self.hyperparameters = hyperparameters
         self._identities = list(map(_identity, parameters))
@@ -143,9 +148,15 @@ class Gradients:
         for index in indices:
             if index not in self._hooks and self.parameters[index].is_leaf:
                 hook = self._optimizer.ready_hook(index, passes)
+                if index in self._copies:
+                    hook = functools.partial(self._on_write_to_copy, hook)
                 with _hookable(self.parameters[index]) as parameter:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
         self.guard(list(self._wants_guard))
+
+    def _on_write_to_copy(self, hook: Callable[[Tensor], None], parameter: Tensor) -> None:
+        self._written.add(parameter)
+        hook(parameter)
 
     def follow_swaps(self) -> None:
         """`swap_tensors` leaves a parameter's hooks with its old tensor. This needs no other rank."""
@@ -158,7 +169,8 @@ class Gradients:
 
     def forms(self, indices: list[int]) -> list[int]:
         parameters = self.parameters
-        gradients = [parameters[i].grad for i in indices]
+        copies = {i for i in self._copies if parameters[i] not in self._written}
+        gradients = [None if i in copies else parameters[i].grad for i in indices]
         return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
 
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
@@ -282,14 +294,26 @@ class Gradients:
         is_readable = gradient.is_cpu and gradient.is_contiguous()
         return ctypes.string_at(gradient.data_ptr(), min(gradient.nbytes, 256)) if is_readable else b""
 
+    def _has_hidden_write(self) -> bool:
+        """Whether the sample has changed although its gradient's version has not."""
+        if self._take_sample() in (self._sample, b""):
+            return False
+        parameter, identity, version = self._noted[-1]
+        gradient = cast(Tensor, parameter.grad)
+        return _identity(gradient) is identity and _compat.version_of(gradient) == version
+
     def change(self, may_read: bool) -> int:
         change = _CLEARED
-        is_sample_same = self._take_sample() in (self._sample, b"")
+        trusts_versions = not self._has_hidden_write()
         for parameter, identity, version in self._noted:
             gradient = parameter.grad
             if gradient is None:
                 continue
-            if is_sample_same and _identity(gradient) is identity and _compat.version_of(gradient) == version:
+            if (
+                trusts_versions
+                and _identity(gradient) is identity
+                and _compat.version_of(gradient) == version
+            ):
                 change = _UNCHANGED
             elif not may_read or _compat.stored_values(gradient).any():
                 return _EDITED

@@ -47,20 +47,25 @@ def find_master_copies(
     new: Groups,
     known: Sequence[Replacement],
     reached: Collection[Tensor] | None,
+    written: Collection[Tensor],
     process_set: ProcessSet,
 ) -> list[Replacement]:
-    """All members call it together. `reached` has the leaves of the pass that is beginning, if one is."""
+    """All members call it together.
+
+    `reached` has the leaves of the pass that is beginning, if one is. `written` has the parameters that this
+    pass, or a local one before it, reaches.
+    """
     now = {parameter for group in new for parameter in group}
     kept = [earlier for earlier in known if now.issuperset(earlier.copies)]
     candidates = _candidates(old, new, [earlier for earlier in known if not now.issuperset(earlier.copies)])
     if not candidates:
         return kept
     if reached is None:
-        # No pass has run since the change, so a copy can have a gradient only if the user gave it one.
+        # A copy that no pass has reached can have a gradient only if the user gave it one.
         uses_originals = any(copy.grad is not None for each in candidates for copy in each.copies)
     else:
         uses_originals = any(original in reached for each in candidates for original in each.originals)
-    uses_copies = [any(copy in (reached or ()) for copy in each.copies) for each in candidates]
+    uses_copies = [any(copy in written for copy in each.copies) for each in candidates]
     # Ranks may differ in what their passes reach, and must come to one answer.
     flags = torch.tensor([uses_originals, *uses_copies], device="cpu")
     allreduce_(flags, name="hvdcpp.master_copies", op=Max, process_set=process_set)

@@ -78,6 +78,8 @@ class Registration:
         self._groups: list[list[Tensor]] = []
         self._lazy: list[Tensor] = []
         self._master_copies: list[Replacement] = []
+        # Parameters in the groups that a pass is known to have reached on this rank. No master copy is.
+        self._written: set[Tensor] = set()
         self._registered: _native.RegisteredOptimizer | None = None
         self._gradients: Gradients | None = None
         # The runtime in which the optimizer was last used. One left over from before must not connect.
@@ -114,6 +116,10 @@ class Registration:
         hooked = () if self._gradients is None else self._gradients.parameters
         return self.syncing and not (reached.isdisjoint(self._in_groups()) and reached.isdisjoint(hooked))
 
+    def note_pass(self, reached: set[Tensor]) -> None:
+        """A pass with these leaves begins, and the groups have changed."""
+        self._written.update(reached.intersection(self._in_groups()))
+
     def follow_swaps(self) -> None:
         if self._gradients is not None:
             self._gradients.follow_swaps()
@@ -135,6 +141,7 @@ class Registration:
         for group_index, group in enumerate(self._param_groups()):
             for index, parameter in enumerate(group["params"]):
                 self.names.setdefault(parameter, f"allreduce.noname.{group_index}.{index}")
+        self._written.intersection_update(held)
         self._connect(groups, reached)
         originals = [parameter for each in self._master_copies for parameter in each.originals]
         for dropped in set(self._held).difference(held, originals):
@@ -154,10 +161,16 @@ class Registration:
             return
         master_copies = self._master_copies
         if settings.op != Adasum:
-            master_copies = find_master_copies(self._groups, groups, master_copies, reached, process_set)
+            master_copies = find_master_copies(
+                self._groups, groups, master_copies, reached, self._written, process_set
+            )
         group_of = self._to_reduce(groups, master_copies)
         registered = self._registered or self._register(set_id)
-        gradients = Gradients(registered, list(group_of), settings, self._hyperparameters)
+        # The copies' gradients may have been taken from local ones. Only an average can safely be repeated.
+        copies = {copy for each in master_copies for copy in each.copies if settings.op != Average}
+        gradients = Gradients(
+            registered, list(group_of), settings, self._hyperparameters, copies, self._written
+        )
         rows = [
             (id(p), str(self.names[p]), p.numel() * p.element_size(), describe(p), p.device.type, group)
             for p, group in group_of.items()
@@ -180,10 +193,6 @@ class Registration:
                 group_of.setdefault(parameter, index)
         for originals, copies in master_copies:
             group_of.update(dict.fromkeys(originals, group_of[copies[0]]))
-        # The copies' gradients may have been taken from local ones. Only an average can safely be repeated.
-        if self.settings.op != Average:
-            for copy in itertools.chain.from_iterable(each.copies for each in master_copies):
-                group_of.pop(copy, None)
         return group_of
 
     def _hyperparameters(self) -> int:
