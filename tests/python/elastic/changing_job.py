@@ -11,7 +11,7 @@ import torch
 from quick_start import skip_dynamo
 from torch import nn
 from torch.optim import SGD, Adam
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 import hvdcpp.torch as hvd
 
@@ -89,6 +89,21 @@ def with_data_outside_a_state_dict(model, wrap):
     pace.count, pace.total = 0, torch.zeros(())
     optimizer = wrap(SGD(model.parameters(), 0.1))
     return {"model": model, "optimizer": optimizer, "helpers": [pace]}, prepare
+
+
+def with_another_formula(model, wrap):
+    """It is not in the stored samples."""
+
+    def decay(factor):
+        return LambdaLR(optimizer, lambda step: factor**step)
+
+    def prepare(state):
+        if state.step == 1:
+            state.schedule = decay(0.1)
+        return [optimizer, state.schedule]
+
+    optimizer = wrap(SGD(model.parameters(), 0.01))
+    return {"model": model, "optimizer": optimizer, "schedule": decay(1.0)}, prepare
 
 
 LOOPS = [

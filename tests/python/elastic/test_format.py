@@ -103,9 +103,10 @@ def test_loops_that_change_their_state_resume_from_format_2_and_from_their_own_c
 
 
 @pytest.mark.slow
-def test_a_module_in_a_container_resumes_with_the_data_outside_its_state_dict(workspace):
-    assert train_changing_loops(workspace, 2, "2", "with_data_outside_a_state_dict") == [0]
-    assert train_changing_loops(workspace, 2, "4", "with_data_outside_a_state_dict") == [2]
+def test_loops_resume_with_what_lies_outside_their_state_dicts(workspace):
+    loops = ["with_data_outside_a_state_dict", "with_another_formula"]
+    assert train_changing_loops(workspace, 2, "2", *loops) == [0, 0]
+    assert train_changing_loops(workspace, 2, "4", *loops) == [2, 2]
 
 
 def test_what_the_release_stored_opens_and_is_committed_again_under_public_names(workspace):

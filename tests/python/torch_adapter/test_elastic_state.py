@@ -395,3 +395,15 @@ def test_a_module_in_a_container_gets_back_the_data_outside_its_state_dict():
     assert (inner.total.item(), inner.count, inner.seen, inner.rank) == (11, 10, [10], rank)
     assert inner.shared is shared
     assert inner.head is head
+
+
+@on_ranks
+def test_a_schedulers_new_function_that_does_not_pickle_does_not_stop_a_commit():
+    model, optimizer = model_and_optimizer()
+    schedule = torch.optim.lr_scheduler.LambdaLR
+    state = elastic.TorchState(model, optimizer, schedule=schedule(optimizer, lambda _: 1))
+    state._begin_run()
+    factors = (0.5 for _ in range(2))
+    state.schedule = schedule(optimizer, lambda _: next(factors))
+    with pytest.warns(UserWarning, match="state.schedule has a new function that does not pickle"):
+        assert "rebuilt" not in state._commit_parts()

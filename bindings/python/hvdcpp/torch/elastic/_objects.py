@@ -15,7 +15,7 @@ from hvdcpp._elastic.state import broadcast_packed
 from hvdcpp.torch.elastic._groups import FirstGroups, SavedGroups
 from hvdcpp.torch.elastic._handlers import ModelStateHandler, StateHandler, handler_class_for
 from hvdcpp.torch.elastic._nested_module import NestedModuleHandler
-from hvdcpp.torch.elastic._rebuilding import kind_of, rebuild_objects, store_objects
+from hvdcpp.torch.elastic._rebuilding import build_of, kind_of, rebuild_objects, store_objects
 from hvdcpp.torch.elastic._references import References, Search
 
 
@@ -47,7 +47,8 @@ class Objects:
         self._keyword_handlers = keyword_handlers
         self._nested: dict[str, StateHandler] = {}
         self._late_keys: set[str] = set()
-        self._first_kinds: dict[str, object] = {}  # Of the keywords whose objects a run has replaced.
+        # Of the keywords whose objects a run has replaced.
+        self._first_kinds: dict[str, tuple[object, object]] = {}
         self._saved_groups: SavedGroups | None = None
         self._packed_late = Saved()
         self.first_groups: FirstGroups | None = None  # Set when the first run begins.
@@ -64,7 +65,7 @@ class Objects:
     def replace(self, keyword: str, value: object) -> None:
         handler = self._keyword_handlers[keyword]
         if self.first_groups and value is not handler.value:
-            self._first_kinds.setdefault(keyword, kind_of(handler.value))
+            self._first_kinds.setdefault(keyword, build_of(handler.value))
         handler.set_value(value)
 
     def store_values(self, saved: Saved, values: Mapping[str, Any]) -> None:
@@ -99,9 +100,25 @@ class Objects:
 
     def keys_to_rebuild(self) -> set[str]:
         """If one replaced object is of another kind, all are rebuilt, since they may refer to each other."""
-        objects = self.by_key()
-        is_other_kind = any(kind_of(objects[key]) != kind for key, kind in self._first_kinds.items())
+        is_other_kind = any(map(self._is_other_kind, self._first_kinds))
         return self._late_keys.union(self._first_kinds if is_other_kind else ())
+
+    def _is_other_kind(self, keyword: str) -> bool:
+        others = self.by_key()
+        value = others.pop(keyword)
+        (kind, formula), (first_kind, first_formula) = build_of(value), self._first_kinds[keyword]
+        if kind != first_kind or formula == first_formula:
+            return kind != first_kind
+        try:
+            pack(value, References(others))
+        except Exception as error:  # The script may assign it anew at each start, so the commit goes on.
+            warnings.warn(
+                f"state.{keyword} has a new function that does not pickle ({error}). After a restart it has "
+                "the one that the script set up, so assign it again then.",
+                stacklevel=1,
+            )
+            return False
+        return True
 
     def pack_whole(self, keys: set[str]) -> Saved | None:
         if not keys:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copyreg
+import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from hvdcpp._elastic.layout import Bytes
 from hvdcpp._elastic.packing import unpack
@@ -28,6 +32,33 @@ def kind_of(value: object) -> tuple[object, ...]:
         (name, None if is_lazy(parameter) else tuple(parameter.shape)) for name, parameter in parameters
     ]
     return type(value).__name__, *shapes
+
+
+def build_of(value: object) -> tuple[object, object]:
+    """What two objects must have alike to also act the same. A scheduler's state lacks its functions."""
+    return kind_of(value), _formula_of(value) if isinstance(value, LRScheduler) else None
+
+
+def _formula_of(value: object) -> object:
+    """The code of the functions in `value`, with the numbers that are bound to them."""
+    if isinstance(value, LRScheduler):
+        return type(value), [formula for item in vars(value).values() if (formula := _formula_of(item))]
+    if isinstance(value, list):
+        return [formula for item in value if (formula := _formula_of(item))]
+    if isinstance(value, functools.partial):
+        return _formula_of(value.func), _numbers_among([*value.args, *value.keywords.values()])
+    if isinstance(value, FunctionType):
+        bound = list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                bound.append(cell.cell_contents)
+        code = value.__code__
+        return code.co_code, code.co_names, _numbers_among([*code.co_consts, *bound])
+    return None
+
+
+def _numbers_among(values: list[object]) -> list[object]:
+    return [value for value in values if isinstance(value, (int, float))]
 
 
 def store_objects(
