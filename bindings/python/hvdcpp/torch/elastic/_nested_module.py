@@ -86,7 +86,7 @@ def _plain_attributes(model: nn.Module) -> Iterator[tuple[tuple[str, str], Any]]
                 yield (prefix, name), item
 
 
-def _is_plain(value: object, seen: set[int]) -> bool:
+def _is_plain(value: Any, seen: set[int]) -> bool:
     """Whether `value` is mere data, of which a copy serves as well."""
     if type(value) in _SCALARS or id(value) in seen:
         return True
