@@ -46,8 +46,8 @@ test: build-packages ## Runs the first tier of tests, the next four targets; nee
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(FIRST_SUITES)
 
 test-cpp: build-packages build/stamps/dev ## GoogleTest for ops/ and core/, under AddressSanitizer and UBSan
-	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),pure threaded emulated)
-	$(CTEST) build/address -E EachWaitIsNeeded
+	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),pure threaded)
+	$(CTEST) build/address -L 'pure|threaded'
 
 test-torch: prepared ## hvdcpp.torch, on the newest torch
 	$(PYTEST) $(FIRST_TIER) tests/python/torch_adapter
@@ -82,9 +82,9 @@ test-threads: build-packages build/stamps/dev ## The threaded GoogleTests under 
 
 # Every tensor of these tests goes down the CUDA path, on a host emulation. It is no GPU test.
 EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter join compression sparse state_broadcasts training_loops
-test-emulated: prepared ## The CUDA path on an emulated GPU: each wait is needed, and the torch adapter works
-	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),pure threaded emulated guarded)
-	$(CTEST) build/address -R EachWaitIsNeeded
+test-emulated: prepared ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
+	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),emulated guarded)
+	$(CTEST) build/address -L emulated
 	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
 	cmake --build build/emulator --parallel $(JOBS)
 	HVDCPP_TEST_DEVICE=emulated $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))

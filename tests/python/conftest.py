@@ -28,8 +28,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         # A set-up or a place with that name runs on test hosts.
         if re.search(r"(\[|\w-)hosts[-\]]", item.name):
             item.add_marker(pytest.mark.root)
-        # The first tier tries MPI through hvdcpp.numpy, whose ranks start far sooner than torch's.
-        if re.search(r"^tests/python/torch_adapter/.*[\[-](openmpi|mpich)-", item.nodeid):
+        # The first tier tries MPI and three ranks through hvdcpp.numpy, which costs far less than torch.
+        if re.search(r"^tests/python/torch_adapter/.*[\[-](openmpi-|mpich-|shm-3)", item.nodeid):
             item.add_marker(pytest.mark.slow)
 
 

@@ -17,8 +17,10 @@ TORCH_ONLY = {
     "EvaluationSampler",
     "SyncBatchNorm",
     "WeightedAverage",
+    "WrappedOptimizer",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "merge_state_dict_shares",
     "sparse_allreduce_async",
 }
 

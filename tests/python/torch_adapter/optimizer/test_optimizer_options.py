@@ -65,6 +65,7 @@ def test_bad_options_are_refused():
         ("twice", {"named_parameters": [("twice", parameter) for parameter in parameters]}),
         ("name", {"named_parameters": list(model.named_parameters())[:-1]}),
         ("backward_passes_per_step", {"backward_passes_per_step": 0}),
+        ("is an op", {"backward_passes_per_step": hvd.Sum}),
         ("gradient_predivide_factor", {"gradient_predivide_factor": 2.0, "op": hvd.Sum}),
         ("groups", {"groups": -1}),
         ("groups", {"groups": [[parameters[0], "2.bias"]]}),

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet, rank
+from hvdcpp._core.ops import Op
 from hvdcpp._native import HorovodInternalError
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
@@ -31,6 +32,8 @@ def check_options(op: int, predivide: float, passes: int) -> None:
     """The types are checked here, and the values by the core."""
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op is {op!r}. Use Average, Sum, Adasum, Min, Max or Product.")
+    if isinstance(passes, Op):
+        raise ValueError("backward_passes_per_step is an op. Pass that by keyword, such as op=hvd.Sum.")
     if not isinstance(passes, int):
         raise ValueError(f"backward_passes_per_step is {passes!r}. Pass a whole number, 1 or more.")
     _native.check_optimizer_options(op, predivide, passes)
