@@ -14,11 +14,14 @@ collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda",
 
 
 def _is_needless(item: pytest.Item) -> bool:
-    """A test runs on MPI and on test hosts only if it is marked `every_backend`, or names its own set-ups."""
+    """Whether this combination of a test and a set-up would add nothing."""
     setup = item.callspec.params.get("job")
-    if not setup or not setup.mpi_kind or item.get_closest_marker("every_backend"):
+    if not setup or any(mark.args[0] == "job" for mark in item.iter_markers("parametrize")):
         return False
-    return not any(mark.args[0] == "job" for mark in item.iter_markers("parametrize"))
+    # Tiny buckets take every path that one large bucket takes, so the large one is tried on one set-up.
+    if "default-buckets" in item.name and KIND not in DEVICE_SETUPS and setup != SETUPS[0]:
+        return True
+    return bool(setup.mpi_kind) and not item.get_closest_marker("every_backend")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.

@@ -13,6 +13,12 @@ pytestmark = may_build
 RELEASE = "a1b7ef0"
 HEADERS = ["core/api/include", "bindings/torch/include"]
 LIBRARY = "libhvdcpp.so.1"
+LEFT_OUT = [
+    # It expects an error for the allgather of a 0-d tensor, which works now.
+    "TorchCollectives.TensorsThatCannotTravelAreRefused",
+    # It has a race of its own: one rank may leave before another has submitted.
+    "Lifecycle.HandlesResultsAndSetsMayOutliveTheRuntime",
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +50,7 @@ def test_the_released_suites_pass_on_this_library(release):
     configure(release / "tests/api", programs, hvdcpp_DIR=package / "cmake")
     build(programs)
 
-    setup = shared_memory(3)
+    setup, flags = shared_memory(3), ["--gtest_brief=1", f"--gtest_filter=-{':'.join(LEFT_OUT)}"]
     for program in ("plain_tests", "torch_tests"):
-        output = run(*setup.launcher, programs / program, "--gtest_brief=1", environment=setup.environment)
+        output = run(*setup.launcher, programs / program, *flags, environment=setup.environment)
         assert len(re.findall(r"PASSED  \] [1-9]\d+ tests", output)) == 3

@@ -134,7 +134,9 @@ def as_user(user, probe):
 def meeting_place_of(pid):
     with contextlib.suppress(FileNotFoundError):
         descriptors = list(map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()))
-        for inode, name in re.findall(r"(\d+) @(hvdcpp\.\S+)", Path("/proc/net/unix").read_text()):
+        # The flags are those of a socket that listens. A rank holds other names too.
+        listening = r"00010000 0005 01 +(\d+) @(hvdcpp\.\S+)"
+        for inode, name in re.findall(listening, Path("/proc/net/unix").read_text()):
             if f"socket:[{inode}]" in descriptors:
                 return name
     return None
