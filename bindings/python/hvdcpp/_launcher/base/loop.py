@@ -76,10 +76,15 @@ class Loop:
                 previous(failure)
 
         previous, threading.excepthook = threading.excepthook, hook
+        restored: Callable[[threading.ExceptHookArgs], object] = previous
         try:
             yield
+        except MemoryError:
+            # Other threads may yet run out too, and their tracebacks would bury the message.
+            restored = hook
+            raise
         finally:
-            threading.excepthook = previous
+            threading.excepthook = restored
 
     @contextlib.contextmanager
     def handling(self, signals: Iterable[int], callback: Callable[[int], object]) -> Iterator[None]:
