@@ -4,7 +4,10 @@
 
 namespace hvd::ops {
 
-enum class Combine : uint8_t { kSum, kMin, kMax, kProduct };
+/// The bitwise ones are for integers and bools.
+enum class Combine : uint8_t { kSum, kMin, kMax, kProduct, kBitAnd, kBitOr, kBitXor };
+
+constexpr bool is_bitwise(Combine combine) { return combine >= Combine::kBitAnd; }
 
 /// A 16-bit dtype in which real floats travel. Only a GPU's backend casts; on the CPU, the adapter does.
 enum class Compression : uint8_t { kNone, kFloat16, kBFloat16 };
@@ -31,6 +34,7 @@ constexpr bool needs_128_bits(const Reduction& reduction) {
 /// Whether partial results may be stored in the dtype itself, and combined later, with no loss to speak of.
 constexpr bool can_reduce_in_stages(const Reduction& reduction) {
   if (reduction.combine == Combine::kMin || reduction.combine == Combine::kMax) return true;
+  if (is_bitwise(reduction.combine)) return true;
   const size_t size = size_of(real_part(reduction.dtype));
   if (!is_integer(reduction.dtype)) return size > 2;
   if (size == 8) return !needs_128_bits(reduction);

@@ -118,7 +118,8 @@ void with_type(DType dtype, Visit visit) {
 template <class T>
 T identity(Combine combine) {
   using A = loops::Accumulator<T>;
-  if (combine == Combine::kSum) return static_cast<T>(A{0});
+  if (combine == Combine::kBitAnd) return static_cast<T>(static_cast<A>(-1));  // Every bit, or true.
+  if (combine == Combine::kSum || is_bitwise(combine)) return static_cast<T>(A{0});
   if (combine == Combine::kProduct) return static_cast<T>(A{1});
   const bool highest = combine == Combine::kMin;
   if constexpr (std::is_floating_point_v<A>) {
@@ -139,6 +140,10 @@ Isa best_isa() {
 
 void reduce(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
             std::byte* out, size_t size, Isa isa) {
+  if (is_bitwise(reduction.combine)) {
+    run<loops::ReduceBits>(isa, reduction.combine, sources, offset, out, size);
+    return scale(reduction.dtype, out, out, size, reduction.postscale, isa);
+  }
   with_type(reduction.dtype,
             [&]<class T>(T) { run<loops::Reduce<T>>(isa, reduction, sources, offset, out, size); });
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <span>
 #include <type_traits>
@@ -90,6 +91,7 @@ void combine(Combine how, const A* a, const A* b, A* out, size_t count) {
     case Combine::kProduct: return apply([](A x, A y) { return wrapping(x) * wrapping(y); });
     case Combine::kMin: return apply([](A x, A y) { return x < y || x != x ? x : y; });
     case Combine::kMax: return apply([](A x, A y) { return x > y || x != x ? x : y; });
+    default: return;  // `ReduceBits` has the bitwise ops.
   }
 }
 
@@ -198,6 +200,34 @@ struct Reduce {
         so_far = target;
       }
       if constexpr (!kNative) narrow<Halves>(so_far, result, length);
+    }
+  }
+};
+
+/// A bitwise op treats every byte alike, so this one kernel serves all dtypes. It does not scale.
+struct ReduceBits {
+  template <class Halves>
+  static void run(Combine how, std::span<const std::byte* const> sources, size_t offset, std::byte* out,
+                  size_t size) {
+    if (how == Combine::kBitAnd) return fold(std::bit_and(), sources, offset, out, size);
+    if (how == Combine::kBitOr) return fold(std::bit_or(), sources, offset, out, size);
+    fold(std::bit_xor(), sources, offset, out, size);
+  }
+
+  template <class Operation>
+  static void fold(Operation operation, std::span<const std::byte* const> sources, size_t offset,
+                   std::byte* out, size_t size) {
+    Tile<std::byte> total;
+    const size_t stride = sources.size() == 2 ? size : kTile;  // One pass needs no tile.
+    for (size_t start = 0; start < size; start += stride) {
+      const size_t length = std::min(stride, size - start);
+      const std::byte* so_far = sources[0] + offset + start;
+      for (size_t s = 1; s < sources.size(); ++s) {
+        const std::byte* operand = sources[s] + offset + start;
+        std::byte* target = s + 1 == sources.size() ? out + start : total.data();
+        for (size_t i = 0; i < length; ++i) target[i] = operation(so_far[i], operand[i]);
+        so_far = target;
+      }
     }
   }
 };
