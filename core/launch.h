@@ -29,7 +29,8 @@ struct Launch {
   ops::mpi::Expectation mpi;
   /// One of the launcher's variables, as "NAME=value", which all processes of this rank have.
   std::string inherited_variable;
-  /// Whether this is the job of one that a rank's child gets. The launcher hears nothing of it.
+  /// Whether this is a job inside the launcher's, such as the job of one that a rank's child gets. The
+  /// launcher hears nothing of it.
   bool is_child = false;
 
   /// If not empty, the job shrinks to these ranks, numbered in this order.

@@ -49,6 +49,10 @@ RankClaim::RankClaim(const Launch& launch, const Options& options, const ops::Ch
   launch_ = {.is_child = true};
 }
 
+bool RankClaim::has_parent_in_job(const Launch& launch) {
+  return std::ranges::any_of(ancestors_in_job(getpid(), launch), has_loaded_hvdcpp);
+}
+
 void RankClaim::on_started() {
   if (starting_) HeldName::keep(name(Stage::kHasStarted, launch_.rank, depth_));
   starting_.reset();

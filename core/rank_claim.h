@@ -23,6 +23,9 @@ class RankClaim {
   /// At depth 0 it returns at once. Otherwise it waits until the host's other ranks call init() too.
   RankClaim(const Launch& launch, const Options& options, const ops::Check& interrupt);
 
+  /// Whether a process above this one has the same launcher's variables and has loaded hvdcpp.
+  static bool has_parent_in_job(const Launch& launch);
+
   /// The job that this process is to join.
   const Launch& launch() const { return launch_; }
 

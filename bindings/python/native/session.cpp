@@ -16,11 +16,7 @@ const core::Check& check_signals() {
   return kCheck;
 }
 
-Session::Session(std::vector<int> subset, std::optional<uintptr_t> comm) {
-  auto launch = core::Launch::from_environment();
-  launch.subset = std::move(subset);
-  launch.comm = comm;
-  auto options = core::Options::from_environment();
+Session::Session(const core::Launch& launch, core::Options options) {
   describe_application(options);
   const py::gil_scoped_release no_gil;
   runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
@@ -57,6 +53,34 @@ void Session::shutdown() {
 }
 
 namespace {
+
+/// The launcher's job. It shrinks to `subset`, if that is not empty, or to the MPI communicator `comm`.
+std::shared_ptr<Session> join_launched_job(std::vector<int> subset, std::optional<uintptr_t> comm) {
+  auto launch = core::Launch::from_environment();
+  launch.subset = std::move(subset);
+  launch.comm = comm;
+  return std::make_shared<Session>(launch, core::Options::from_environment());
+}
+
+/// A job of processes on this host that have agreed on its name and their ranks by other means.
+std::shared_ptr<Session> join_named_job(std::string job, int rank, int size) {
+  const core::Launch launch{.rank = rank,
+                            .size = size,
+                            .local_size = size,
+                            .job = std::move(job),
+                            .is_child = core::Launch::from_environment().launcher != core::Launcher::kNone};
+  auto options = core::Options::from_environment();
+  options.backend = core::BackendChoice::kSharedMemory;  // MPI knows only the launcher's processes.
+  return std::make_shared<Session>(launch, std::move(options));
+}
+
+/// This process's rank and the size, if a launcher started it for a job that the runtime can join.
+std::optional<std::pair<int, int>> launched_rank_and_size() {
+  const auto launch = core::Launch::from_environment();
+  if (launch.launcher == core::Launcher::kNone || core::RankClaim::has_parent_in_job(launch)) return {};
+  if (launch.launcher == core::Launcher::kTorchrun && launch.local_size != launch.size) return {};
+  return std::pair(launch.rank, launch.size);
+}
 
 void check_adasum(Session& session, int set, bool on_gpu) {
   try {
@@ -107,10 +131,14 @@ void bind_session(py::module_& module) {
     return core::is_mpi_job(core::Launch::from_environment(), core::Options::from_environment());
   });
 
+  module.def("launched_rank_and_size", &launched_rank_and_size);
+
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
   bind_placement(session);
-  session.def(py::init<std::vector<int>, std::optional<uintptr_t>>())
+  session.def(py::init(&join_launched_job))
+      .def_static("join_named_job", &join_named_job)
+      .def_property_readonly("is_running", [](Session& self) { return self.runtime().is_running(); })
       .def("shutdown", &Session::shutdown)
       .def("check_adasum", &check_adasum)
       .def("checks_unwrapped_weights",

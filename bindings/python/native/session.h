@@ -19,8 +19,8 @@ const core::Check& check_signals();
 /// Python objects are only ever released here, on a thread that holds the GIL.
 class Session {
  public:
-  /// The job shrinks to `subset`, if it is not empty, or to the MPI communicator with the handle `comm`.
-  Session(std::vector<int> subset, std::optional<uintptr_t> comm);
+  /// Blocks, without the GIL, until all ranks have arrived.
+  Session(const core::Launch& launch, core::Options options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();

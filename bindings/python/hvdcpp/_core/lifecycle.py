@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from hvdcpp import _native
+from hvdcpp._core import sharing
 from hvdcpp._core.process_sets import (
     ProcessSet,
     add_process_set,
@@ -27,6 +28,8 @@ from hvdcpp._settings import ignored_variables, no_effect_notice
 _last_calls: list[Callable[[], None]] = []
 _shutdown_callbacks: list[Callable[[], None]] = []
 _lock = threading.RLock()
+# The process sets that `shutdown` has left in a runtime that torch.distributed went on using.
+_leftover_sets: dict[_native.Session, list[int]] = {}
 
 
 def before_shutdown(callback: Callable[[], None]) -> None:
@@ -59,6 +62,7 @@ def init(
 
     `comm` shrinks the job to a list of ranks, or to an mpi4py communicator, that holds this rank.
     Where the job uses MPI, the other ranks must start it too: by mpi4py, or with a `comm` of their own.
+    Without `comm`, it joins the runtime that torch.distributed has started, if there is one.
     `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
     """
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
@@ -67,11 +71,16 @@ def init(
     with _lock:
         if is_initialized():
             return
-        started = _native.Session(*_ranks_or_handle(comm))
+        started = (sharing.shared() if comm is None else None) or _native.Session(*_ranks_or_handle(comm))
+        sharing.hold(started)
+        if sharing.shared() is None:
+            sharing.share(started)
         set_session(started)
         register_global_set(comm if is_communicator(comm) else None)
         try:
             started.agree("init()", [("the number of process sets", str(len(static_sets)))], 0)
+            for number in _leftover_sets.pop(started, []):
+                started.remove_process_set(number)
             for process_set in static_sets:
                 add_process_set(process_set)
         except BaseException:
@@ -87,19 +96,33 @@ def _mention_ignored_variables() -> None:
         print(f"hvdcpp: {no_effect_notice(names)}", file=sys.stderr)
 
 
-@atexit.register
 def shutdown() -> None:
-    """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it."""
+    """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it.
+
+    If torch.distributed uses the same runtime, that runs on until `destroy_process_group`.
+    """
+    _leave(sharing.release)
+
+
+@atexit.register
+def _shut_down_at_exit() -> None:
+    _leave(lambda _: sharing.shut_down_all())
+
+
+def _leave(end_runtime: Callable[[_native.Session], None]) -> None:
     with _lock:
         if not is_initialized():
             return
         for callback in _last_calls:
             callback()
-        session().shutdown()
+        runtime = session()
+        end_runtime(runtime)
         set_session(None)
         for callback in _shutdown_callbacks:
             callback()
-        unregister_all()
+        numbers = unregister_all()
+        if runtime.is_running:
+            _leftover_sets[runtime] = numbers
 
 
 def _leave_after_an_uncaught_exception() -> None:
@@ -108,9 +131,9 @@ def _leave_after_an_uncaught_exception() -> None:
     Python waits for those threads before it runs exit handlers, and the other ranks would wait as long.
     """
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    if is_initialized() and hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
+    if hasattr(sys, "last_value") and not all(thread.daemon for thread in others):
         # The session stays set, so that a later call on those threads says that it has been shut down.
-        session().shutdown()
+        sharing.shut_down_all()
 
 
 # Only this private function runs a callback before that wait. It raises if the main thread has ended.

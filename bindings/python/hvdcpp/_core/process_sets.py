@@ -96,11 +96,13 @@ def register_global_set(comm: Any) -> None:
     _register(global_process_set, 0)
 
 
-def unregister_all() -> None:
-    """For `shutdown`."""
+def unregister_all() -> list[int]:
+    """For `shutdown`. Returns the ids of the sets that had been added."""
+    numbers = {known.process_set_id for known in _registered}.union(*_parts.values())
     _parts.clear()
     while _registered:
         _registered.pop()._unregister()
+    return sorted(filter(None, numbers))
 
 
 def _register(process_set: ProcessSet, number: int) -> None:
