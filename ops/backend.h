@@ -17,15 +17,18 @@ struct Piece {
 /// Moves bytes between the members of one process set. Knows nothing of names or negotiation.
 ///
 /// Every member makes the same calls in the same order, from one thread at a time. A member is named by
-/// its position in the set. Any buffer may be empty. A call gives up by throwing, and after that the
-/// backend can only be destroyed.
+/// its position in the set. A call gives up by throwing, and after that the backend can only be destroyed.
+///
+/// The parts of an input or an output, one for each member, may differ in size and lie anywhere in memory.
+/// Any buffer may be empty, with null data. A member's own part of the input may be the very memory of its
+/// own part of the output; nothing else that is written overlaps another buffer.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   /// Every member gets the same bits.
   virtual void allreduce(std::span<const Piece> pieces, const Reduction& reduction) = 0;
-  /// Member m gets the reduction of everyone's `in[m]`.
+  /// Member m gets the reduction of everyone's `in[m]`, which has the same size on all members.
   virtual void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) = 0;
   /// `out[m]` gets member m's `in`.
   virtual void allgather(ConstBytes in, std::span<const Bytes> out) = 0;

@@ -21,11 +21,14 @@ struct Extent {
     return {block + offset, size};
   }
 
-  /// The `index`th stretch of `length` bytes; short or empty at the end.
-  Extent chunk(size_t index, size_t length) const {
-    const size_t start = std::min(size, index * length);
-    return {offset + start, std::min(length, size - start)};
+  /// What this range has of `part`, whose offset counts from this range's start.
+  Extent within(Extent part) const {
+    const size_t start = std::min(size, part.offset);
+    return {offset + start, std::min(part.size, size - start)};
   }
+
+  /// The `index`th stretch of `length` bytes; short or empty at the end.
+  Extent chunk(size_t index, size_t length) const { return within({index * length, length}); }
 
   /// The `index`th of `parts` near-equal shares. They split no element and no cache line.
   Extent share(size_t index, size_t parts) const { return chunk(index, share_length(parts)); }
@@ -37,6 +40,11 @@ struct Extent {
 template <class Buffers>
 Extent longest(const Buffers& buffers) {
   return {0, std::ranges::max(buffers, {}, [](const auto& buffer) { return buffer.size(); }).size()};
+}
+
+template <class Buffers>
+bool are_even(const Buffers& buffers) {
+  return std::ranges::all_of(buffers, [&](const auto& buffer) { return buffer.size() == buffers[0].size(); });
 }
 
 template <class Buffer>

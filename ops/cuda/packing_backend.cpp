@@ -4,6 +4,7 @@
 #include <bit>
 #include <optional>
 
+#include "ops/cpu/piece_stream.h"
 #include "ops/cuda/convert.h"
 
 namespace hvd::ops::cuda {
@@ -26,7 +27,7 @@ struct Packing {
 
 DType wire_dtype(const Reduction& reduction) {
   const DType dtype = reduction.dtype;
-  if (is_complex(dtype)) return dtype;
+  if (is_complex(dtype) || is_bitwise(reduction.combine)) return dtype;
   if (!is_integer(dtype)) {
     if (reduction.compression == Compression::kNone) return dtype;
     return reduction.compression == Compression::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
@@ -73,6 +74,16 @@ Packing packing_as_bits(std::span<const Piece> pieces) {
   return {copy, copy};
 }
 
+/// NCCL takes parts of one size as a single block. A member whose parts lie apart must make such a block, and
+/// not other calls: the other members do not know where its parts lie.
+template <class Parts>
+bool needs_joining(const Parts& parts) {
+  const auto has_gap = [](const auto& part, const auto& next) {
+    return part.data() + part.size() != next.data();
+  };
+  return are_even(parts) && !parts[0].empty() && std::ranges::adjacent_find(parts, has_gap) != parts.end();
+}
+
 class PackingBackend final : public Backend {
  public:
   PackingBackend(SharedGpu gpu, std::unique_ptr<Backend> inner)
@@ -94,14 +105,17 @@ class PackingBackend final : public Backend {
     const Packing packing = packing_for(reduction, plain.dtype);
     std::optional<Allocation> packed;
     std::vector<ConstBytes> parts(in.begin(), in.end());
-    if (!is_plain_copy(packing.pack)) {
-      const auto size = static_cast<size_t>(in.back().data() + in.back().size() - in.front().data());
-      std::byte* next = packed.emplace(gpu_, packing.packed_size(size)).data();
-      convert(*gpu_, packing.pack, in.front().data(), next, packing.count_in(size));
+    if (!is_plain_copy(packing.pack) || needs_joining(in)) {
+      size_t total = 0;
+      for (const ConstBytes part : in) total += packing.packed_size(part.size());
+      std::byte* next = packed.emplace(gpu_, total).data();
+      ConvertBatch pack(packing.pack);
       for (ConstBytes& part : parts) {
+        pack.add(part.data(), next, packing.count_in(part.size()));
         part = {next, packing.packed_size(part.size())};
         next += part.size();
       }
+      pack.launch(*gpu_);
     }
     std::optional<Allocation> widened;
     const size_t size = packing.packed_size(out.size());
@@ -111,7 +125,22 @@ class PackingBackend final : public Backend {
       convert(*gpu_, packing.unpack, reduced, out.data(), packing.count_in(out.size()));
   }
 
-  void allgather(ConstBytes in, std::span<const Bytes> out) override { inner_->allgather(in, out); }
+  void allgather(ConstBytes in, std::span<const Bytes> out) override {
+    if (!needs_joining(out)) return inner_->allgather(in, out);
+    const Allocation block(gpu_, in.size() * out.size());
+    std::vector<Bytes> parts;
+    std::vector<Piece> copies;
+    for (const Bytes part : out) {
+      const Bytes joined = parts.emplace_back(block.data() + copies.size() * part.size(), part.size());
+      copies.push_back({joined.data(), part.data(), part.size()});
+    }
+    inner_->allgather(in, parts);
+    const Packing packing = packing_as_bits(copies);
+    ConvertBatch unpack(packing.unpack);
+    for (const Piece& copy : copies) unpack.add(copy.in, copy.out, packing.count_in(copy.size));
+    unpack.launch(*gpu_);
+  }
+
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
     inner_->alltoall(in, out);
   }

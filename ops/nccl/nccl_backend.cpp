@@ -1,6 +1,6 @@
 #include "ops/nccl/nccl_backend.h"
 
-#include <algorithm>
+#include "ops/cpu/piece_stream.h"
 
 namespace hvd::ops::nccl {
 namespace {
@@ -32,9 +32,9 @@ Op op_of(Combine combine) {
 
 size_t count_in(size_t size, DType dtype) { return size / size_of(real_part(dtype)); }
 
-template <class Parts>
-bool are_even(const Parts& parts) {
-  return std::ranges::all_of(parts, [&](const auto& part) { return part.size() == parts[0].size(); });
+bool is_beyond_nccl(const Reduction& reduction) {
+  return needs_128_bits(reduction) || is_bitwise(reduction.combine) ||
+         (is_complex(reduction.dtype) && reduction.combine == Combine::kProduct);
 }
 
 class NcclBackend final : public Backend {
@@ -43,10 +43,7 @@ class NcclBackend final : public Backend {
       : nccl_(communicator), api_(communicator.api()), fallback_(std::move(fallback)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
-    if (needs_128_bits(reduction) ||
-        (is_complex(reduction.dtype) && reduction.combine == Combine::kProduct)) {
-      return fallback_->allreduce(pieces, reduction);
-    }
+    if (is_beyond_nccl(reduction)) return fallback_->allreduce(pieces, reduction);
     nccl_.group([&] {
       for (const Piece& piece : pieces) {
         nccl_.queue(api_.allreduce, piece.in, piece.out, count_in(piece.size, reduction.dtype),
@@ -64,7 +61,7 @@ class NcclBackend final : public Backend {
   }
 
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
-    if (needs_128_bits(reduction)) return fallback_->reducescatter(in, out, reduction);
+    if (is_beyond_nccl(reduction)) return fallback_->reducescatter(in, out, reduction);
     const Type type = type_of(reduction.dtype);
     const Op op = op_of(reduction.combine);
     nccl_.group([&] {

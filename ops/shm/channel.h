@@ -15,7 +15,8 @@ namespace hvd::ops::shm {
 /// before.
 class Channel {
  public:
-  /// Joins those of `ranks` that are on this host. `id` tells this channel from the others in use.
+  /// Joins those of `ranks` that are on this host. `id` tells this channel from the others that any of its
+  /// members uses. It may be negative, and its lowest 24 bits count.
   Channel(LocalPeers& host, const RankSet& ranks, int id) : host_(host), id_(static_cast<uint64_t>(id)) {
     for (size_t position = 0; position < host.ranks().size(); ++position) {
       if (position == host.self()) self_ = members_.size();

@@ -37,6 +37,14 @@ void make_dirty(Bytes lines) {
   for (size_t at = 0; at < lines.size(); at += 64) lines[at] = {};
 }
 
+/// A member's own operand of a reduction into `out`. It needs no staging buffer: `out` can hold it if it must
+/// be prescaled.
+const std::byte* own_operand(const std::byte* in, Bytes out, const Reduction& reduction) {
+  if (reduction.prescale == 1.0) return in;
+  cpu::scale(reduction.dtype, in, out.data(), out.size(), reduction.prescale);
+  return out.data();
+}
+
 /// Runs `send` one step ahead of `receive`, so that a member has work while its last buffer is being read.
 template <class Send, class Receive>
 void pipeline(size_t steps, const Send& send, const Receive& receive) {
@@ -66,17 +74,14 @@ void ShmBackend::stage(size_t step, const PieceStream& stream, Extent chunk, con
   channel_.publish(step);
 }
 
-void ShmBackend::stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction,
-                             bool own_too) {
+void ShmBackend::stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction) {
   std::byte* buffer = channel_.acquire(step);
-  const auto part_for = [&](size_t member) { return chunk_of(in[member], step, part_size_); };
-  const auto fill = [&](size_t member) {
-    const ConstBytes part = part_for(member);
-    cpu::scale(reduction.dtype, part.data(), buffer + member * part_size_, part.size(), reduction.prescale);
-  };
-  channel_.for_each_peer(fill);
-  channel_.publish(step, [&](size_t member) { return !part_for(member).empty(); });
-  if (own_too) fill(channel_.self());
+  const auto part_for = [&](size_t peer) { return chunk_of(in[peer], step, part_size_); };
+  channel_.for_each_peer([&](size_t peer) {
+    const ConstBytes part = part_for(peer);
+    cpu::scale(reduction.dtype, part.data(), buffer + peer * part_size_, part.size(), reduction.prescale);
+  });
+  channel_.publish(step, [&](size_t peer) { return !part_for(peer).empty(); });
 }
 
 template <class Use>
@@ -97,6 +102,13 @@ void ShmBackend::unstage(const std::byte* buffer, const PieceStream& stream, Ext
     stream.for_each(share, [&](Piece part, size_t at) {
       cpu::copy(buffer + (share.offset - chunk.offset) + at, part.out, part.size);
     });
+  });
+}
+
+template <class Work>
+void ShmBackend::in_blocks(Extent extent, const Work& work) {
+  workers_.spread(extent, [&](Extent share) {
+    for (size_t index = 0; index < share.chunk_count(kBlock); ++index) work(share.chunk(index, kBlock));
   });
 }
 
@@ -138,9 +150,7 @@ void ShmBackend::allreduce_pair(const PieceStream& stream, const Reduction& redu
       stream.for_each(share, [&](Piece part, size_t at) {
         std::byte* theirs = buffer + (share.offset - own.offset) + at;
         std::array<const std::byte*, 2> sources{theirs, theirs};
-        sources[self] = reduction.prescale == 1.0 ? part.in : part.out;
-        if (reduction.prescale != 1.0)
-          cpu::scale(reduction.dtype, part.in, part.out, part.size, reduction.prescale);
+        sources[self] = own_operand(part.in, {part.out, part.size}, reduction);
         for (size_t done = 0; done < part.size; done += kBlock) {
           const size_t size = std::min(kBlock, part.size - done);
           cpu::reduce(reduction, sources, done, theirs + done, size);
@@ -187,62 +197,121 @@ void ShmBackend::allreduce_in_shares(const PieceStream& stream, const Reduction&
   }
 }
 
+/// As in `allreduce_pair`, a buffer carries data both ways: the first half of a chunk goes out in it, and the
+/// second half of the peer's chunk comes back.
+template <class Take>
+void ShmBackend::swap(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
+                      Piece kept) {
+  const size_t peer = 1 - channel_.self();
+  channel_.use_few_slots();
+  const auto half = [&](size_t size, size_t step, size_t which) {
+    return Extent{0, size}.chunk(step, 2 * chunk_size_).share(which, 2);
+  };
+  const auto put = [&](Extent part, std::byte* buffer) {
+    cpu::scale(reduction.dtype, sent.data() + part.offset, buffer, part.size, reduction.prescale);
+  };
+  const auto keep = [&](Extent part) { cpu::copy(kept.in + part.offset, kept.out + part.offset, part.size); };
+  const auto trade = [&](std::byte* buffer, Extent taken, Extent answer) {
+    in_blocks({0, std::max(taken.size, answer.size)}, [&](Extent block) {
+      take(buffer + block.offset, taken.within(block));
+      put(answer.within(block), buffer + block.offset);
+    });
+  };
+  const size_t count = Extent{0, std::max(sent.size(), received)}.chunk_count(2 * chunk_size_);
+  for (size_t step = 0; step < count + 2; ++step) {
+    if (step < count) {
+      put(half(sent.size(), step, 0), channel_.acquire(step));
+      channel_.publish(step);
+      keep(half(kept.size, step, 0));
+    }
+    if (step >= 1 && step <= count) {
+      trade(channel_.await(peer, step - 1), half(received, step - 1, 0), half(sent.size(), step - 1, 1));
+      channel_.release(peer, step - 1);
+      keep(half(kept.size, step - 1, 1));
+    }
+    if (step >= 2) trade(channel_.acquire(step - 2), half(received, step - 2, 1), {});
+  }
+  keep(Extent{0, kept.size}.within({count * 2 * chunk_size_, kept.size}));
+}
+
+/// Each chunk goes one way in a buffer of its own, so the sender need not wait for an answer.
+template <class Take>
+void ShmBackend::pass(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
+                      Piece kept) {
+  const size_t peer = 1 - channel_.self();
+  const auto keep = [&](Extent part) { cpu::copy(kept.in + part.offset, kept.out + part.offset, part.size); };
+  const auto send = [&](size_t step) {
+    if (const ConstBytes chunk = chunk_of(sent, step, chunk_size_); !chunk.empty()) {
+      std::byte* buffer = channel_.acquire(step);
+      workers_.spread({0, chunk.size()}, [&](Extent share) {
+        cpu::scale(reduction.dtype, chunk.data() + share.offset, buffer + share.offset, share.size,
+                   reduction.prescale);
+      });
+      channel_.publish(step);
+    }
+    keep(Extent{0, kept.size}.chunk(step, chunk_size_));
+  };
+  const auto receive = [&](size_t step) {
+    const Extent chunk = Extent{0, received}.chunk(step, chunk_size_);
+    if (chunk.size == 0) return;
+    std::byte* buffer = channel_.await(peer, step);
+    in_blocks({0, chunk.size}, [&](Extent block) {
+      take(buffer + block.offset, chunk.within(block));
+      make_dirty(block.of(buffer));
+    });
+    channel_.release(peer, step);
+  };
+  pipeline(Extent{0, std::max({sent.size(), received, kept.size})}.chunk_count(chunk_size_), send, receive);
+}
+
+template <class Take>
+void ShmBackend::exchange(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
+                          Piece kept) {
+  channel_.next_operation(std::max(sent.size(), received));
+  if (std::min(sent.size(), received) >= kSmallestSwap) return swap(sent, reduction, received, take, kept);
+  pass(sent, reduction, received, take, kept);
+}
+
+void ShmBackend::copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
+  const Bytes received = out[1 - channel_.self()];
+  const auto take = [&](const std::byte* buffer, Extent part) {
+    cpu::copy(buffer, received.data() + part.offset, part.size);
+  };
+  exchange(sent, {}, received.size(), take, {kept.data(), out[channel_.self()].data(), kept.size()});
+}
+
+void ShmBackend::reducescatter_pair(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
+  const size_t self = channel_.self();
+  exchange(in[1 - self], reduction, out.size(), [&](const std::byte* theirs, Extent part) {
+    std::array sources{theirs, theirs};
+    sources[self] = own_operand(in[self].data() + part.offset, part.of(out.data()), reduction);
+    cpu::reduce(reduction, sources, 0, out.data() + part.offset, part.size);
+  });
+}
+
 void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
+  if (in.size() == 2) return reducescatter_pair(in, out, reduction);
   channel_.next_operation();
-  const auto send = [&](size_t step) { stage_parts(step, in, reduction, /*own_too=*/true); };
+  const size_t self = channel_.self();
+  const auto send = [&](size_t step) { stage_parts(step, in, reduction); };
   const auto receive = [&](size_t step) {
     const Bytes part = chunk_of(out, step, part_size_);
-    if (!part.empty())
-      with_sources(step, [&] { reduce_sources(reduction, channel_.self() * part_size_, part); });
+    if (part.empty()) return;
+    sources_[self] = own_operand(chunk_of(in[self], step, part_size_).data(), part, reduction);
+    channel_.for_each_peer(
+        [&](size_t peer) { sources_[peer] = channel_.await(peer, step) + self * part_size_; });
+    reduce_sources(reduction, 0, part);
+    channel_.for_each_peer([&](size_t peer) { channel_.release(peer, step); });
   };
   pipeline(longest(in).chunk_count(part_size_), send, receive);
 }
 
-/// As in `allreduce_pair`, a buffer carries data both ways: the first half of a chunk goes out in it, and the
-/// second half of the peer's chunk comes back.
-void ShmBackend::swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
-  const size_t peer = 1 - channel_.self();
-  channel_.use_few_slots();
-  const auto half = [&](auto bytes, size_t step, size_t which) {
-    return Extent{0, bytes.size()}.chunk(step, 2 * chunk_size_).share(which, 2).of(bytes.data());
-  };
-  const auto put = [](ConstBytes part, std::byte* buffer) { cpu::copy(part.data(), buffer, part.size()); };
-  const auto take = [](const std::byte* buffer, Bytes part) { cpu::copy(buffer, part.data(), part.size()); };
-  const auto keep = [&](size_t step, size_t which) {
-    put(half(kept, step, which), half(out[channel_.self()], step, which).data());
-  };
-  const size_t count = Extent{0, std::max(sent.size(), out[peer].size())}.chunk_count(2 * chunk_size_);
-  for (size_t step = 0; step < count + 2; ++step) {
-    if (step < count) {
-      put(half(sent, step, 0), channel_.acquire(step));
-      channel_.publish(step);
-      keep(step, 0);
-    }
-    if (step >= 1 && step <= count) {
-      std::byte* borrowed = channel_.await(peer, step - 1);
-      const Bytes taken = half(out[peer], step - 1, 0);
-      const ConstBytes answer = half(sent, step - 1, 1);
-      for (size_t block = 0; block * kBlock < std::max(taken.size(), answer.size()); ++block) {
-        take(borrowed + block * kBlock, chunk_of(taken, block, kBlock));
-        put(chunk_of(answer, block, kBlock), borrowed + block * kBlock);
-      }
-      channel_.release(peer, step - 1);
-      keep(step - 1, 1);
-    }
-    if (step >= 2) take(channel_.acquire(step - 2), half(out[peer], step - 2, 1));
-  }
-  const size_t done = std::min(kept.size(), count * 2 * chunk_size_);
-  put(kept.subspan(done), out[channel_.self()].data() + done);
-}
-
 void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
-  channel_.next_operation();
   const size_t self = channel_.self();
-  if (out.size() == 2 && std::min(in[1 - self].size(), out[1 - self].size()) >= kSmallestSwap) {
-    return swap(in[1 - self], in[self], out);
-  }
+  if (out.size() == 2) return copy_pair(in[1 - self], in[self], out);
+  channel_.next_operation();
   const auto send = [&](size_t step) {
-    stage_parts(step, in, {}, /*own_too=*/false);
+    stage_parts(step, in, {});
     const ConstBytes own = chunk_of(in[self], step, part_size_);
     cpu::copy(own.data(), chunk_of(out[self], step, part_size_).data(), own.size());
   };
@@ -259,8 +328,8 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
 }
 
 void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
+  if (out.size() == 2) return copy_pair(in, in, out);
   channel_.next_operation(longest(out).size);
-  if (out.size() == 2 && std::min(out[0].size(), out[1].size()) >= kSmallestSwap) return swap(in, in, out);
   const auto send = [&](size_t step) {
     const ConstBytes chunk = chunk_of(in, step, chunk_size_);
     if (chunk.empty()) return;
@@ -290,13 +359,10 @@ void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
       stream.for_each(chunk, [](Piece part, size_t) { cpu::copy(part.in, part.out, part.size); });
     } else {
       std::byte* buffer = channel_.await(sender, step);
-      workers_.spread(chunk, [&](Extent share) {
-        for (size_t index = 0; index < share.chunk_count(kBlock); ++index) {
-          const Extent block = share.chunk(index, kBlock);
-          std::byte* staged = buffer + (block.offset - chunk.offset);
-          unstage(staged, stream, block);
-          if (channel_.size() == 2) make_dirty({staged, block.size});
-        }
+      in_blocks(chunk, [&](Extent block) {
+        std::byte* staged = buffer + (block.offset - chunk.offset);
+        unstage(staged, stream, block);
+        if (channel_.size() == 2) make_dirty({staged, block.size});
       });
       channel_.release(sender, step);
     }

@@ -24,18 +24,32 @@ class ShmBackend final : public Backend {
   void allreduce_whole(const PieceStream& stream, const Reduction& reduction);
   void allreduce_pair(const PieceStream& stream, const Reduction& reduction);
   void allreduce_in_shares(const PieceStream& stream, const Reduction& reduction);
+  void reducescatter_pair(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction);
   /// For two members. The peer's `out` gets `sent`, and this member's gets `kept`.
-  void swap(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out);
+  void copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out);
+  /// For two members. Gives the peer `sent`, prescaled, and calls `take(buffer, extent)` for each block of
+  /// the `received` bytes that come back. It copies `kept` while it would otherwise wait.
+  template <class Take>
+  void exchange(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
+                Piece kept = {});
+  /// The two ways to `exchange`: for much data in both directions, and for the rest.
+  template <class Take>
+  void swap(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, Piece kept);
+  template <class Take>
+  void pass(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, Piece kept);
 
   /// Publishes the prescaled `chunk` of the stream to all.
   void stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction);
-  /// Publishes one part for each member: the `step`th chunk of `in[member]`, prescaled.
-  void stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction, bool own_too);
+  /// Publishes one part for each peer: the `step`th chunk of `in[peer]`, prescaled.
+  void stage_parts(size_t step, std::span<const ConstBytes> in, const Reduction& reduction);
   /// Calls `use` while `sources_` holds every member's buffer of this step.
   template <class Use>
   void with_sources(size_t step, const Use& use);
   void reduce_sources(const Reduction& reduction, size_t offset, Bytes out);
   void unstage(const std::byte* buffer, const PieceStream& stream, Extent chunk);
+  /// Calls `work(block)` for blocks of `extent` that fit the first-level cache, on all workers.
+  template <class Work>
+  void in_blocks(Extent extent, const Work& work);
 
   Channel channel_;
   cpu::Workers& workers_;

@@ -193,6 +193,30 @@ TEST(Kernels, TheIdentityChangesNothing) {
   });
 }
 
+TEST(Kernels, BitwiseOpsMatchAScalarReferenceAndHaveAnIdentity) {
+  Random random(1);
+  const auto check = [&](DType dtype, Combine combine, auto operation) {
+    SCOPED_TRACE(cat(name_of(dtype), ", op ", static_cast<int>(combine)));
+    Memory expected(kElements * size_of(dtype));
+    ops::cpu::fill_identity(dtype, combine, expected.data(), expected.size());
+    std::vector<Memory> sources{expected};
+    for (int count = 1; count <= 3; ++count) {
+      Memory& source = sources.emplace_back(expected.size());
+      for (size_t i = 0; i < source.size(); ++i) {
+        source[i] = static_cast<std::byte>(random.below(dtype == DType::kBool ? 2 : 256));
+        expected[i] = count == 1 ? source[i] : operation(expected[i], source[i]);
+      }
+      for (const Isa isa : usable_isas())
+        EXPECT_TRUE(reduced({dtype, combine}, sources, isa, /*in_place=*/count != 2) == expected) << count;
+    }
+  };
+  for (const DType dtype : {DType::kBool, DType::kInt8, DType::kUInt16, DType::kUInt32, DType::kInt64}) {
+    check(dtype, Combine::kBitAnd, std::bit_and());
+    check(dtype, Combine::kBitOr, std::bit_or());
+    check(dtype, Combine::kBitXor, std::bit_xor());
+  }
+}
+
 TEST(Kernels, NarrowTypesAccumulateInWiderOnes) {
   expect_reduces_to({.dtype = DType::kFloat16}, {2048, 1, 1}, 2050);
   expect_reduces_to({.dtype = DType::kBFloat16}, {256, 1, 1}, 258);

@@ -185,6 +185,24 @@ TEST(Pair, SwapsLargePartsWhicheverIsLongest) {
   });
 }
 
+// This is how the core runs a send.
+TEST(Pair, PassesPartsOneWay) {
+  on_hosts(2, [](LocalPeers& host, int rank) {
+    ShmBackend backend(host, RankSet::range(0, 2), -1);
+    for (const int sender : {0, 1}) {
+      for (const size_t length : kLengths) {
+        Floats received(rank == sender ? 0 : length);
+        std::array<ConstBytes, 2> in;
+        std::array<Bytes, 2> out;
+        if (rank == sender) in[1 - rank] = std::as_bytes(data_of(sender, length));
+        out[1 - rank] = bytes_of(received);
+        backend.alltoall(in, out);
+        EXPECT_TRUE(same_bits(received, data_of(sender, received.size()))) << length;
+      }
+    }
+  });
+}
+
 TEST_P(Collectives, ReducescattersUnevenLengths) {
   const Floats sum = sum_in_rank_order(all(), kLongest / (size() - 1) + size());
   on_backends([&](ShmBackend& backend, int rank) {
@@ -195,6 +213,50 @@ TEST_P(Collectives, ReducescattersUnevenLengths) {
       Floats out(uneven_length(round, rank));
       backend.reducescatter(in, bytes_of(out), {});
       EXPECT_TRUE(same_bits(out, FloatSpan(sum).subspan(rank, out.size()))) << round;
+    }
+  });
+}
+
+TEST_P(Collectives, ReducescattersInPlaceAndScaled) {
+  Floats expected = sum_in_rank_order(all(), 100'000 + size());
+  for (float& value : expected) value = value * 4 / static_cast<float>(size());
+  on_backends([&](ShmBackend& backend, int rank) {
+    for (const size_t length : {5, 8192, 100'000}) {
+      std::vector<ConstBytes> in(size());
+      const auto length_for = [&](int peer) { return length == 8192 || peer > 0 ? length : length / 3; };
+      for (int peer = 0; peer < size(); ++peer)
+        in[peer] = std::as_bytes(data_of(rank, length_for(peer), peer));
+      const FloatSpan own = data_of(rank, length_for(rank), rank);
+      Floats out(own.begin(), own.end());
+      if (rank % 2 == 0) in[rank] = bytes_of(out);
+      backend.reducescatter(in, bytes_of(out), {.prescale = 4, .divisor = size()});
+      EXPECT_TRUE(same_bits(out, FloatSpan(expected).subspan(rank, out.size()))) << length;
+    }
+  });
+}
+
+// This is how the core runs reduce, gather and scatter.
+TEST_P(Collectives, OnlyTheRootsPartsNeedData) {
+  constexpr size_t kLength = 70'001;
+  const Floats sum = sum_in_rank_order(all(), kLength);
+  on_backends([&](ShmBackend& backend, int rank) {
+    for (const int root : {0, size() - 1}) {
+      const FloatSpan own = data_of(rank, kLength);
+      std::vector<Floats> gathered(size(), Floats(rank == root ? kLength : 0));
+      std::vector<Bytes> of_each(size());
+      std::ranges::transform(gathered, of_each.begin(), bytes_of);
+      Floats values(own.begin(), own.end());
+      std::vector<ConstBytes> to_root(size());
+      to_root[root] = bytes_of(values);
+      backend.alltoall(to_root, of_each);
+      backend.reducescatter(to_root, rank == root ? bytes_of(values) : Bytes(), {});
+      EXPECT_TRUE(same_bits(values, rank == root ? sum : own));
+
+      std::vector<Bytes> from_root(size());
+      Floats scattered(kLength);
+      from_root[root] = rank == root ? of_each[root] : bytes_of(scattered);
+      backend.alltoall(std::vector<ConstBytes>(of_each.begin(), of_each.end()), from_root);
+      EXPECT_TRUE(same_bits(rank == root ? gathered[root] : scattered, own));
     }
   });
 }
@@ -211,7 +273,7 @@ TEST(ShmBackend, OverlappingSetsShareTheStagingBuffers) {
       Floats out(kLengths[random.below(round % 8 == 0 ? 10 : 5)]);
       const int root = random.below(2) == 0 ? -1 : random.below(sets[id].size());
       if (!sets[id].contains(rank)) continue;
-      if (!backends[id]) backends[id].emplace(host, sets[id], id);
+      if (!backends[id]) backends[id].emplace(host, sets[id], 1 - id);  // An id may be negative.
       const Piece piece = piece_of(data_of(rank, out.size()), out);
       if (root < 0) {
         backends[id]->allreduce({&piece, 1}, {});
