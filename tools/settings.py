@@ -23,6 +23,7 @@ from hvdcpp._settings import IGNORED_VARIABLES, SETTINGS, FilePath, Number, OneO
 BEGIN, END = "Start of what tools/settings.py writes.", "End of what tools/settings.py writes."
 COLUMNS = 110
 NO_EFFECT = "These flags of horovodrun are accepted, and hvdrun names those that you gave in one line."
+TORCHRUN = "These flags need `--as-torchrun`. They may be written with underscores, or abbreviated."
 NO_EFFECT_VARIABLES = "These variables tune Gloo or Horovod's internals, and have no effect either"
 
 
@@ -149,9 +150,11 @@ def markdown_table(cells: Sequence[dict[str, str]]) -> Iterator[str]:
 
 def docs() -> Iterator[str]:
     for group, flags in FLAGS_BY_GROUP.items():
-        yield from ("", f"## {sentence(group)[:-1]}", "")
+        yield from ("", f"## {'Flags of torchrun' if group == 'torchrun' else sentence(group)[:-1]}", "")
         if group == "no effect":
             yield from (NO_EFFECT, "")
+        elif group == "torchrun":
+            yield from (TORCHRUN, "")
         yield from markdown_table([docs_row(flag, group) for flag in flags])
     yield ""
     yield from textwrap.wrap(f"{NO_EFFECT_VARIABLES}: {code(IGNORED_VARIABLES)}.", COLUMNS)

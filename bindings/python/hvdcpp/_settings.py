@@ -88,6 +88,7 @@ Group = Literal[
     "information",
     "time limits and checks",
     "elastic limits",
+    "torchrun",
     "tuning",
     "MPI",
     "logging",

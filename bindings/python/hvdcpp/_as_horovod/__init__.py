@@ -23,15 +23,15 @@ _PROGRAMS = os.path.join(_HERE, "bin")
 def stand_in_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """What to add to `environment`, so that a process that starts with it finds the stand-in."""
     return {
-        "PYTHONPATH": _put_first(_FOLDER, environment.get("PYTHONPATH")),
-        "PATH": _put_first(_PROGRAMS, environment.get("PATH", os.defpath)),
+        "PYTHONPATH": put_first(_FOLDER, environment.get("PYTHONPATH")),
+        "PATH": put_first(_PROGRAMS, environment.get("PATH", os.defpath)),
         "HVDCPP_PYTHON": sys.executable,  # For horovodrun, since the python on PATH may be another.
         # Horovod lets replicas differ, and a script that ran there must not start to fail.
         "HVDCPP_CHECK_REPLICAS": environment.get("HVDCPP_CHECK_REPLICAS") or "warn",
     }
 
 
-def _put_first(folder: str, search_path: str | None) -> str:
+def put_first(folder: str, search_path: str | None) -> str:
     others = [entry for entry in search_path.split(os.pathsep) if entry != folder] if search_path else []
     return os.pathsep.join([folder, *others])
 

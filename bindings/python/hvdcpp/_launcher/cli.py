@@ -55,7 +55,7 @@ def _run(options: Options) -> int:
     for notice in options.notices:
         say(notice)
     jobs = JobBuilder(options)
-    if options.elastic:
+    if options.elastic or options.torchrun.get("max_restarts"):
         from hvdcpp._launcher.elastic.supervisor import Supervisor  # Other jobs do not pay for this import.
 
         return Supervisor(options, jobs).run()

@@ -7,6 +7,7 @@ is killed, and the agent then kills all that the rank started.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import sched
 import selectors
@@ -19,11 +20,12 @@ from collections.abc import Mapping
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
 from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Reported, Signal, StartFailed, StartRank
+from hvdcpp._launcher.agent.python_watch import PythonWatch
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
 from hvdcpp._launcher.base import processes
 from hvdcpp._launcher.base.loop import keep_threads_small
-from hvdcpp._launcher.base.machine import usable_cores
+from hvdcpp._launcher.base.machine import reserve_port, usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
 from hvdcpp._limits import Limits
 
@@ -59,11 +61,13 @@ def serve(link: Link) -> None:
     if start.is_elastic:
         notice_silence(link.control.socket)
     uploader = Uploader(link.commits) if link.commits and start.carries_commits else None
-    with processes.leaving_nothing_behind():
+    with processes.leaving_nothing_behind(), contextlib.ExitStack() as cleanup:
         signals = _listen_for_signals()
         reports = ReportSocket()
         sockets = {REPORT_SOCKET_VARIABLE: reports.name, SOCKET_VARIABLE: uploader.name if uploader else ""}
         try:
+            if start.store_port:
+                cleanup.enter_context(reserve_port(start.store_port))
             rank = _spawn(start, sockets)
         except OSError as error:
             link.control.send(_explain(error, start))
@@ -73,7 +77,7 @@ def serve(link: Link) -> None:
             while link.control.receive() is not None:
                 pass
         else:
-            _Agent(link, rank, reports, signals, uploader).run()
+            _Agent(link, rank, reports, signals, uploader).run(start.python_patience)
 
 
 def _listen_for_signals() -> socket.socket:
@@ -107,6 +111,9 @@ def _spawn(start: StartRank, sockets: Mapping[str, str]) -> subprocess.Popen[byt
 
 
 def _explain(error: OSError, start: StartRank) -> StartFailed:
+    if error.errno in (errno.EADDRINUSE, errno.EACCES) and not error.filename:
+        advice = "name another with --master-port, or leave that flag out"
+        return StartFailed(f"port {start.store_port}: {error.strerror}; {advice}", exit_code=1)
     reason = f"{error.filename or start.command[0]}: {error.strerror}"
     return StartFailed(reason, exit_code=127 if isinstance(error, FileNotFoundError) else 126)
 
@@ -131,12 +138,15 @@ class _Agent:
         if rank.stdin:
             relay_input(link.streams, rank.stdin)
         self._timers = sched.scheduler()
+        self._python_watch = PythonWatch(self._timers, self._control.send)
         self._passed_on: set[int] = set()
         self._limits = Limits()
         self._was_signalled = False
         self._is_dismissed = False
 
-    def run(self) -> None:
+    def run(self, python_patience: float | None) -> None:
+        if python_patience:
+            self._python_watch.start(python_patience)
         with selectors.DefaultSelector() as selector:
             selector.register(self._control.socket, selectors.EVENT_READ, self._handle_message)
             selector.register(self._reports.socket, selectors.EVENT_READ, self._forward_reports)
@@ -171,6 +181,8 @@ class _Agent:
     def _forward_reports(self) -> None:
         for report in self._reports.take():
             self._control.send(report)
+            if report.event == "arrived":
+                self._python_watch.stop()
 
     def _reap(self) -> None:
         self._note_signals()
@@ -181,6 +193,7 @@ class _Agent:
         for pid, returncode in processes.reap_children():
             if pid == self._rank.pid:
                 self._rank.returncode = returncode
+                self._python_watch.stop()
                 self._report_exit(returncode)
                 self._end_leftovers()
         if not processes.has_children():

@@ -24,6 +24,8 @@ class StartRank(NamedTuple):
     stdin: Literal["inherit", "relay", "empty"]
     carries_commits: bool = False
     is_elastic: bool = False
+    store_port: int | None = None  # To keep free until the rank serves torch's store there.
+    python_patience: float | None = None  # If given, a `PythonWatch` runs with it.
 
 
 class Signal(NamedTuple):

@@ -10,8 +10,10 @@
 | `exiting CODE` | it exits with that code, but may first have to wait for MPI |
 | `raised`       | its script, an elastic one, has ended in an exception       |
 | `usage N...`   | its figures for `--report`                                  |
+| `hooked`       | its Python has run the start-up hook of `--as-torchrun`     |
 
-The agent adds an event of its own, `limits N...`, with the `Limits` under which the rank has ended.
+The agent adds events of its own: those of `python_watch`, and `limits N...`, with the `Limits` under which
+the rank has ended.
 """
 
 from __future__ import annotations

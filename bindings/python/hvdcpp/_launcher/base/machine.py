@@ -1,4 +1,4 @@
-"""This host's network addresses, and the cores that this process may use."""
+"""This host's network addresses and ports, and the cores that this process may use."""
 
 from __future__ import annotations
 
@@ -9,8 +9,30 @@ import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
+
+
+class Endpoint(NamedTuple):
+    address: str
+    port: int
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+    return port
+
+
+def reserve_port(port: int) -> socket.socket:
+    """While the result is open, the kernel gives the port only to a server that names it. Raises OSError."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("", port))
+    return reservation
 
 
 def interface_addresses() -> dict[str, str]:

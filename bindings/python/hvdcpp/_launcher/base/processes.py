@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -47,6 +48,10 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
     for pid in found:
         found.extend(children.pop(pid, []))
     return found
+
+
+def is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"(python|pypy)[0-9.]*[dt]?", os.path.basename(program)))
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:

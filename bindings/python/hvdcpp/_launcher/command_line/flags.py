@@ -18,6 +18,10 @@ DEFAULT_GRACE_SECONDS = 10
 DEFAULT_SLOTS_PER_HOST = 1
 
 _EVERYDAY_GROUPS: tuple[Group, ...] = ("job", "hosts", "elastic training", "output", "information")
+_TITLES: dict[Group, str] = {
+    "torchrun": "flags of torchrun, accepted with --as-torchrun, also with underscores",
+    "no effect": "legacy flags of horovodrun, accepted with no effect",
+}
 _HELP_COLUMN = 32
 
 
@@ -91,6 +95,9 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
              "NAME[=VALUE]", values.parse_export, field="exports", repeats=True),
         Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod",
              details="See [Coming from Horovod](from-horovod.md)."),
+        Flag(("--as-torchrun",), "run a torch.distributed script, with hvdcpp in place of Gloo",
+             field="as_torchrun", details="See [In place of torchrun](hvdrun.md#in-place-of-torchrun)."),
+        Flag(("--real-gloo",), "with `--as-torchrun`, keep torch's own Gloo", field="real_gloo"),
     ),
     "hosts": (
         Flag(("-H", "--hosts"), "the hosts and their slots, filled in order",
@@ -126,7 +133,7 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
         Flag(("-cb", "--check-build"), "show which backends and libraries are found", field="check_build"),
         Flag(("-v", "--version"), "show the version", field="show_version"),
         Flag(("-h", "--help"), "show the everyday flags", field="show_help"),
-        Flag(("--help-all",), "also show limits, tuning and legacy flags", field="show_all_help"),
+        Flag(("--help-all",), "also show limits, tuning, torchrun's and legacy flags", field="show_all_help"),
     ),
     "time limits and checks": (
         Flag(("--grace-period",), "how long the ranks get to end after SIGTERM",
@@ -142,6 +149,38 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
              "N", values.whole_number(0), "no limit", field="elastic.reset_limit"),
         Flag(("--blacklist-cooldown-range",), "the seconds until a failed host is used again",
              "MIN MAX", values.parse_cooldown_range, "never", words=2, field="elastic.cooldown_range"),
+    ),
+    "torchrun": (
+        Flag(("--nproc-per-node",), "the ranks on each host: a number, cpu, gpu or auto",
+             "N", values.parse_ranks_per_host, field="torchrun.nproc_per_node",
+             details="The words count the cores or GPUs of hvdrun's host; `auto` prefers GPUs."),
+        Flag(("--nnodes",), "use the first N of the listed hosts",
+             "N", values.parse_host_count, "all", field="torchrun.nnodes"),
+        Flag(("--node-rank",), "must be 0, since one hvdrun starts all hosts",
+             "0", values.whole_number(0), field="torchrun.node_rank"),
+        Flag(("--standalone",), "choose a free port, as hvdrun does anyway"),
+        Flag(("--master-addr", "--local-addr"), "the address of rank 0's host",
+             "ADDRESS", values.parse_word, "one that the other hosts reach", field="torchrun.master_addr"),
+        Flag(("--master-port",), "the port of torch's store",
+             "PORT", values.whole_number(0, 65535), "a free one", field="torchrun.master_port"),
+        Flag(("--max-restarts",), "start all ranks again after a failure, up to N times",
+             "N", values.whole_number(0), "0", field="torchrun.max_restarts"),
+        Flag(("--rdzv-id",), "the value of TORCHELASTIC_RUN_ID",
+             "ID", values.parse_word, "random", field="torchrun.run_id"),
+        Flag(("--role",), "the value of ROLE_NAME",
+             "NAME", values.parse_word, "default", field="torchrun.role"),
+        Flag(("--no-python",), "run even a .py file as a program of its own", field="torchrun.no_python"),
+        Flag(("--run-path",), "run the script under hvdrun's Python, as hvdrun does anyway"),
+        Flag(("--log-dir",), "the same as `--output-filename`",
+             "DIR", values.parse_path, field="log_directory"),
+        Flag(("--shutdown-timeout",), "the same as `--grace-period`",
+             "SECONDS", values.parse_seconds, field="grace_seconds"),
+        Flag(("--rdzv-backend", "--rdzv-endpoint", "--rdzv-conf"),
+             "no effect: hvdrun connects the ranks itself", "VALUE", str, field="torchrun.unused"),
+        Flag(("--tee", "-t"), "no effect: hvdrun always shows the output",
+             "VALUE", str, field="torchrun.unused"),
+        Flag(("--monitor-interval", "--start-method", "--exit-barrier-timeout", "--event-log-handler"),
+             "no effect: they tune torchrun's agent", "VALUE", str, field="torchrun.unused"),
     ),
     "tuning": (
         Flag(("--config-file",), "read settings from horovodrun's YAML file",
@@ -172,21 +211,28 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
 
 REFUSED_FLAGS = {
     "--jsrun": "hvdrun cannot drive jsrun; run `jsrun python train.py` itself, or list the hosts with -H",
+    # Those of torchrun.
+    **dict.fromkeys(
+        ("-r", "--redirects", "--logs-specs", "--duplicate-stdout-filters", "--duplicate-stderr-filters"),
+        "hvdrun shows all output; `--output-filename DIR` also keeps each rank's in files",
+    ),
+    "--local-ranks-filter": "hvdrun shows all ranks' output; each line starts with its rank, so use grep",
+    "--log-line-prefix-template": "each line starts with its rank, and `-prefix-timestamp` adds the time",
+    "--signals-to-handle": "leave it out; hvdrun passes on SIGTERM, SIGINT, SIGUSR1 and SIGUSR2",
+    "--numa-binding": "use `--binding-args`, or run the script under numactl",
+    "--virtual-local-rank": "set CUDA_VISIBLE_DEVICES from LOCAL_RANK in a wrapper script",
 }
 
-# What to do in place of each flag of torchrun, which also takes them with underscores.
-TORCHRUN_FLAGS = {
+ONE_HVDRUN = "run hvdrun on one host only, and list all with -H a:N,b:N"
+
+# What to do in place of a flag of torchrun, in a job without --as-torchrun.
+TORCHRUN_ADVICE = {
     "--nproc-per-node": "give the number of ranks with -np N, or that of each host with -H a:N,b:N",
-    **dict.fromkeys(("--nnodes", "--node-rank"), "run hvdrun on one host only, and list all with -H a:N,b:N"),
-    **dict.fromkeys(
-        ("--master-addr", "--master-port", "--local-addr", "--standalone",
-         "--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf"),
-        "leave it out, since hvdrun connects the ranks itself",
-    ),
+    **dict.fromkeys(("--nnodes", "--node-rank"), ONE_HVDRUN),
     "--max-restarts": "--min-np N restarts the ranks after a failure, and --reset-limit N says how often",
-    **dict.fromkeys(("--log-dir", "--redirects", "--tee"), "--output-filename DIR keeps each rank's output"),
-    "--no-python": "leave it out, since hvdrun runs any command",
-}  # fmt: skip
+    **dict.fromkeys(("--log-dir", "--tee"), "--output-filename DIR keeps each rank's output"),
+    "--shutdown-timeout": "use --grace-period",
+}
 
 FLAGS_BY_GROUP: dict[Group, tuple[Flag, ...]] = {
     group: (
@@ -212,7 +258,7 @@ def help_text(shows_all: bool) -> str:
         "  hvdrun -np 4 -H a:2,b:2 python train.py --epochs 3",
     ]
     for group in FLAGS_BY_GROUP if shows_all else _EVERYDAY_GROUPS:
-        title = "legacy flags of horovodrun, accepted with no effect" if group == "no effect" else group
+        title = _TITLES.get(group, group)
         lines += ["", f"{title}:", *(_help_entry(flag) for flag in FLAGS_BY_GROUP[group] if flag.names)]
     if shows_all:
         lines += ["", "refused:", *(_help_entry(Flag((name,), why)) for name, why in REFUSED_FLAGS.items())]

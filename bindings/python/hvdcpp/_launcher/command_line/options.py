@@ -8,7 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hvdcpp._as_horovod import stand_in_variables
+from hvdcpp._as_horovod import put_first, stand_in_variables
+from hvdcpp._as_torchrun import HOOK_FOLDER
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.command_line.flags import (
@@ -17,13 +18,15 @@ from hvdcpp._launcher.command_line.flags import (
     EXAMPLE,
     FLAGS_BY_GROUP,
     REFUSED_FLAGS,
-    TORCHRUN_FLAGS,
+    Flag,
     FlagValue,
 )
+from hvdcpp._launcher.command_line.torchrun import refuse_torchrun_flags, translate
 from hvdcpp._settings import SETTINGS, ignored_variables, no_effect_notice
 
 _BACKEND_VARIABLE = SETTINGS["backend"].variable
 _FLAGS_BY_NAME = {name: flag for flag in ALL_FLAGS for name in (*flag.names, *flag.negations)}
+_TORCHRUN_NAMES = [name for flag in FLAGS_BY_GROUP["torchrun"] for name in flag.names]
 _CONTROLLER_FIELDS = ("wants_mpi", "wants_gloo")
 # What --tcp sets: for NCCL, for Open MPI, and for libfabric and UCX, on which MPICH and its kin are built.
 _TCP_VARIABLES = {
@@ -41,12 +44,15 @@ class Options(NamedTuple):
     command: Sequence[str]
     flag_variables: Mapping[str, str]  # From the flags that stand for a setting.
     elastic: Mapping[str, Any]
+    torchrun: Mapping[str, Any]
     notices: Sequence[str]  # Lines to print before the job starts.
     size: int | None = None
     module: str | None = None  # `command` runs it.
     stdin_rank: int | None = None
     exports: Sequence[tuple[str, str]] = ()
     as_horovod: bool = False
+    as_torchrun: bool = False
+    real_gloo: bool = False
     grace_seconds: float = DEFAULT_GRACE_SECONDS
     config_file: str | None = None
     hosts: Sequence[Host] = ()
@@ -70,6 +76,8 @@ class Options(NamedTuple):
     def variables(self) -> dict[str, str]:
         """What the command line adds to the ranks' environment."""
         variables = {"NCCL_SOCKET_IFNAME": ",".join(self.interfaces)} if self.interfaces else {}
+        if self.interfaces and self.as_torchrun:
+            variables["GLOO_SOCKET_IFNAME"] = ",".join(self.interfaces)
         if self.wants_tcp:
             variables.update(_TCP_VARIABLES)
         variables.update(self.exports)
@@ -77,6 +85,8 @@ class Options(NamedTuple):
             variables[_BACKEND_VARIABLE] = "mpi"
         if self.as_horovod:
             variables.update(stand_in_variables({**os.environ, **variables}))
+        if self.as_torchrun and not self.real_gloo:
+            variables["PYTHONPATH"] = put_first(HOOK_FOLDER, {**os.environ, **variables}.get("PYTHONPATH"))
         return {**variables, **self.flag_variables}
 
     def setting(self, variable: str) -> str | None:
@@ -97,23 +107,38 @@ def parse_options(arguments: Sequence[str]) -> Options:
 
     argparse would not do: it refuses values that start with a dash, as those of --mpi-args do.
     """
-    words = list(arguments)
-    given: list[FlagValue] = []
-    while words and words[0].startswith("-"):
-        word = words.pop(0)
-        if word == "--":
-            break
-        given.append(_take_flag(word, words))
-        if given[-1].flag.field == "module":
-            words = [sys.executable, "-m", given[-1].value, *words]
-            break
-    options = _assemble(words, given)
+    given, command = _take_flags(list(arguments))
+    options = _assemble(command, given)
     if options.show_help or options.show_all_help or options.show_version or options.check_build:
         return options
     if options.config_file:
         options = _with_config_file(options.config_file, options, given)
+    if options.as_torchrun:
+        options = translate(options, given)
+    else:
+        refuse_torchrun_flags(given)
     _check_job(options)
     return options
+
+
+def _take_flags(words: list[str]) -> tuple[list[FlagValue], list[str]]:
+    """The flags, and the command that follows them."""
+    given: list[FlagValue] = []
+    module_switch = None  # torchrun's -m takes no value, so more flags may follow it.
+    while words and words[0].startswith("-"):
+        word = words.pop(0)
+        if word == "--":
+            break
+        if word in ("-m", "--module") and any(each.flag.field == "as_torchrun" for each in given):
+            module_switch = word
+            continue
+        given.append(_take_flag(word, words))
+        if given[-1].flag.field == "module":
+            return given, [sys.executable, "-m", given[-1].value, *words]
+    if module_switch:
+        given.append(_take_flag(module_switch, words))
+        return given, [sys.executable, "-m", given[-1].value, *words]
+    return given, words
 
 
 def _with_config_file(path: str, options: Options, given: Sequence[FlagValue]) -> Options:
@@ -136,28 +161,29 @@ def _assemble(command: Sequence[str], given: Sequence[FlagValue], notices: Seque
         variables.update(flag.variables(value))
         if flag.field:
             fields[flag.field] = [*fields.get(flag.field, []), *value] if flag.repeats else value
-    elastic = {name.removeprefix("elastic."): fields.pop(name) for name in list(fields) if "." in name}
+    elastic, torchrun = (
+        {name.removeprefix(prefix): fields.pop(name) for name in list(fields) if name.startswith(prefix)}
+        for prefix in ("elastic.", "torchrun.")
+    )
     fields["mpirun_flags"] = sorted({name for flag, _, name in given if flag.field == "mpi_arguments"})
     ignored = [each.spelling for each in given if each.flag in FLAGS_BY_GROUP["no effect"]]
     ignored += ignored_variables({**os.environ, **dict(fields.get("exports", ()))})
     if ignored:
         notices = [*notices, no_effect_notice(ignored)]
-    return Options(command, variables, elastic, notices, **fields)
+    return Options(command, variables, elastic, torchrun, notices, **fields)
 
 
 def _take_flag(word: str, rest: list[str]) -> FlagValue:
     name, texts = _split(word)
-    if name in REFUSED_FLAGS:
-        raise UsageError(f"{name}: {REFUSED_FLAGS[name]}")
-    flag = _FLAGS_BY_NAME.get(name)
-    if flag is None and (instead := TORCHRUN_FLAGS.get(name.replace("_", "-"))):
-        raise UsageError(f"{name} is a flag of torchrun; {instead}")
+    if why := REFUSED_FLAGS.get(name.replace("_", "-")):
+        raise UsageError(f"{name}: {why}")
+    flag = _FLAGS_BY_NAME.get(name) or _torchrun_flag(name)
     if flag is None:
         raise UsageError(f"unknown flag {name!r}; {_suggestion(name)}")
     if flag.parse is None:
         if texts:
             raise UsageError(f"{name} takes no value")
-        return FlagValue(flag, name in flag.names, name)
+        return FlagValue(flag, name not in flag.negations, name)
     while len(texts) < flag.words:
         if not rest:
             raise UsageError(f"{name} needs a value: {name} {flag.metavar}")
@@ -166,6 +192,12 @@ def _take_flag(word: str, rest: list[str]) -> FlagValue:
         return FlagValue(flag, flag.parse(" ".join(texts)), name)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
+
+
+def _torchrun_flag(spelling: str) -> Flag | None:
+    """torchrun also takes underscores and abbreviations, and `--nproc` is common."""
+    names = [name for name in _FLAGS_BY_NAME if name.startswith(spelling.replace("_", "-"))]
+    return _FLAGS_BY_NAME[names[0]] if len(names) == 1 and names[0] in _TORCHRUN_NAMES else None
 
 
 def _split(word: str) -> tuple[str, list[str]]:

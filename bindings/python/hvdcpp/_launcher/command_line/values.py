@@ -9,6 +9,7 @@ import re
 import shlex
 from typing import Callable
 
+from hvdcpp._launcher.base.hosts import MAX_SLOTS
 from hvdcpp._settings import FilePath, Kind, OneOf, Switch, parse_number
 
 _LARGEST_AMOUNT = 1e9
@@ -76,6 +77,31 @@ def _parse_fraction(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise ValueError(f"expected a number from 0 to 1, got {text!r}")
+
+
+def parse_ranks_per_host(text: str) -> int | str:
+    if text in ("cpu", "gpu", "auto"):
+        return text
+    try:
+        return whole_number(1, MAX_SLOTS)(text)
+    except ValueError:
+        raise ValueError(f"expected a number from 1 to {MAX_SLOTS}, cpu, gpu or auto, got {text!r}") from None
+
+
+def parse_host_count(text: str) -> int:
+    """torchrun also takes MIN:MAX."""
+    least, *most = map(whole_number(1), text.split(":", 1))
+    if most not in ([], [least]):
+        raise ValueError(
+            f"expected one number, got {text!r}; for hosts that come and go, use --host-discovery-script"
+        )
+    return least
+
+
+def parse_word(text: str) -> str:
+    if not text or text.startswith("-"):
+        raise ValueError(f"expected a name, got {text!r}")
+    return text
 
 
 def parse_command(text: str) -> str:

@@ -106,9 +106,11 @@ class Refusal(NamedTuple):
 class Restarts:
     """Counts a job's restarts, and enforces the limits on them."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, max_restarts: int | None = None) -> None:
+        """`max_restarts` replaces all other limits, since a script for torchrun makes no commits."""
         self.count = 0
         self._limit = limit
+        self._max_restarts = max_restarts
         self._failures: list[Verdict] = []  # Since the last commit.
 
     def first_failure(self) -> Verdict | None:
@@ -121,7 +123,10 @@ class Restarts:
             self._failures.clear()
         if failure:
             self._failures.append(failure)
-        if len(self._failures) > _MOST_RESTARTS_WITHOUT_PROGRESS:
+        if self.count == self._max_restarts:
+            reason = f"the job has used up its restarts (--max-restarts {self._max_restarts}), so it stops"
+            return Refusal(reason, failure or Verdict(1))
+        if self._max_restarts is None and len(self._failures) > _MOST_RESTARTS_WITHOUT_PROGRESS:
             times = len(self._failures)
             reason = f"the job failed {times} times in a row with no new commit; its first error follows"
             return Refusal(reason, self._failures[0])

@@ -13,7 +13,7 @@ from hvdcpp._launcher.command_line.options import Options
 
 
 class Settings(NamedTuple):
-    is_elastic: bool  # Otherwise the ranks start once, and only the state directory matters.
+    is_elastic: bool  # Otherwise the hosts are fixed, and only the state directory and `max_restarts` matter.
     hosts: Sequence[Host]  # Empty if there is a discovery script.
     start_size: int
     min_size: int
@@ -25,12 +25,14 @@ class Settings(NamedTuple):
     reset_limit: int | None = None
     cooldown_range: tuple[float, float] | None = None
     state_directory: str | None = None
+    max_restarts: int | None = None  # The flag of torchrun.
 
 
 def settings_from(options: Options) -> Settings:
     """Check the flags against each other, and fill in their defaults. Raises UsageError."""
     given = dict(options.elastic)
     listed = options.hosts or options.hostfile_hosts
+    given["max_restarts"] = options.torchrun.get("max_restarts")
     if "min_size" not in given and "discovery_script" not in given:
         return _fixed_size(options, listed)
 
@@ -63,6 +65,14 @@ def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:
     unused = [flag.names[0] for flag in FLAGS_BY_GROUP["elastic limits"] if flag.field in fields]
     notices = [f"{flag} has no effect without --min-np or --host-discovery-script" for flag in unused]
     size = sum(host.slots for host in hosts)
+    max_restarts = options.torchrun.get("max_restarts")
     return Settings(
-        False, hosts, size, size, 0, notices, state_directory=options.elastic.get("state_directory")
+        False,
+        hosts,
+        size,
+        size,
+        options.value("elastic_timeout") if max_restarts else 0,
+        notices,
+        state_directory=options.elastic.get("state_directory"),
+        max_restarts=max_restarts,
     )

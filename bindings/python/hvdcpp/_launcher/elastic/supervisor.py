@@ -48,7 +48,7 @@ class Supervisor:
         self._loop = Loop()
         self._pool = HostPool(self._settings.max_size, self._settings.cooldown_range)
         self._pool.offer(self._settings.hosts)
-        self._restarts = Restarts(self._settings.reset_limit)
+        self._restarts = Restarts(self._settings.reset_limit, self._settings.max_restarts)
         self._attempt: Attempt | None = None
         self._hosts: Sequence[Host] = ()  # Those of the last attempt.
         self._knows_hosts = bool(self._settings.hosts)
@@ -102,7 +102,8 @@ class Supervisor:
         self._loop.run_pending()  # A signal may have come as the ranks ended.
 
         failure = None if attempt.left_for_other_hosts else verdict
-        if failure and (failure.exit_code == 0 or attempt.lost_its_output or not self._settings.is_elastic):
+        may_restart = self._settings.is_elastic or self._settings.max_restarts
+        if failure and (failure.exit_code == 0 or attempt.lost_its_output or not may_restart):
             raise _Ended(failure)
         if self._ending:
             raise _Ended(self._ending)
@@ -110,7 +111,7 @@ class Supervisor:
             notify(refusal.reason)
             raise _Ended(refusal.verdict)
         notify(failure.summary if failure else "the hosts have changed")
-        if failure and (host := attempt.host_to_blame()):
+        if failure and self._settings.is_elastic and (host := attempt.host_to_blame()):
             self._blacklist(host)
 
     def _blacklist(self, host: str) -> None:
@@ -127,7 +128,7 @@ class Supervisor:
         while True:
             hosts = self._await_hosts(needed, deadline)
             try:
-                spec, starter = self._jobs.prepare(hosts, variables)
+                spec, starter = self._jobs.prepare(hosts, variables, restarts)
             except BadHostsError as error:
                 self._set_aside(error, needed)
                 continue

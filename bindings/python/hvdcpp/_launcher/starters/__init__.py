@@ -1,6 +1,7 @@
 """Builds a job from the options, and starts one agent for each of its ranks.
 
     builder        makes the job's `JobSpec`, and chooses one of the two starters
+    torchrun       the variables that --as-torchrun adds to it
     local_starter  starts the agents as children of hvdrun
     mpi_starter    starts them through mpirun: on other hosts, or when the backend is MPI
 

@@ -10,12 +10,15 @@ from collections.abc import Mapping, Sequence
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, merge_local_names
+from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, free_port
 from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._launcher.starters import torchrun
 from hvdcpp._launcher.starters.local_starter import LocalStarter
 from hvdcpp._launcher.supervision.job import Starter
 from hvdcpp._launcher.supervision.logs import LogDirectory, Output
 from hvdcpp._launcher.supervision.spec import JobSpec, resolve_command
+from hvdcpp._launcher.supervision.unjoined import UnjoinedNotice
 from hvdcpp._settings import SETTINGS
 
 # The other ranks wait for as long as a person at a debugger takes. The start timeout cannot be lifted.
@@ -27,11 +30,16 @@ class JobBuilder:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._command = resolve_command(options.command, options.setting("PATH"))
+        search_path = options.setting("PATH")
+        self._command = resolve_command(options.command, search_path, not options.torchrun.get("no_python"))
+        self._unjoined = None
+        log_level = options.setting(SETTINGS["log_level"].variable) or ""
+        if not options.real_gloo and log_level.upper() not in ("ERROR", "FATAL"):
+            self._unjoined = UnjoinedNotice(self._command, search_path, expects_hook=options.as_torchrun)
         self._logs = LogDirectory(options.log_directory) if options.log_directory else None
 
     def prepare(
-        self, hosts: Sequence[Host], more_variables: Mapping[str, str] | None = None
+        self, hosts: Sequence[Host], more_variables: Mapping[str, str] | None = None, restarts: int = 0
     ) -> tuple[JobSpec, Starter]:
         """The parts of a job with a rank in every slot of `hosts`."""
         options = self._options
@@ -44,12 +52,14 @@ class JobBuilder:
         _allow_open_files(size)
         variables = {**options.variables(), **self._stdin_variables(size), **(more_variables or {})}
         starter: Starter
+        free: Endpoint | None = None
         if options.value("backend") == "mpi" or [host.name for host in hosts] != [local_name]:
             # Imported here, so that a job on one host does not pay for it.
             from hvdcpp._launcher.starters.mpi_starter import forwarded_variables, prepare_mpi_starter
 
             variables = {**forwarded_variables(os.environ), **variables}
-            starter = mpi_starter = prepare_mpi_starter(options, hosts, local_name)
+            mpi_starter, free = prepare_mpi_starter(options, hosts, local_name)
+            starter = mpi_starter
             if options.verbose:
                 notify(shlex.join(mpi_starter.command))
         else:
@@ -59,9 +69,24 @@ class JobBuilder:
         if options.verbose:
             placement = ", ".join(f"{name}:{slots}" for name, slots in hosts)
             notify(f"running {shlex.join(self._command)} on {placement}")
-        output = Output(options.shows_time, self._logs.prepare(size) if self._logs else ())
-        spec = JobSpec(self._command, hosts, variables, options.grace_seconds, output, options.stdin_rank)
-        return spec, starter
+        store = None
+        if options.as_torchrun:
+            store = torchrun.store_endpoint(options, hosts, free or Endpoint(LOOPBACK, free_port()))
+            variables = {**torchrun.common_variables(options, store, restarts), **variables}
+        return self._spec(hosts, variables, store), starter
+
+    def _spec(self, hosts: Sequence[Host], variables: Mapping[str, str], store: Endpoint | None) -> JobSpec:
+        options, size = self._options, sum(host.slots for host in hosts)
+        return JobSpec(
+            self._command,
+            hosts,
+            variables,
+            options.grace_seconds,
+            Output(options.shows_time, self._logs.prepare(size) if self._logs else ()),
+            options.stdin_rank,
+            store_port=store.port if store else None,
+            unjoined=self._unjoined if size > 1 else None,
+        )
 
     def _stdin_variables(self, size: int) -> dict[str, str]:
         """What `--stdin-rank` sets, in a job of `size` ranks."""

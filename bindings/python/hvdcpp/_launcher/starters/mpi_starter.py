@@ -17,7 +17,7 @@ from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import start_thread
-from hvdcpp._launcher.base.machine import interface_addresses
+from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, interface_addresses
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
 from hvdcpp._launcher.starters.preflight import HostInfo, Preflight, ProbeRequest, inspect_host
@@ -35,7 +35,6 @@ _TAIL_LINES = 60
 _EXIT_SECONDS = 0.6
 _FORWARDED_NAMES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "MKL_NUM_THREADS")
 _FORWARDED_PREFIXES = ("HOROVOD_", "HVDCPP_", "NCCL_", "CUDA_", "OMP_", "FI_", "UCX_")
-_LOOPBACK = "127.0.0.1"
 
 
 class MpiStarter:
@@ -121,12 +120,17 @@ def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def prepare_mpi_starter(options: Options, hosts: Sequence[Host], local_name: str | None) -> MpiStarter:
-    """`local_name` is the one among `hosts` that means this host. Raises LaunchError."""
+def prepare_mpi_starter(
+    options: Options, hosts: Sequence[Host], local_name: str | None
+) -> tuple[MpiStarter, Endpoint]:
+    """The starter, and a free port of rank 0's host at an address that the others reach. Raises LaunchError.
+
+    `local_name` is the one among `hosts` that means this host.
+    """
     mpirun = _require_mpirun()
     ssh = Ssh(options.ssh_port, options.ssh_identity_file)
     remote = [host.name for host in hosts if host.name != local_name]
-    listener = Listener("" if remote else _LOOPBACK, size=sum(host.slots for host in hosts))
+    listener = Listener("" if remote else LOOPBACK, size=sum(host.slots for host in hosts))
 
     found = {local_name: inspect_host(ProbeRequest((), (), 0))} if local_name else {}
     if remote:
@@ -142,7 +146,7 @@ def prepare_mpi_starter(options: Options, hosts: Sequence[Host], local_name: str
     _refuse_aliases(found)
 
     addresses = list(dict.fromkeys(host.hvdrun_address for host in found.values() if host.hvdrun_address))
-    where = [str(listener.port), *(addresses or [_LOOPBACK])]
+    where = [str(listener.port), *(addresses or [LOOPBACK])]
     environment = {**os.environ, **options.variables(), **ssh.variables(), SECRET_VARIABLE: listener.secret}
     invocation = mpirun.translate(
         MpirunRequest(
@@ -157,9 +161,11 @@ def prepare_mpi_starter(options: Options, hosts: Sequence[Host], local_name: str
         )
     )
     command = [mpirun.path, *invocation.arguments]
-    return MpiStarter(
+    starter = MpiStarter(
         command, {**invocation.variables, **environment}, listener, options.value("start_timeout")
     )
+    first = found[hosts[0].name]
+    return starter, Endpoint(first.own_address or next(iter(addresses), LOOPBACK), first.free_port)
 
 
 def _require_mpirun() -> Mpirun:
@@ -172,7 +178,7 @@ def _require_mpirun() -> Mpirun:
 def _own_addresses(interfaces: Sequence[str]) -> list[str]:
     addresses = interface_addresses()
     if not interfaces:
-        return [address for address in addresses.values() if not address.startswith("127.")] or [_LOOPBACK]
+        return [address for address in addresses.values() if not address.startswith("127.")] or [LOOPBACK]
     if chosen := [addresses[name] for name in interfaces if name in addresses]:
         return chosen
     wanted, present = " or ".join(interfaces), ", ".join(addresses)

@@ -24,7 +24,7 @@ from hvdcpp import __version__
 from hvdcpp._helpers import PACKAGE_DIRECTORY, SCRIPT, helper_command
 from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.loop import start_thread
-from hvdcpp._launcher.base.machine import interface_addresses, usable_cores
+from hvdcpp._launcher.base.machine import free_port, interface_addresses, usable_cores
 from hvdcpp._launcher.base.processes import die_with_parent
 from hvdcpp._launcher.starters.ssh import Ssh
 
@@ -51,6 +51,8 @@ class HostInfo(NamedTuple):
     interfaces: Sequence[str]
     missing_paths: Sequence[str]
     hvdrun_address: str | None
+    own_address: str | None  # That from which it has reached hvdrun.
+    free_port: int
 
 
 def main() -> None:
@@ -60,23 +62,30 @@ def main() -> None:
 
 
 def inspect_host(request: ProbeRequest) -> HostInfo:
+    hvdrun_address, own_address = _first_to_answer(request.addresses, request.port) or (None, None)
     return HostInfo(
         kernel=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         network=os.stat("/proc/self/ns/net").st_ino,
         cores=usable_cores(),
         interfaces=list(interface_addresses()),
         missing_paths=[path for path in request.paths if not os.path.exists(path)],
-        hvdrun_address=_first_to_answer(request.addresses, request.port),
+        hvdrun_address=hvdrun_address,
+        own_address=own_address,
+        free_port=free_port(),
     )
 
 
-def _first_to_answer(addresses: Sequence[str], port: int) -> str | None:
-    answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+def _first_to_answer(addresses: Sequence[str], port: int) -> tuple[str, str] | None:
+    """That address, and the one at this end of the connection."""
+    answers: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
 
     def try_address(address: str) -> None:
         answer = None
-        with contextlib.suppress(OSError), socket.create_connection((address, port), _CONNECT_SECONDS):
-            answer = address
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection((address, port), _CONNECT_SECONDS) as link,
+        ):
+            answer = address, link.getsockname()[0]
         answers.put(answer)
 
     for address in addresses:

@@ -17,6 +17,10 @@ _OUT_OF_MEMORY = re.compile(
 _FILE_TOO_LARGE = re.compile(rb"File too large|File size limit exceeded")
 # How pdb and input() end when there is nothing to read.
 _NO_INPUT = re.compile(rb"\bBdbQuit\b|EOFError: EOF when reading a line")
+# How a script, or torch's init_process_group(), ends without the variables of torchrun.
+_NO_TORCHRUN = re.compile(
+    rb"(KeyError: '|environment variable )((LOCAL_)?(RANK|WORLD_SIZE)|MASTER_ADDR|MASTER_PORT)\b"
+)
 # A program that does not check its allocations dies of one of these.
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 
@@ -35,6 +39,13 @@ def limit_hint(exit_code: int, stderr_tail: Sequence[bytes], limits: Limits) -> 
     # Libraries word a failed write in many ways, as torch.save does with "unexpected pos".
     suspects = limits.on_all() if exit_code - 128 in _CRASHES else limits.on_files()
     return f" (note that {suspects})" if suspects else ""
+
+
+def torchrun_hint(stderr_tail: Sequence[bytes]) -> str:
+    """The same, for a script that was written for torchrun."""
+    if not any(_NO_TORCHRUN.search(line) for line in stderr_tail):
+        return ""
+    return "; it lacks a variable that torchrun sets, so add --as-torchrun"
 
 
 def input_hint(rank: int, stderr_tail: Sequence[bytes]) -> str:

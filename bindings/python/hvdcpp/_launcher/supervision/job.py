@@ -13,6 +13,7 @@ from hvdcpp._launcher.agent.protocol import Exited, Link, Message, Reported, Sta
 from hvdcpp._launcher.agent.relay import send_input
 from hvdcpp._launcher.base import processes
 from hvdcpp._launcher.base.loop import Loop
+from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.supervision.console import Console, print_ending
 from hvdcpp._launcher.supervision.rank import Rank
 from hvdcpp._launcher.supervision.spec import JobSpec, Slot
@@ -98,7 +99,12 @@ class Job:
                 self._starter.finish()
                 self._close_links()
                 self.console.close()
-        return self._verdict or self._judge()
+        verdict = self._verdict or self._judge()
+        unjoined = self._spec.unjoined
+        # A rank that has failed may only not have come as far as init().
+        if unjoined and verdict.exit_code == 0 and (notice := unjoined.after_success(len(self._ranks))):
+            notify(notice)
+        return verdict
 
     def time_table(self, usages: Iterable[Usage]) -> bytes:
         """What `--report` prints, if it was asked for."""
@@ -163,6 +169,7 @@ class Job:
             self.usages.append((rank.number, message.numbers))
         elif isinstance(message, Reported):
             self._history.note_report(rank.number, message)
+            self._notice_unjoined(rank, message.event)
             if message.event == "stalled":  # The rank must be able to print its error, and exit.
                 self.console.drop_when_blocked()
         elif rank in self._running:
@@ -171,6 +178,12 @@ class Job:
             self._history.note_ending(rank.number, ending)
         if self._history.has_failed() and not self.is_stopping:
             self._stop_after_failure()
+
+    def _notice_unjoined(self, rank: Rank, event: str) -> None:
+        if unjoined := self._spec.unjoined:
+            unjoined.note(rank.number, event)
+            if not self.is_stopping and (notice := unjoined.while_running(len(self._ranks))):
+                notify(notice)
 
     def _on_output_end(self, rank: Rank) -> None:
         self._printing.remove(rank)

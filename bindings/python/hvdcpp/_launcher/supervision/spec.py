@@ -14,6 +14,7 @@ from hvdcpp._launcher.agent.protocol import STDERR, StartRank
 from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.supervision.logs import Output, timestamp
+from hvdcpp._launcher.supervision.unjoined import UnjoinedNotice
 
 _SKIP_BREAKPOINTS = {"PYTHONBREAKPOINT": "hvdcpp._breakpoint.skip"}
 
@@ -35,6 +36,19 @@ class Slot(NamedTuple):
             "HOROVOD_HOSTNAME": self.host,
             **{f"HOROVOD_{name.upper()}": str(value) for name, value in numbers.items()},
         }
+
+    def torchrun_variables(self, host_names: Sequence[str]) -> dict[str, str]:
+        numbers = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_size,
+            "GROUP_RANK": host_names.index(self.host),
+            "GROUP_WORLD_SIZE": len(host_names),
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": self.size,
+        }
+        return {name: str(number) for name, number in numbers.items()}
 
 
 def assign_slots(hosts: Sequence[Host]) -> list[Slot]:
@@ -62,13 +76,19 @@ class JobSpec:
         grace_seconds: float,
         output: Output,
         stdin_rank: int | None = None,
+        store_port: int | None = None,
+        unjoined: UnjoinedNotice | None = None,
     ) -> None:
+        """`store_port` is given under --as-torchrun."""
         self.command = list(command)
         self.slots = assign_slots(hosts)
         self.directory = working_directory()
         self.grace_seconds = grace_seconds
         self.output = output
         self.stdin_rank = stdin_rank or 0
+        self.unjoined = unjoined
+        self._store_port = store_port
+        self._host_names = [host.name for host in hosts]
         # Once the user has chosen a rank to debug, a breakpoint() on another one must not end the job.
         self._variables_without_stdin = {} if stdin_rank is None else _SKIP_BREAKPOINTS
         self._variables = {
@@ -87,9 +107,18 @@ class JobSpec:
     def start_message(self, rank: int, relays_stdin: bool) -> StartRank:
         stdin: Literal["inherit", "relay"] = "relay" if relays_stdin else "inherit"
         variables = {**self._variables, **self.slots[rank].variables()}
-        if rank == self.stdin_rank:
-            return StartRank(self.command, self.directory, variables, stdin)
-        return StartRank(self.command, self.directory, variables | self._variables_without_stdin, "empty")
+        if self._store_port:
+            variables |= self.slots[rank].torchrun_variables(self._host_names)
+        if rank != self.stdin_rank:
+            variables |= self._variables_without_stdin
+        return StartRank(
+            self.command,
+            self.directory,
+            variables,
+            stdin if rank == self.stdin_rank else "empty",
+            store_port=self._store_port if rank == 0 else None,
+            python_patience=self.unjoined.patience() if self.unjoined else None,
+        )
 
 
 def working_directory() -> str:
@@ -99,10 +128,10 @@ def working_directory() -> str:
         raise LaunchError("the working directory no longer exists; change to another one") from None
 
 
-def resolve_command(words: Sequence[str], search_path: str | None) -> list[str]:
+def resolve_command(words: Sequence[str], search_path: str | None, adds_python: bool = True) -> list[str]:
     """Put hvdrun's interpreter before a Python script, and refuse a command that cannot run."""
     program = words[0]
-    if program.endswith(".py") and os.path.isfile(program):
+    if adds_python and program.endswith(".py") and os.path.isfile(program):
         return [sys.executable, *words]
     if shutil.which(program, path=search_path):
         return list(words)

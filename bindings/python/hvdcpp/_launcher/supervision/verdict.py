@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Union
 
 from hvdcpp._launcher.agent.protocol import Exited, Reported, StartFailed
-from hvdcpp._launcher.supervision.hints import input_hint, limit_hint
+from hvdcpp._launcher.supervision.hints import input_hint, limit_hint, torchrun_hint
 from hvdcpp._limits import Limits
 
 _LINES_WITHOUT_TRACEBACK = 20
@@ -168,7 +168,8 @@ class History:
         last_words = _last_words(stderr_tail)
         if rank != self._stdin_rank and (hint := input_hint(rank, last_words)):
             return hint
-        return limit_hint(exit_code, last_words, self._limits.get(rank, Limits()))
+        limits = self._limits.get(rank, Limits())
+        return torchrun_hint(last_words) or limit_hint(exit_code, last_words, limits)
 
     def _failed_before_runtime_did(self, stderr_tails: Sequence[Sequence[bytes]]) -> Iterator[int]:
         """The ranks whose own exception came before the runtime's.
