@@ -7,6 +7,8 @@ add_library(hvdcpp_core STATIC
   engine/driver.cpp
   engine/executor.cpp
   engine/overlapping_tensors.cpp
+  engine/part_executor.cpp
+  engine/parts.cpp
   engine/pending_memory.cpp
   engine/pending_operations.cpp
   engine/streams.cpp

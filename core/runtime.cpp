@@ -95,6 +95,16 @@ void Runtime::wait(Operation& operation, const Check& interrupt) {
   if (operation.events) owner.streams().hand_over(operation);
 }
 
+void Runtime::wait_for(Operation& operation, Duration timeout, const Check& interrupt) {
+  if (coordinator().wait_for(operation, timeout, interrupt)) return wait(operation, interrupt);
+  fail(ErrorCode::kTimeout, operation.key.label(), ": Timed out after ", in_seconds(timeout),
+       ". It is still pending, so it can be waited for again.");
+}
+
+void Runtime::on_completion(Operation& operation, std::function<void()> callback) {
+  coordinator().pending().on_completion(operation, std::move(callback));
+}
+
 void Runtime::detach(Operation& operation) {
   if (is_forked()) return;
   auto state = Operation::State::kPending;
@@ -136,8 +146,9 @@ void Runtime::check_adasum(int set, Device device) {
        units, ".");
 }
 
-int64_t Runtime::perform(Request request, const Check& interrupt) {
-  const Handle operation = reporting_loss([&] { return coordinator().submit(std::move(request)); });
+int64_t Runtime::perform(Request request, const Check& interrupt, Duration time_limit) {
+  const Handle operation =
+      reporting_loss([&] { return coordinator().submit(std::move(request), time_limit); });
   wait(*operation, interrupt);
   return operation->value;
 }
@@ -173,6 +184,33 @@ void Runtime::remove_process_set(int set, const Check& interrupt) {
   if (!coordinator().pending().has_set(set) || set == kGlobalSet)
     fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
   perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
+}
+
+int Runtime::add_group(const std::string& key, std::vector<int> ranks, Duration time_limit,
+                       const Check& interrupt) {
+  const bool are_ranks =
+      std::ranges::all_of(ranks, [&](int rank) { return rank >= 0 && rank < placement_.size; });
+  RankSet members = are_ranks ? RankSet(ranks) : RankSet();
+  if (!members.contains(placement_.rank) || members.size() != std::ssize(ranks)) {
+    fail(ErrorCode::kInvalidArgument, "a group needs different ranks from 0 to ", placement_.size - 1,
+         ", and only they make it. But rank ", placement_.rank, " has passed ", bracketed(ranks), ".");
+  }
+  // Groups with different members may have one key, and be made at the same time.
+  Request request{.kind = Kind::kAddGroup,
+                  .name = cat(key, " of ", members.to_string()),
+                  .members = std::move(members),
+                  .order = std::move(ranks)};
+  const auto set = static_cast<int>(perform(std::move(request), interrupt, time_limit));
+  coordinator().pending().set_time_limit(set, time_limit);
+  return set;
+}
+
+void Runtime::remove_group(int set) {
+  if (set == kGlobalSet) return;
+  try {
+    coordinator().submit_detached({.kind = Kind::kRemoveSet, .set = set, .target = set});
+  } catch (const Error&) {  // The group has ended in another way.
+  }
 }
 
 RankSet Runtime::members(int set) {

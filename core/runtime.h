@@ -35,6 +35,11 @@ class Runtime {
   /// Frees the name, and throws the operation's error if it has one. With CUDA tensors it returns once the
   /// work is queued, and makes the caller's current stream wait for it.
   void wait(Operation& operation, const Check& interrupt = {});
+  /// As `wait`, but throws after `timeout`. The operation then stays pending, and may be waited for again.
+  void wait_for(Operation& operation, Duration timeout, const Check& interrupt = {});
+  /// Calls `callback` once the operation is done or has failed: at once if it is, and else on the thread that
+  /// completes it. The callback must not block, throw or call the runtime.
+  void on_completion(Operation& operation, std::function<void()> callback);
   /// Gives up an all-reduce's result, and returns as soon as its tensors may be released. The request stays
   /// announced: if it has not run yet, this rank will add the op's identity. Any other kind is
   /// waited for.
@@ -56,6 +61,12 @@ class Runtime {
   /// All ranks call these two, members or not.
   int add_process_set(const RankSet& members, const Check& interrupt = {});
   void remove_process_set(int set, const Check& interrupt = {});
+  /// Adds a group (see ProcessSet), and returns its id. Only its members call this, all with the same `key`.
+  /// `time_limit`, unless it is zero, holds for this call and for each operation of the group.
+  int add_group(const std::string& key, std::vector<int> ranks, Duration time_limit,
+                const Check& interrupt = {});
+  /// Never blocks, and cannot fail. The group ends when all its members have called this.
+  void remove_group(int set);
   /// Throws unless this rank is a member.
   RankSet members(int set);
 
@@ -85,7 +96,7 @@ class Runtime {
   Coordinator& coordinator();
   bool is_forked() const;
   bool has_nccl();
-  int64_t perform(Request request, const Check& interrupt);
+  int64_t perform(Request request, const Check& interrupt, Duration time_limit = {});
   /// Calls `call`, and tells the launcher before an error about a lost peer goes on to the user.
   template <class Call>
   auto reporting_loss(const Call& call);

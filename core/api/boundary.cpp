@@ -28,6 +28,7 @@ c_abi::Code code_of(ErrorCode code) {
     case ErrorCode::kPeerLost: return c_abi::Code::kPeerLost;
     case ErrorCode::kNotRunning: return c_abi::Code::kNotRunning;
     case ErrorCode::kDeadlock: return c_abi::Code::kDeadlock;
+    case ErrorCode::kTimeout:
     case ErrorCode::kStall: return c_abi::Code::kStall;
     case ErrorCode::kSystem: break;
   }

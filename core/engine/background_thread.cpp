@@ -62,6 +62,13 @@ void BackgroundThread::wake_when_idle() {
   doorbell_.ring();  // The thread starts to watch for idleness.
 }
 
+void BackgroundThread::wake_soon() {
+  constexpr int kShortSleeps = 20;
+  deferral_ = kNotDeferred;
+  if (short_sleeps_.exchange(kShortSleeps) == 0) doorbell_.wake_background();
+  doorbell_.wake_driver();
+}
+
 void BackgroundThread::run() {
   IdleMeter meter;
   uint64_t metered = kNotDeferred;
@@ -73,6 +80,10 @@ void BackgroundThread::run() {
       sleep = IdleMeter::kWindow;
     } else {
       sleep = seat_.try_take() ? drive() : std::clamp<Duration>(sleep, 5ms, kCheckInterval);
+    }
+    if (short_sleeps_ > 0) {
+      --short_sleeps_;
+      sleep = std::min<Duration>(sleep, 1ms);
     }
   }
 }

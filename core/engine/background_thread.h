@@ -21,6 +21,9 @@ class BackgroundThread {
   /// An operation has been queued, and should start now only if that takes no core from the caller's
   /// computing. Otherwise it starts when a caller waits or the process falls idle.
   void wake_when_idle();
+  /// An operation has been queued, and should start within a millisecond unless a caller waits for it by
+  /// then. In a loop this costs no system call.
+  void wake_soon();
 
   /// A caller has taken the seat.
   void on_caller_driving() { deferral_.store(kNotDeferred, std::memory_order_relaxed); }
@@ -47,6 +50,8 @@ class BackgroundThread {
   /// While all open operations wait for the process to fall idle, a number that is new each time.
   std::atomic<uint64_t> deferral_ = kNotDeferred;
   std::atomic<uint64_t> deferrals_ = 0;
+  /// How many more times it will sleep only briefly, for `wake_soon`.
+  std::atomic<int> short_sleeps_ = 0;
   std::thread thread_;
 };
 

@@ -18,7 +18,7 @@ Coordinator::Coordinator(std::unique_ptr<Transport> transport, Options options)
 template <class Make>
 Handle Coordinator::admit(int set, const Make& make) {
   deadlock_check_.on_call();
-  return pending_.admit(set, [&](const RankSet& members) {
+  return pending_.admit(set, [&](const ProcessSet& members) {
     Handle operation = make(members);
     if (monitor().is_timing()) operation->submitted = Clock::now();
     return operation;
@@ -27,30 +27,76 @@ Handle Coordinator::admit(int set, const Make& make) {
 
 Handle Coordinator::submit(Collective collective, Schedule schedule) {
   std::shared_ptr<StreamEvents> events = streams_.make_events(collective.inputs, collective.outputs);
-  Handle operation = admit(collective.set, [&](const RankSet& members) {
-    // With one rank, the operation is done before this function returns.
-    const bool is_asynchronous = schedule == Schedule::kNow && placement_.size > 1;
+  Handle operation = admit(collective.set, [&](const ProcessSet& set) {
+    // With one rank, a collective is done before this function returns.
+    const bool is_asynchronous = (schedule == Schedule::kNow || schedule == Schedule::kSoon) &&
+                                 !collective.flat &&
+                                 (placement_.size > 1 || is_point_to_point(collective.kind));
     const bool copies = is_asynchronous && copies_inputs(collective);
-    Handle prepared = prepare(std::move(collective), members);
+    Handle prepared = prepare(std::move(collective), set, placement_.rank);
     prepared->events = std::move(events);
     prepared->is_asynchronous = is_asynchronous;
-    pending_.check_memory(*prepared);
+    if (!prepared->key.request->flat) pending_.check_memory(*prepared);
     if (copies) copy_inputs(*prepared);
     return prepared;
   });
-  if (schedule == Schedule::kOnWait) return operation;
-  if (placement_.size == 1) {
-    wait(*operation, {});
-  } else if (schedule == Schedule::kOnSpareCore && !operation->events) {
-    background_.wake_when_idle();
-  } else {
-    background_.wake();  // A transfer of CUDA tensors takes no core.
-  }
+  if (schedule != Schedule::kOnWait) start(*operation, schedule);
   return operation;
 }
 
-Handle Coordinator::submit(Request request) {
-  return admit(request.set, [&](const RankSet& /*members*/) { return operation_for(std::move(request)); });
+Handle Coordinator::submit(Request request, Duration time_limit) {
+  return admit(request.set, [&](const ProcessSet& /*set*/) {
+    Handle operation = operation_for(std::move(request));
+    operation->time_limit = time_limit;
+    return operation;
+  });
+}
+
+void Coordinator::submit_detached(Request request) {
+  // This makes no thread a caller for the deadlock check: a garbage collector may get here on any of them.
+  const Handle detached = pending_.admit(request.set, [&](const ProcessSet& /*set*/) {
+    Handle operation = operation_for(std::move(request));
+    operation->state = Operation::State::kDetached;
+    return operation;
+  });
+  start(*detached, Schedule::kNow);
+}
+
+void Coordinator::start(Operation& operation, Schedule schedule) {
+  if (placement_.size == 1) {
+    is_point_to_point(operation.key.request->kind) ? drive_alone() : wait(operation, {});
+  } else if (schedule == Schedule::kOnSpareCore && !operation.events) {
+    background_.wake_when_idle();
+  } else if (schedule == Schedule::kSoon) {
+    background_.wake_soon();
+  } else {
+    background_.wake();  // A transfer of CUDA tensors takes no core.
+  }
+}
+
+/// A job of one rank has no background thread, and its send to itself has to stay open until it is received.
+void Coordinator::drive_alone() {
+  while (pending_.has_announcements()) {
+    if (seat_.try_take()) {
+      driver_.run_until_idle();
+      background_.take_over();
+    } else {
+      background_.wake();
+      std::this_thread::yield();
+    }
+  }
+}
+
+bool Coordinator::wait_for(const Operation& operation, Duration timeout, const Check& interrupt) {
+  if (operation.is_done()) return true;
+  deadlock_check_.on_call();
+  placement_.size == 1 ? drive_alone() : background_.wake();
+  for (const auto start = Clock::now();;) {
+    seat_.stand_by(operation, std::min<Duration>(timeout - (Clock::now() - start), kCheckInterval));
+    if (operation.is_done()) return true;
+    if (Clock::now() - start >= timeout) return false;
+    if (interrupt) interrupt();
+  }
 }
 
 void Coordinator::wait(Operation& operation, const Check& interrupt) {

@@ -14,6 +14,7 @@ enum class Schedule : uint8_t {
   kOnWait,  ///< The caller is about to wait and will do the work itself, which saves two thread switches.
   /// As kNow if that takes no core from the caller's computing; else once the process waits or falls idle.
   kOnSpareCore,
+  kSoon,  ///< As kOnWait if the caller waits within a millisecond, which it is likely to; else as kNow.
 };
 
 /// The engine as its callers see it: they submit operations and wait for them. Thread-safe.
@@ -34,9 +35,13 @@ class Coordinator {
 
   Handle submit(Collective collective, Schedule schedule);
   /// For the kinds that move no tensor. The caller is about to wait.
-  Handle submit(Request request);
+  Handle submit(Request request, Duration time_limit = {});
+  /// For such a kind, if nobody will wait for it.
+  void submit_detached(Request request);
   /// Returns when the operation is done. If `interrupt` throws, the operation stays pending.
   void wait(Operation& operation, const Check& interrupt);
+  /// Returns whether the operation is done within `timeout`. The background thread does the work meanwhile.
+  bool wait_for(const Operation& operation, Duration timeout, const Check& interrupt);
 
   /// Runs what was decided before this rank left, and fails the rest.
   void shutdown();
@@ -44,6 +49,8 @@ class Coordinator {
  private:
   template <class Make>
   Handle admit(int set, const Make& make);
+  void start(Operation& operation, Schedule schedule);
+  void drive_alone();
   void drive_for(const Operation& operation, const Check& interrupt);
 
   const std::unique_ptr<Transport> transport_;

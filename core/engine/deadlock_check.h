@@ -47,6 +47,7 @@ class DeadlockCheck {
       if (now < next_time_) return;
       next_time_ = now + kDelay;
       if (!check_.options_.check_deadlock || check_.has_other_callers_) return;
+      if (operation_.time_limit > Duration() && operation_.time_limit <= kShortLimit) return;
       const bool is_repeat = check_.pending_.is_announced_as_blocked();
       if (is_repeat && has_repeated_) return;
       const auto& locate = check_.options_.application.locate;
@@ -60,6 +61,8 @@ class DeadlockCheck {
     static constexpr Duration kDelay = std::chrono::milliseconds(400);
     /// Other threads that are at work might yet make their first call.
     static constexpr Duration kDelayBesideBusyThreads = std::chrono::seconds(10);
+    /// A wait with a time limit this short ends by that limit, with an error from which the job can go on.
+    static constexpr Duration kShortLimit = std::chrono::seconds(10);
 
     DeadlockCheck& check_;
     Operation& operation_;

@@ -72,7 +72,7 @@ void DeviceExecutor::run(std::span<const Task> tasks, const SetContext& set) {
 }
 
 ops::Backend& DeviceExecutor::backend_for(const Request& request, const SetContext& set) {
-  Route& route = routes_[request.set];
+  Route& route = routes_[set.id];
   if (!route.backend) {
     route.members = set.members;
     route.backend = ops::cuda::make_packing_backend(streams_.gpu(), make_inner_backend(route, set));

@@ -74,19 +74,28 @@ bool Driver::step() {
   return true;
 }
 
-/// Null if this rank is no member.
-const SetContext* Driver::context_of(int set) {
-  if (const auto known = sets_.find(set); known != sets_.end()) return &known->second;
-  const RankSet* members = pending_.sets().find(set);
-  if (members == nullptr || !members->contains(rank_)) return nullptr;
-  auto backend = members->size() == 1 ? ops::make_solo_backend() : transport_.make_backend(set, *members);
-  return &sets_.emplace(set, SetContext{*members, rank_, std::move(backend)}).first->second;
+/// Null if the decision does not concern this rank.
+const SetContext* Driver::context_of(const Decision& decision) {
+  const Request& request = *decision.key.request;
+  if (request.kind == Kind::kAddGroup && !request.members.contains(rank_)) return nullptr;
+  const bool is_send = request.kind == Kind::kSend;
+  if (is_send && decision.value != rank_ && request.target != rank_) return nullptr;
+  // Two ranks have one backend for their messages on all sets. Both compute its id, and no other pair of
+  // either has the same sum.
+  const int id = is_send ? -1 - static_cast<int>(decision.value) - request.target : request.set;
+  if (const auto known = sets_.find(id); known != sets_.end()) return &known->second;
+  const ProcessSet pair{is_send ? decision.pair() : RankSet()};
+  const ProcessSet* set = is_send ? &pair : pending_.sets().find(id);
+  if (set == nullptr || !set->members.contains(rank_)) return nullptr;
+  auto backend =
+      set->members.size() == 1 ? ops::make_solo_backend() : transport_.make_backend(id, set->members);
+  return &sets_.emplace(id, SetContext{*set, id, rank_, std::move(backend)}).first->second;
 }
 
 void Driver::run(const FusedDecisions& decisions) {
   const Decision& first = *decisions[0];
   const Request& request = *first.key.request;
-  const SetContext* set = context_of(request.set);
+  const SetContext* set = context_of(first);
   if (set == nullptr) return;
   if (!moves_tensors(request.kind)) device_.apply(first);
   if (request.kind == Kind::kLeave && first.value == rank_) {

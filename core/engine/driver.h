@@ -44,7 +44,7 @@ class Driver {
   bool step();
   void run(const FusedDecisions& decisions);
   void start_operations(const FusedDecisions& decisions, std::optional<Clock::time_point> began);
-  const SetContext* context_of(int set);
+  const SetContext* context_of(const Decision& decision);
   void check_health();
   void check_in_transfer();
 

@@ -36,6 +36,13 @@ class DriverSeat {
     return !operation.is_done() && take_if_free();
   }
 
+  /// For a caller that must not get caught in a transfer. Returns when the operation is done, or after
+  /// `timeout`.
+  void stand_by(const Operation& operation, Duration timeout) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, timeout, [&] { return operation.is_done(); });
+  }
+
   /// Gives the seat up, and wakes the background thread if `leaves_work(whether the doorbell has rung)`.
   /// Nobody can take the seat during that call, so it may still use what only the driver may.
   template <class LeavesWork>

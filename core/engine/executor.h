@@ -3,6 +3,7 @@
 #include <span>
 
 #include "core/engine/operation.h"
+#include "core/negotiation/process_sets.h"
 #include "ops/backend.h"
 #include "ops/cpu/adasum.h"
 
@@ -14,6 +15,7 @@ struct Task {
   /// Null if this rank takes part with nothing: it adds the op's identity and drops the result.
   Operation* operation = nullptr;
 
+  const Request& request() const { return *decision->key.request; }
   /// The layout in which a tensor of an all-reduce or a broadcast travels.
   const Shape& agreed_strides(size_t index) const {
     static const Shape kRowMajor;
@@ -21,9 +23,10 @@ struct Task {
   }
 };
 
-/// A process set as one of its members sees it.
-struct SetContext {
-  RankSet members;
+/// A process set as one of its members sees it, or the two ranks of a send.
+struct SetContext : ProcessSet {
+  /// The set's id. That of a pair is negative.
+  int id = 0;
   int rank = 0;  ///< This process's global rank.
   /// For CPU tensors, and for the row counts of all.
   std::unique_ptr<ops::Backend> backend;
@@ -32,6 +35,17 @@ struct SetContext {
   std::unique_ptr<ops::Backend> adasum(int team) const {
     return ops::cpu::make_adasum_backend(*backend, members.size(), members.position_of(rank), team);
   }
+};
+
+/// Where tasks run: a process set, with the memory and the backend of one device.
+struct Target {
+  const SetContext& set;
+  const ops::Memory& memory;
+  ops::Backend& backend;
+  const Device device = memory.device();
+
+  bool holds(const TensorSpec& spec) const { return spec.device == device; }
+  ops::Reduction reduction(const Request& request, DType dtype) const;
 };
 
 /// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -30,14 +31,29 @@ struct Operation {
     size_t size;
   };
 
+  /// A run of elements of an input or an output, in row-major order.
+  struct Part {
+    size_t tensor = 0;
+    int64_t offset = 0;
+    int64_t count = 0;
+  };
+
   // The submitter sets these, and they are read-only once the operation is queued.
 
   Key key;
   std::vector<Tensor> inputs;
-  /// Of an all-reduce or a broadcast. Empty if it works in place.
+  /// Empty if it works in place, or allocates its results.
   std::vector<Tensor> outputs;
-  /// Of an alltoall: the rows for each member.
+  /// It neither changes its inputs nor has a result: a send, or a reduce on a rank that is not the root.
+  bool only_reads = false;
+  /// Of an alltoall or a scatter: the rows for each member.
   std::vector<int64_t> splits;
+  /// Of a flat collective that does not keep the shape: for each tensor of the request, what goes to each
+  /// member and what comes from each.
+  std::vector<Part> sent;
+  std::vector<Part> received;
+  /// Zero for none.
+  Duration time_limit{};
   /// As in Collective.
   std::vector<std::string> labels;
   /// Null unless it has CUDA tensors.
@@ -50,7 +66,7 @@ struct Operation {
 
   // The driver sets these, and the submitter may read them once `is_done`.
 
-  /// Of an allgather, an alltoall or a reducescatter.
+  /// Of a kind that does not keep the shape, unless it has outputs.
   std::vector<ops::OwnedTensor> results;
   std::vector<int64_t> received_splits;
   /// As in Decision.
@@ -75,6 +91,9 @@ struct Operation {
   /// For the watchdog: how long it has been held up, and how many callers are in a long wait for it.
   Duration waited{};
   int waiters = 0;
+  /// How much of the time limit it has used, once the watchdog has seen it.
+  std::optional<Duration> age;
+  std::vector<std::function<void()>> callbacks;
 
   bool is_done() const { return state.load(std::memory_order_acquire) == State::kDone; }
   const Tensor& output(size_t index) const { return outputs.empty() ? inputs[index] : outputs[index]; }

@@ -11,7 +11,7 @@ using ops::Footprint;
 int size_class(const Footprint& footprint) { return static_cast<int>(std::bit_width(footprint.size())); }
 
 bool is_in_place(const Operation& operation) {
-  return keeps_shape(operation.key.request->kind) && operation.outputs.empty();
+  return keeps_shape(operation.key.request->kind) && operation.outputs.empty() && !operation.only_reads;
 }
 
 std::span<const Tensor> written_by(const Operation& operation) {

@@ -4,16 +4,21 @@
 
 namespace hvd::core {
 
-/// Why no request of the set can complete, if that is so.
+/// Why the set cannot be used at all, if that is so.
 std::optional<Error> PendingOperations::error_for(int set) const {
   if (closing_reason_) return closing_reason_;
   if (deadlock_) return deadlock_;
-  const RankSet* members = sets_.find(set);
-  if (members == nullptr) {
-    return Error(ErrorCode::kInvalidArgument,
-                 cat("process set ", set, " has been removed or was never added. Use add_process_set()."));
-  }
-  const int departed = sets_.first_to_leave(*members);
+  if (sets_.find(set) != nullptr) return std::nullopt;
+  return Error(ErrorCode::kInvalidArgument,
+               cat("process set ", set, " has been removed or was never added. Use add_process_set()."));
+}
+
+/// Why the request can never complete, if that is so.
+std::optional<Error> PendingOperations::error_for(const Request& request) const {
+  if (auto error = error_for(request.set)) return error;
+  const std::string& timeout = sets_.find(request.set)->timeout;
+  if (!timeout.empty()) return Error(ErrorCode::kTimeout, timeout);
+  const int departed = sets_.lost_rank(request);
   if (departed < 0) return std::nullopt;
   return Error::shutdown(
       ErrorCode::kPeerLost,
@@ -23,17 +28,30 @@ std::optional<Error> PendingOperations::error_for(int set) const {
       departed);
 }
 
-const RankSet& PendingOperations::usable_members(int set) const {
+void PendingOperations::require_possible(const Request& request) const {
+  const std::optional<Error> error = error_for(request);
+  if (!error) return;
+  throw error->code() == ErrorCode::kTimeout ? error->in_operation(request.title()) : Error(*error);
+}
+
+const ProcessSet& PendingOperations::usable_set(int set) const {
   if (const auto error = error_for(set)) throw Error(*error);
-  const RankSet& members = *sets_.find(set);
-  if (members.contains(rank_)) return members;
+  const ProcessSet& found = *sets_.find(set);
+  if (found.members.contains(rank_)) return found;
   fail(ErrorCode::kInvalidArgument, "rank ", rank_, " is not a member of the provided process set (",
-       members.to_string(), "). Call this only where process_set.included() is true.");
+       found.members.to_string(), "). Call this only where process_set.included() is true.");
 }
 
 RankSet PendingOperations::members(int set) const {
   const std::scoped_lock lock(mutex_);
-  return usable_members(set);
+  const RankSet& members = usable_set(set).members;
+  require_possible({.set = set});
+  return members;
+}
+
+void PendingOperations::set_time_limit(int set, Duration limit) {
+  const std::scoped_lock lock(mutex_);
+  time_limits_[set] = limit;
 }
 
 bool PendingOperations::has_set(int set) const {
@@ -53,6 +71,11 @@ void PendingOperations::enqueue(const Handle& operation) {
          " requests are pending, which is the limit. Synchronize the earlier ones first.");
   }
   if (key.request->name.empty()) key.serial = serials_[{key.request->set, key.scope()}]++;
+  if (is_point_to_point(key.request->kind)) key.serial = key.serial * size_ + rank_;
+  if (operation->time_limit == Duration()) {
+    const auto limit = time_limits_.find(key.request->set);
+    if (limit != time_limits_.end()) operation->time_limit = limit->second;
+  }
   if (!operations_.emplace(key, operation).second) {
     fail(ErrorCode::kInvalidArgument, key.label(),
          " has the same name as another tensor that is still pending. Synchronize that one first, or pick "
@@ -91,6 +114,19 @@ void PendingOperations::release(Operation& operation) {
   if (operation.is_done() && !operation.is_released) operations_.erase(operation.key);
   operation.is_released = true;
   if (!memory_.empty()) memory_.remove(operation);
+}
+
+void PendingOperations::on_completion(Operation& operation, std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!operation.is_done()) return operation.callbacks.push_back(std::move(callback));
+  lock.unlock();
+  callback();
+}
+
+void PendingOperations::run_callbacks(std::unique_lock<std::mutex>& lock) {
+  const auto callbacks = std::exchange(due_callbacks_, {});
+  lock.unlock();
+  for (const auto& callback : callbacks) callback();
 }
 
 void PendingOperations::announce(Announcement announcement) {
@@ -145,7 +181,8 @@ void PendingOperations::find_open(const FusedDecisions& decisions, std::vector<H
 }
 
 void PendingOperations::complete(Operation& operation, std::optional<Error> error) {
-  operation.error = std::move(error);
+  if (error) operation.error = std::move(error);
+  std::ranges::move(std::exchange(operation.callbacks, {}), std::back_inserter(due_callbacks_));
   --open_count_;
   if (blocked_on_ == &operation) blocked_on_ = nullptr;
   if (operation.is_released) operations_.erase(operation.key);
@@ -153,7 +190,7 @@ void PendingOperations::complete(Operation& operation, std::optional<Error> erro
 }
 
 void PendingOperations::finish(const Decision& decision, std::span<const Handle> operations) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   for (const Handle& operation : operations) {
     if (!operation) continue;
     operation->value = decision.value;
@@ -163,6 +200,7 @@ void PendingOperations::finish(const Decision& decision, std::span<const Handle>
                              : std::optional(Error(decision.code, decision.objection)));
   }
   apply(decision);
+  run_callbacks(lock);
 }
 
 template <class ErrorFor>
@@ -179,25 +217,29 @@ void PendingOperations::apply(const Decision& decision) {
   sets_.apply(decision);
   if (request.kind == Kind::kJoin) {
     // Ranks that joined early made fewer calls, so all count from zero again.
-    serials_.clear();
+    std::erase_if(serials_, [&](const auto& entry) {
+      return sets_.follows_join({.kind = entry.first.second, .set = entry.first.first});
+    });
     ++join_count_;
   }
   if (request.kind == Kind::kRemoveSet && decision.objection.empty()) {
     std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == request.target; });
+    time_limits_.erase(request.target);
   }
   if (request.kind == Kind::kWaiting) deadlock_.emplace(decision.code, decision.objection);
-  if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave || request.kind == Kind::kWaiting) {
+  if (request.kind == Kind::kRemoveSet || request.kind >= Kind::kLeave) {
     fail_open(
-        [&](const Request& open) { return open.kind == Kind::kLeave ? std::nullopt : error_for(open.set); });
+        [&](const Request& open) { return open.kind == Kind::kLeave ? std::nullopt : error_for(open); });
   }
 }
 
 void PendingOperations::close(const Error& reason) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!closing_reason_) closing_reason_ = reason;
   announcements_.clear();
   has_announcements_ = false;
   fail_open([&](const Request&) { return closing_reason_; });
+  run_callbacks(lock);
 }
 
 std::vector<Handle> PendingOperations::list_open() const {
@@ -213,27 +255,47 @@ std::vector<Handle> PendingOperations::open_operations() const {
   return list_open();
 }
 
+void PendingOperations::use_up_time(Operation& operation, Duration elapsed) {
+  // Some of the first `elapsed` may have passed before the operation was submitted.
+  const Duration before = operation.age.value_or(Duration());
+  const Duration after = operation.age.emplace(operation.age ? before + elapsed : before);
+  const auto passes = [&](Duration mark) { return before <= mark && mark < after; };
+  if (passes(operation.time_limit / 2)) announce(timeout_warning(rank_));
+  if (passes(operation.time_limit))
+    announce(timeout_announcement(rank_, operation.key, operation.time_limit));
+}
+
 std::optional<Overdue> PendingOperations::age(Duration elapsed, bool has_progressed) {
   const std::scoped_lock lock(mutex_);
   const Operation* longest = nullptr;
   for (const auto& [key, operation] : operations_) {
     if (operation->is_done() || operation->state == Operation::State::kDetached) continue;
+    // A receive may be posted long before it is needed.
+    if (is_point_to_point(key.request->kind) && operation->waiters == 0 &&
+        operation->state == Operation::State::kPending) {
+      continue;
+    }
+    if (operation->time_limit > Duration()) use_up_time(*operation, elapsed);
     // A rank in join() takes part in the others' all-reduces for as long as they train, which is no stall.
     const bool is_held_up = !has_progressed || (operation->waiters > 0 && key.request->kind != Kind::kJoin);
     operation->waited = is_held_up ? operation->waited + elapsed : Duration{};
     const auto urgency = [](const Operation& open) { return std::pair(open.waited, open.waiters); };
     if (longest == nullptr || urgency(*operation) > urgency(*longest)) longest = operation.get();
   }
-  const RankSet* members = longest == nullptr ? nullptr : sets_.find(longest->key.request->set);
+  const RankSet* members = longest == nullptr ? nullptr : sets_.members_of(*longest->key.request);
   if (members == nullptr) return std::nullopt;
-  return Overdue{longest->key, longest->waited, *members};
+  const Request& request = *longest->key.request;
+  const bool has_one_peer = is_point_to_point(request.kind) && request.target != kAnySource;
+  return Overdue{longest->key, longest->waited, has_one_peer ? RankSet{request.target} : *members,
+                 longest->time_limit};
 }
 
 RequestStatus PendingOperations::status_of(const Key& key) const {
   const std::scoped_lock lock(mutex_);
   RequestStatus status{.has_submitted = open_operation(key) != nullptr};
   for (const Handle& open : list_open()) {
-    if (open->key.request->kind == Kind::kJoin) status.has_submitted = true;
+    if (open->key.request->kind == Kind::kJoin && sets_.follows_join(*key.request))
+      status.has_submitted = true;
     if (open->waiters > 0) status.waits_in = open->key.label();
   }
   return status;

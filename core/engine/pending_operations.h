@@ -24,14 +24,15 @@ inline constexpr size_t kMostPendingRequests = 200'000;
 /// Thread-safe. Its lock is held only briefly, and never while an adapter's callback runs.
 class PendingOperations {
  public:
-  PendingOperations(int rank, int size) : rank_(rank), sets_(size) {}
+  PendingOperations(int rank, int size) : rank_(rank), size_(size), sets_(size) {}
 
-  /// Queues the operation that `make(members of the set)` returns, and numbers it if it has no name. Throws,
+  /// Queues the operation that `make(the ProcessSet)` returns, and numbers it if it has no name. Throws,
   /// and then counts nothing, if this rank cannot submit to the set or the name is in use.
   template <class Make>
   Handle admit(int set, const Make& make) {
     const std::scoped_lock lock(mutex_);
-    Handle operation = make(usable_members(set));
+    Handle operation = make(usable_set(set));
+    require_possible(*operation->key.request);
     enqueue(operation);
     return operation;
   }
@@ -45,6 +46,10 @@ class PendingOperations {
   bool is_open() const;
   /// Frees the operation's name, at once or when it is done. Its memory no longer counts as pending.
   void release(Operation& operation);
+  /// Calls `callback`, with no lock held, once the operation is done.
+  void on_completion(Operation& operation, std::function<void()> callback);
+  /// For the set's operations that have no limit of their own.
+  void set_time_limit(int set, Duration limit);
 
   /// Throws unless this rank can submit to the set.
   RankSet members(int set) const;
@@ -74,8 +79,8 @@ class PendingOperations {
   const ProcessSets& sets() const { return sets_; }
   /// Appends this rank's operation for each decision, or null where it holds none.
   void find_open(const FusedDecisions& decisions, std::vector<Handle>& operations) const;
-  /// Completes the operations that ran, and follows a change of the sets, a departure, a deadlock or the end
-  /// of a join. That is one step, so a caller that sees its operation done also sees the change.
+  /// Completes the operations that ran, and follows a change of the sets, a departure, a timeout, a deadlock
+  /// or the end of a join. That is one step, so a caller that sees its operation done also sees the change.
   void finish(const Decision& decision, std::span<const Handle> operations);
   /// Fails all open operations, and all later submissions, with `reason`.
   void close(const Error& reason);
@@ -85,13 +90,18 @@ class PendingOperations {
   std::vector<Handle> open_operations() const;
   /// Adds `elapsed` to the open operations' waits, and returns the longest. `has_progressed` says that this
   /// rank has run something meanwhile; then only an operation on which a caller is blocked is held up.
+  /// Those that pass their time limit are announced.
   std::optional<Overdue> age(Duration elapsed, bool has_progressed);
   RequestStatus status_of(const Key& key) const;
 
  private:
   // All of these need the lock.
-  const RankSet& usable_members(int set) const;
+  const ProcessSet& usable_set(int set) const;
+  void require_possible(const Request& request) const;
   std::optional<Error> error_for(int set) const;
+  std::optional<Error> error_for(const Request& request) const;
+  void use_up_time(Operation& operation, Duration elapsed);
+  void run_callbacks(std::unique_lock<std::mutex>& lock);
   void enqueue(const Handle& operation);
   void announce(Announcement announcement);
   void announce_unblocked();
@@ -103,6 +113,7 @@ class PendingOperations {
   void fail_open(const ErrorFor& error_of);
 
   const int rank_;
+  const int size_;
   mutable std::mutex mutex_;
   ProcessSets sets_;
   std::unordered_map<Key, Handle, Key::Hash> operations_;
@@ -110,6 +121,8 @@ class PendingOperations {
   std::vector<Announcement> announcements_;
   const Operation* blocked_on_ = nullptr;
   std::map<std::pair<int, Kind>, uint64_t> serials_;
+  std::map<int, Duration> time_limits_;
+  std::vector<std::function<void()>> due_callbacks_;
   std::optional<Error> deadlock_;
   std::optional<Error> closing_reason_;
   std::vector<Term> departure_terms_;

@@ -96,6 +96,7 @@ void Timeline::record(std::span<const Handle> operations, Clock::time_point bega
     if (!operation->labels.empty()) continue;
     const bool is_numbered = request.name.empty() && moves_tensors(request.kind);
     span.name = is_numbered ? cat("noname.", operation->key.serial) : request.name;
+    if (is_point_to_point(request.kind)) span.name = operation->key.label();
     span.bytes = operation->size_bytes();
     keep(span);
   }

@@ -1,7 +1,6 @@
 #include "core/monitor/watchdog.h"
 
 #include <bit>
-#include <cmath>
 #include <utility>
 
 namespace hvd::core {
@@ -18,9 +17,9 @@ constexpr Duration kTimeForVerdict = 500ms;
 constexpr size_t kLongestStacks = 8 << 10;
 constexpr size_t kMostStacks = 2;
 
-std::string in_seconds(Duration time) {
-  return cat(std::round(std::chrono::duration<double>(time).count() * 10) / 10, " s");
-}
+/// The negotiator enforces a request's time limit, unless a rank has stopped. It gets this long to do so.
+constexpr Duration kTimeForTimeout = 2s;
+constexpr double kTenths = 10;
 
 std::string indented(std::string_view text) {
   std::string lines;
@@ -51,7 +50,7 @@ std::optional<Error> Watchdog::review(const std::optional<Overdue>& overdue) {
 
 void Watchdog::review_warning(const std::optional<Overdue>& overdue) {
   std::optional<Inquiry>& inquiry = warning_inquiry_;
-  if (!overdue || !is_past(overdue, options_.stall_warning) || is_past(overdue, options_.stall_shutdown)) {
+  if (!overdue || !is_past(overdue, options_.stall_warning) || is_past(overdue, limit_for(*overdue))) {
     inquiry.reset();
     return;
   }
@@ -64,9 +63,18 @@ void Watchdog::review_warning(const std::optional<Overdue>& overdue) {
   options_.warn(finding.text);
 }
 
+/// A time limit replaces the stall limit, unless the user has set a shorter one.
+Duration Watchdog::limit_for(const Overdue& overdue) const {
+  const Duration stall = options_.stall_shutdown;
+  if (overdue.time_limit == 0s) return stall;
+  const Duration own = overdue.time_limit + kTimeForTimeout;
+  static const Duration kDefault = Options().stall_shutdown;
+  return stall == 0s || stall == kDefault ? own : std::min(own, stall);
+}
+
 std::optional<Error> Watchdog::review_failure(const std::optional<Overdue>& overdue) {
   std::optional<Inquiry>& inquiry = final_inquiry_;
-  const Duration limit = options_.stall_shutdown;
+  const Duration limit = overdue ? limit_for(*overdue) : 0s;
   if (!overdue || !is_past(overdue, std::max(limit - patience(/*is_final=*/true), limit / 4))) {
     inquiry.reset();
     return std::nullopt;
@@ -182,7 +190,7 @@ Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& over
     (answer.status.waits_in.empty() ? busy : blocked[answer.status.waits_in]).add(rank);
   }
 
-  std::string text = cat("stalled: rank ", rank_, " has waited ", in_seconds(overdue.waited), " in ",
+  std::string text = cat("stalled: rank ", rank_, " has waited ", in_seconds(overdue.waited, kTenths), " in ",
                          overdue.key.label(), awaited.empty() ? "" : " for " + awaited.to_string(), ".\n");
   const auto list = [&](const RankSet& ranks, const auto&... state) {
     if (!ranks.empty()) text += cat("  ", ranks.to_string(), ": ", state..., "\n");
@@ -198,14 +206,19 @@ Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& over
     text += cat("  rank ", rank, " is at:\n", indented(answer.stacks));
   }
 
-  if (inquiry.is_final) {
+  const Duration limit = limit_for(overdue);
+  const bool has_own_limit = limit != options_.stall_shutdown;
+  if (inquiry.is_final && has_own_limit) {
+    text += cat("Timed out after ", in_seconds(overdue.time_limit),
+                ". If such a wait is normal, raise the timeout.");
+  } else if (inquiry.is_final) {
     text +=
         "If such a wait is normal, raise --stall-check-shutdown-time-seconds "
         "(HOROVOD_STALL_SHUTDOWN_TIME_SECONDS); 0 is never.";
   } else {
-    text += options_.stall_shutdown == 0s ? "The job goes on waiting."
-                                          : cat("The job goes on waiting, and fails after ",
-                                                in_seconds(options_.stall_shutdown), " in all.");
+    text += limit == 0s ? "The job goes on waiting."
+                        : cat("The job goes on waiting, and fails after ",
+                              in_seconds(has_own_limit ? overdue.time_limit : limit, kTenths), " in all.");
   }
   const RankSet& suspects = !stopped.empty() ? stopped : !busy.empty() ? busy : awaited;
   return {std::move(text), suspects.empty() ? -1 : suspects.first()};

@@ -14,6 +14,8 @@ struct Overdue {
   Key key;
   Duration waited{};
   RankSet members;
+  /// Zero if it has none.
+  Duration time_limit{};
 };
 
 /// What a rank answers when it is asked about a request that another waits for.
@@ -73,6 +75,8 @@ class Watchdog {
   };
 
   void review_warning(const std::optional<Overdue>& overdue);
+  /// How long a request may wait before the job fails; zero for ever.
+  Duration limit_for(const Overdue& overdue) const;
   std::optional<Error> review_failure(const std::optional<Overdue>& overdue);
   bool is_past(const std::optional<Overdue>& overdue, Duration limit) const;
   /// Whether all ranks have answered, or have had the time to.

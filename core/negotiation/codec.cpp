@@ -17,12 +17,15 @@ void write_request(wire::Writer& out, const Request& request) {
     out.number(tensor.device);
     out.list(tensor.shape, [&](int64_t size) { out.number(size - kAnyRows); });
     out.list(tensor.strides, [&](int64_t stride) { out.number(stride); });
+    out.list(tensor.counts, [&](int64_t count) { out.number(count); });
   });
   out.number(request.op);
   out.factor(request.prescale);
   out.factor(request.postscale);
-  out.number(request.target);
+  out.number(request.target - kAnySource);
+  out.number(request.tag);
   out.ranks(request.members);
+  out.list(request.order, [&](int rank) { out.number(rank); });
   out.list(request.terms, [&](const Term& term) {
     out.text(term.subject);
     out.text(term.value);
@@ -30,13 +33,15 @@ void write_request(wire::Writer& out, const Request& request) {
   out.number(request.fusable);
   out.number(request.joinable);
   out.number(request.compression);
+  out.number(request.flat);
 }
 
 TensorSpec read_tensor(wire::Reader& in) {
   TensorSpec tensor{.dtype = in.number(DType::kComplex128),
                     .device = in.number(Device::kCuda),
                     .shape = in.list([&] { return in.number<int64_t>() + kAnyRows; }),
-                    .strides = in.list([&] { return in.number<int64_t>(); })};
+                    .strides = in.list([&] { return in.number<int64_t>(); }),
+                    .counts = in.list([&] { return in.number<int64_t>(); })};
   wire::Reader::require(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size());
   return tensor;
 }
@@ -46,17 +51,20 @@ Request read_request(wire::Reader& in) {
           .set = in.number<int>(),
           .name = std::string(in.text()),
           .tensors = in.list([&] { return read_tensor(in); }),
-          .op = in.number(ReduceOp::kProduct),
+          .op = in.number(ReduceOp::kBitXor),
           .prescale = in.factor(),
           .postscale = in.factor(),
-          .target = in.number<int>(),
+          .target = in.number<int>() + kAnySource,
+          .tag = in.number<int>(),
           .members = in.ranks(),
+          .order = in.list([&] { return in.number<int>(); }),
           .terms = in.list([&] {
             return Term{std::string(in.text()), std::string(in.text())};
           }),
           .fusable = in.number<bool>(),
           .joinable = in.number<bool>(),
-          .compression = in.number(Compression::kBFloat16)};
+          .compression = in.number(Compression::kBFloat16),
+          .flat = in.number<bool>()};
 }
 
 }  // namespace
@@ -141,7 +149,7 @@ Batch Decoder::decode_decisions(std::string_view message) {
                     .absent = in.ranks(),
                     .same_layout = in.number<bool>(),
                     .value = in.number<int64_t>(),
-                    .code = in.number(ErrorCode::kSystem),
+                    .code = in.number(ErrorCode::kTimeout),
                     .objection = std::string(in.text())};
   });
   wire::Reader::require(in.at_end());

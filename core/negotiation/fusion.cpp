@@ -37,6 +37,10 @@ std::vector<FusedDecisions> plan_fusion(std::span<const Decision> batch, size_t 
   std::vector<FusedDecisions> groups;
   std::vector<OpenGroup> open;
   for (const Decision& decision : batch) {
+    if (decision.key.request->kind == Kind::kReceive && !groups.empty()) {
+      groups.back().push_back(&decision);
+      continue;
+    }
     if (batch.size() == 1 || threshold == 0 || !is_fusable(decision)) {
       // A later request must not be fused into a group that runs before a barrier or a change of the sets.
       if (!moves_tensors(decision.key.request->kind)) open.clear();

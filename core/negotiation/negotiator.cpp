@@ -17,10 +17,12 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   const Request& request = *announcement.key.request;
   if (request.kind == Kind::kLeave) return leave(announcement, decided);
   // A request that can never complete is dropped here. Its sender fails it on learning of the deadlock, the
-  // removal of the set or the departure.
+  // removal of the set, the timeout or the departure.
   if (is_deadlocked_) return;
   if (request.kind == Kind::kWaiting) return record_blocked(announcement, decided);
-  if (sets_.find_whole(request.set) == nullptr) return;
+  if (request.kind == Kind::kTimeout) return time_out(announcement, decided);
+  if (!sets_.can_complete(request)) return;
+  if (is_point_to_point(request.kind)) return match(std::move(announcement), decided);
   if (request.kind == Kind::kJoin) return join(announcement, decided);
 
   const auto [entry, is_new] = pending_.try_emplace(announcement.key);
@@ -47,18 +49,58 @@ void Negotiator::leave(const Announcement& announcement, Batch& decided) {
       decided);
 }
 
+void Negotiator::match(Announcement announcement, Batch& decided) {
+  const auto match = messages_.add(std::move(announcement));
+  if (!match) return;
+  const std::string objection = find_message_mismatch(match->send, match->receive);
+  record({.key = match->send.key, .value = match->send.last, .objection = objection}, decided);
+  record({.key = match->receive.key, .value = match->send.last, .objection = objection}, decided);
+}
+
+/// The request may have been decided while the announcement travelled, and other ranks may have used its name
+/// again since.
+std::optional<Key> Negotiator::find_awaited(const Announcement& waiting) const {
+  std::optional<Key> awaited = awaited_in(waiting);
+  if (!awaited) return std::nullopt;
+  RankSet holders = awaited->request->kind == Kind::kJoin ? joined_ : RankSet();
+  if (const auto entry = pending_.find(*awaited); entry != pending_.end()) {
+    holders = entry->second.holders();
+    if (awaited->request->kind == Kind::kAddGroup) awaited = entry->first;
+  } else if (const Announcement* message = messages_.find(*awaited)) {
+    holders = message->ranks;
+    awaited = message->key;
+  }
+  return waiting.ranks.without(holders).empty() ? awaited : std::nullopt;
+}
+
+/// A set's later requests would not match any more, so the set ends. A new group only fails where it is
+/// awaited.
+void Negotiator::time_out(const Announcement& overdue, Batch& decided) {
+  const std::optional<Key> awaited = find_awaited(overdue);
+  if (!awaited) return;
+  const RankSet missing = missing_from(*awaited);
+  Decision decision{.key = overdue.key,
+                    .code = ErrorCode::kTimeout,
+                    .objection = cat("Timed out after ", overdue.key.request->terms[0].value,
+                                     ", waiting for ", missing.to_string(), ". ")};
+  if (awaited->request->kind == Kind::kAddGroup) {
+    decision.key = *awaited;
+    decision.absent = missing;
+    decision.objection = cat(awaited->label(), ": ", decision.objection,
+                             "Every member must make the group, within its timeout.");
+    pending_.erase(*awaited);
+  } else {
+    decision.objection += cat("That was rank ", overdue.last, "'s ", awaited->label(),
+                              ", and it has ended the group. If such a wait is normal, raise the timeout.");
+  }
+  record(std::move(decision), decided);
+}
+
 void Negotiator::record_blocked(const Announcement& blocked, Batch& decided) {
   const bool is_repeated = !blocked.ranks.within(waits_.blocked()).empty();
   waits_.remove(blocked.ranks);
-  const std::optional<Key> awaited = awaited_in(blocked);
+  const std::optional<Key> awaited = find_awaited(blocked);
   if (!awaited) return;
-  // The awaited request may have been decided while this announcement travelled, and other ranks may have
-  // used its name again since. Then the rank is not blocked.
-  const auto entry = pending_.find(*awaited);
-  const RankSet holders = entry != pending_.end()                 ? entry->second.holders()
-                          : awaited->request->kind == Kind::kJoin ? joined_
-                                                                  : RankSet();
-  if (!blocked.ranks.without(holders).empty()) return;
   waits_.add(*awaited, blocked);
   // Two ranks can form a cycle just before the others announce that they are blocked. The error should list
   // them all, so wait until all have announced, or one has for the second time.
@@ -71,10 +113,16 @@ void Negotiator::record_blocked(const Announcement& blocked, Batch& decided) {
 }
 
 RankSet Negotiator::missing_from(const Key& key) const {
-  const RankSet* members = sets_.find_whole(key.request->set);
-  if (members == nullptr) return {};
+  const Request& request = *key.request;
+  if (!sets_.can_complete(request)) return {};
+  const RankSet& members = *sets_.members_of(request);
+  if (const Announcement* message = messages_.find(key)) {
+    if (request.target != kAnySource) return {request.target};
+    return members.size() == 1 ? members : members.within(sets_.present()).without(message->ranks);
+  }
   const auto entry = pending_.find(key);
-  return members->without(joined_).without(entry == pending_.end() ? RankSet() : entry->second.holders());
+  const RankSet missing = entry == pending_.end() ? members : members.without(entry->second.holders());
+  return sets_.follows_join(request) ? missing.without(joined_) : missing;
 }
 
 void Negotiator::join(const Announcement& announcement, Batch& decided) {
@@ -90,10 +138,10 @@ void Negotiator::join(const Announcement& announcement, Batch& decided) {
 
 void Negotiator::decide_if_ready(Table::iterator entry, int last, Batch& decided) {
   const Pending& pending = entry->second;
-  const RankSet& members = *sets_.find(entry->first.request->set);
+  const RankSet& members = *sets_.members_of(*entry->first.request);
   RankSet absent;
   if (pending.count < members.size()) {
-    if (joined_.empty()) return;
+    if (joined_.empty() || !sets_.follows_join(*entry->first.request)) return;
     absent = members.without(pending.holders());
     if (!absent.without(joined_).empty()) return;
   }
@@ -118,11 +166,12 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
     return object(ErrorCode::kUnsupported, "this is not supported with Join, and ",
                   decision.absent.to_string(), " called join(). Call join() on every rank first.");
   }
+  if (request.flat) decision.objection = find_count_mismatch(pending.variants, *sets_.find(request.set));
   if (request.kind == Kind::kAgreement) decision.value = ++agreements_;
-  if (request.kind != Kind::kAddSet) return;
-  for (const auto& [id, members] : sets_.all()) {
-    if (members != request.members) continue;
-    return object(ErrorCode::kInvalidArgument, "process set ", id, " already holds ", members.to_string(),
+  if (!adds_set(request.kind)) return;
+  for (const auto& [id, set] : sets_.all()) {
+    if (request.kind == Kind::kAddGroup || set.is_group() || set.members != request.members) continue;
+    return object(ErrorCode::kInvalidArgument, "process set ", id, " already holds ", set.members.to_string(),
                   ". Use that one: a duplicate is not allowed.");
   }
   decision.value = ++sets_added_;
@@ -134,9 +183,13 @@ void Negotiator::record(Decision decision, Batch& decided) {
   waits_.remove(decision.key);
   // A departure fails every pending join(), so those ranks do not count as joined any more.
   if (kind == Kind::kLeave) joined_ = {};
-  // A set is never removed while a rank is in join(), so this erases no entry that `join` is looping over.
-  if (decision.objection.empty() && (kind == Kind::kRemoveSet || kind == Kind::kLeave)) {
-    std::erase_if(pending_, [&](const auto& entry) { return !sets_.find_whole(entry.first.request->set); });
+  // A join() completes none of these kinds, so this erases no entry that `join` is looping over.
+  if (kind == Kind::kTimeout || kind == Kind::kLeave ||
+      (kind == Kind::kRemoveSet && decision.objection.empty())) {
+    std::erase_if(pending_, [&](const auto& entry) { return !sets_.can_complete(*entry.first.request); });
+    messages_.drop_if([&](const Announcement& message) {
+      return !sets_.can_complete(*message.key.request) || !sets_.present().contains(message.last);
+    });
   }
   decided.push_back(std::move(decision));
 }

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "core/negotiation/message_matcher.h"
 #include "core/negotiation/process_sets.h"
 #include "core/negotiation/request.h"
 #include "core/negotiation/waits.h"
@@ -9,7 +10,8 @@
 namespace hvd::core {
 
 /// Turns announcements into the job's order of decisions: a request is decided when the last member of its
-/// set announces it. Pure and deterministic, so copies that are fed the same announcements agree.
+/// set announces it, and a send when its receive is there. Pure and deterministic, so copies that are fed the
+/// same announcements agree.
 class Negotiator {
  public:
   explicit Negotiator(int size) : size_(size), sets_(size) {}
@@ -33,6 +35,10 @@ class Negotiator {
   void leave(const Announcement& announcement, Batch& decided);
   void join(const Announcement& announcement, Batch& decided);
   void record_blocked(const Announcement& blocked, Batch& decided);
+  void time_out(const Announcement& overdue, Batch& decided);
+  void match(Announcement announcement, Batch& decided);
+  /// The undecided request that `waiting` refers to, if its ranks hold one.
+  std::optional<Key> find_awaited(const Announcement& waiting) const;
   RankSet missing_from(const Key& key) const;
   void decide_if_ready(Table::iterator entry, int last, Batch& decided);
   void judge(const Pending& pending, Decision& decision);
@@ -48,6 +54,7 @@ class Negotiator {
   int size_;
   ProcessSets sets_;
   Table pending_;
+  MessageMatcher messages_;
   RankSet joined_;
   std::unordered_map<std::string, FinalValue> final_values_;
   Waits waits_;

@@ -6,45 +6,85 @@
 
 namespace hvd::core {
 
+/// Ranks that make collectives together. A group is a process set that its members have made alone. It may
+/// repeat the ranks of another set, gives them any order, and ignores join().
+struct ProcessSet {
+  RankSet members;
+  /// The ranks of a group, in its order. Empty for any other set, whose ranks are in ascending order.
+  std::vector<int> order;
+  /// If not empty, a request has passed its time limit, and all requests of the set fail with this text.
+  std::string timeout;
+
+  bool is_group() const { return !order.empty(); }
+  /// A member's place in the set's order.
+  int place_of(int rank) const {
+    if (!is_group()) return members.position_of(rank);
+    return static_cast<int>(std::ranges::find(order, rank) - order.begin());
+  }
+};
+
 /// The job's process sets, as the decisions applied so far have left them.
 class ProcessSets {
  public:
-  explicit ProcessSets(int size) : sets_{{kGlobalSet, RankSet::range(0, size)}} {}
+  explicit ProcessSets(int size) : sets_{{kGlobalSet, {RankSet::range(0, size)}}} {}
 
   void apply(const Decision& decision) {
-    if (!decision.objection.empty()) return;
     const Request& request = *decision.key.request;
-    if (request.kind == Kind::kAddSet) sets_.emplace(decision.value, request.members);
+    if (request.kind == Kind::kTimeout && sets_.contains(request.set)) {
+      sets_.at(request.set).timeout = decision.objection;
+    }
+    if (!decision.objection.empty()) return;
+    if (adds_set(request.kind)) sets_.emplace(decision.value, ProcessSet{request.members, request.order});
     if (request.kind == Kind::kRemoveSet) sets_.erase(request.target);
     if (request.kind == Kind::kLeave) departed_.push_back(static_cast<int>(decision.value));
   }
 
   /// Null for a set that does not exist.
-  const RankSet* find(int id) const {
+  const ProcessSet* find(int id) const {
     const auto set = sets_.find(id);
     return set == sets_.end() ? nullptr : &set->second;
   }
 
-  /// Null also for a set that a member has left: none of its requests can complete.
-  const RankSet* find_whole(int id) const {
-    const RankSet* members = find(id);
-    return members != nullptr && first_to_leave(*members) < 0 ? members : nullptr;
+  /// The ranks that may take part in a request. Null if its set does not exist.
+  const RankSet* members_of(const Request& request) const {
+    if (request.kind == Kind::kAddGroup) return &request.members;
+    const ProcessSet* set = find(request.set);
+    return set == nullptr ? nullptr : &set->members;
   }
 
-  /// -1 if all of `members` are still here.
-  int first_to_leave(const RankSet& members) const {
-    for (const int rank : departed_) {
-      if (members.contains(rank)) return rank;
-    }
-    return -1;
+  /// Whether a rank in join() counts as having made the request.
+  bool follows_join(const Request& request) const {
+    const ProcessSet* set = find(request.set);
+    return set != nullptr && !set->is_group() && request.kind != Kind::kAddGroup &&
+           !is_point_to_point(request.kind);
   }
 
-  RankSet present() const { return sets_.at(kGlobalSet).without(RankSet(departed_)); }
+  bool can_complete(const Request& request) const {
+    const ProcessSet* set = find(request.set);
+    return set != nullptr && set->timeout.empty() && lost_rank(request) < 0;
+  }
+
+  /// The first rank to leave of those that the request needs, or -1. The request's set must exist.
+  int lost_rank(const Request& request) const {
+    if (departed_.empty()) return -1;
+    const RankSet& members = *members_of(request);
+    if (!is_point_to_point(request.kind)) return first_to_leave(members);
+    if (request.target != kAnySource) return first_to_leave({request.target});
+    return members.within(present()).size() > 1 ? -1 : first_to_leave(members);
+  }
+
+  const RankSet& everyone() const { return sets_.at(kGlobalSet).members; }
+  RankSet present() const { return everyone().without(RankSet(departed_)); }
   size_t departed_count() const { return departed_.size(); }
-  const std::map<int, RankSet>& all() const { return sets_; }
+  const std::map<int, ProcessSet>& all() const { return sets_; }
 
  private:
-  std::map<int, RankSet> sets_;
+  int first_to_leave(const RankSet& ranks) const {
+    const auto first = std::ranges::find_if(departed_, [&](int rank) { return ranks.contains(rank); });
+    return first == departed_.end() ? -1 : *first;
+  }
+
+  std::map<int, ProcessSet> sets_;
   std::vector<int> departed_;
 };
 

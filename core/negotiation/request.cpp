@@ -5,15 +5,22 @@
 namespace hvd::core {
 
 std::string_view name_of(Kind kind) {
-  static constexpr auto kNames = std::to_array<std::string_view>(
-      {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "agreement",
-       "add_process_set", "remove_process_set", "join", "shutdown", "deadlock"});
+  static constexpr auto kNames = std::to_array<std::string_view>({"allreduce",     "allgather",
+                                                                  "broadcast",     "alltoall",
+                                                                  "reducescatter", "reduce",
+                                                                  "gather",        "scatter",
+                                                                  "barrier",       "send",
+                                                                  "recv",          "barrier",
+                                                                  "agreement",     "add_process_set",
+                                                                  "new_group",     "remove_process_set",
+                                                                  "join",          "shutdown",
+                                                                  "timeout",       "deadlock"});
   return kNames.at(static_cast<size_t>(kind));
 }
 
 std::string_view name_of(ReduceOp op) {
-  static constexpr auto kNames =
-      std::to_array<std::string_view>({"Average", "Sum", "Adasum", "Min", "Max", "Product"});
+  static constexpr auto kNames = std::to_array<std::string_view>(
+      {"Average", "Sum", "Adasum", "Min", "Max", "Product", "BitwiseAnd", "BitwiseOr", "BitwiseXor"});
   return kNames.at(static_cast<size_t>(op));
 }
 
@@ -26,6 +33,10 @@ std::string Key::label() const {
   std::string text(name_of(request->kind));
   if (request->kind == Kind::kAgreement) {
     text = request->name;
+  } else if (is_point_to_point(request->kind)) {
+    text += request->kind == Kind::kSend ? " to " : " from ";
+    text += request->target == kAnySource ? "any rank" : cat("rank ", request->target);
+    if (request->tag != 0) text += cat(" with tag ", request->tag);
   } else if (request->name == kControlRound) {
     text = "the gradient exchange of backward() or step()";
   } else if (!request->name.empty()) {

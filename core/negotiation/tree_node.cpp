@@ -33,11 +33,12 @@ void TreeNode::deliver(int peer, std::string_view text) {
 }
 
 void TreeNode::collect(Announcement announcement) {
-  if (negotiator_) return negotiator_->receive(std::move(announcement), fresh_);
-  require_plausible(announcement, sets_.find(kGlobalSet)->size());
   const Kind kind = announcement.key.request->kind;
-  if (kind != Kind::kJoin && kind != Kind::kLeave && kind != Kind::kWaiting)
-    return hold(std::move(announcement));
+  has_seen_messages_ = has_seen_messages_ || is_point_to_point(kind);
+  if (negotiator_) return negotiator_->receive(std::move(announcement), fresh_);
+  require_plausible(announcement, sets_.everyone().size());
+  if (is_point_to_point(kind)) return upward_.push_back(std::move(announcement));
+  if (kind < Kind::kJoin) return hold(std::move(announcement));
   // What the rank announced before its join() must reach the root first, or the root would count it as absent
   // from those requests.
   if (kind == Kind::kJoin) joined_.add(announcement.ranks);
@@ -46,13 +47,13 @@ void TreeNode::collect(Announcement announcement) {
 }
 
 void TreeNode::release_all() {
-  std::erase_if(held_, [&](const auto& entry) { return !sets_.find_whole(entry.first.request->set); });
+  std::erase_if(held_, [&](const auto& entry) { return !sets_.can_complete(*entry.first.request); });
   for (auto& [key, held] : held_) release(held);
   std::erase_if(held_, [&](const auto& entry) { return is_complete(entry.first, entry.second); });
 }
 
 void TreeNode::hold(Announcement announcement) {
-  if (sets_.find_whole(announcement.key.request->set) == nullptr) return;
+  if (!sets_.can_complete(*announcement.key.request)) return;
   const auto entry = held_.try_emplace(announcement.key).first;
   Held& held = entry->second;
   held.seen.add(announcement.ranks);
@@ -68,7 +69,9 @@ bool TreeNode::is_complete(const Key& key, const Held& held) const {
   // A departure ends every join() at the root before this node hears of it. So from then on the node cannot
   // know which ranks to wait for, and holds nothing back.
   if (sets_.departed_count() > 0) return true;
-  return sets_.find(key.request->set)->within(branch_).without(held.seen).without(joined_).empty();
+  // A new group may time out for some members and be made again, so there is no telling who has yet to come.
+  if (key.request->kind == Kind::kAddGroup) return true;
+  return sets_.members_of(*key.request)->within(branch_).without(held.seen).without(joined_).empty();
 }
 
 void TreeNode::release(Held& held) {
@@ -79,15 +82,18 @@ void TreeNode::release(Held& held) {
 void TreeNode::pass_down(Batch batch) {
   std::vector<bool> is_concerned(position_.children.size());
   for (const Decision& decision : batch) {
-    require_plausible(decision, sets_.find(kGlobalSet)->size());
+    require_plausible(decision, sets_.everyone().size());
     const Request& request = *decision.key.request;
-    const RankSet* members = sets_.find(request.set);
+    const RankSet pair = request.kind == Kind::kSend ? decision.pair() : RankSet();
+    const RankSet* members = is_point_to_point(request.kind) ? &pair : sets_.members_of(request);
     for (size_t i = 0; members != nullptr && i < is_concerned.size(); ++i) {
       is_concerned[i] = is_concerned[i] || !members->within(position_.children[i].branch).empty();
     }
-    sets_.apply(decision);
+    // A node with no member in its branch would not hear of the group's removal.
+    if (request.kind != Kind::kAddGroup || !request.members.within(branch_).empty()) sets_.apply(decision);
     if (request.kind == Kind::kJoin) joined_ = {};
-    if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave) release_all();
+    if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave || request.kind == Kind::kTimeout)
+      release_all();
   }
   for (size_t i = 0; i < is_concerned.size(); ++i) {
     const int child = position_.children[i].rank;

@@ -32,6 +32,8 @@ class TreeNode {
   bool receive(Batch& batch);
 
   bool has_decisions() const { return !decided_.empty(); }
+  /// Whether ranks may be at work without this one: they have process sets, or send each other messages.
+  bool may_serve_others() const { return sets_.all().size() > 1 || has_seen_messages_; }
   const TreePosition& position() const { return position_; }
   const ProcessSets& sets() const { return sets_; }
 
@@ -61,6 +63,7 @@ class TreeNode {
   std::unordered_map<int, Link> links_;
 
   RankSet joined_;
+  bool has_seen_messages_ = false;
   std::unordered_map<Key, Held, Key::Hash> held_;
   std::vector<Announcement> upward_;
   Batch fresh_;  // The root's decisions since the last messages.

@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "core/negotiation/request.h"
+#include "core/negotiation/process_sets.h"
 #include "core/negotiation/wire.h"
 
 namespace hvd::core {
@@ -11,6 +11,11 @@ namespace hvd::core {
 /// The error for the first thing that these announcements of one key disagree on, with who said what. Empty
 /// if they differ in nothing but strides.
 std::string find_mismatch(std::span<const Announcement> variants);
+/// The same for the tensors of a send and of its receive.
+std::string find_message_mismatch(const Announcement& send, const Announcement& receive);
+/// For a flat request that all members hold, and that agrees otherwise: the error for the first member that
+/// sends another more or less than that one expects.
+std::string find_count_mismatch(std::span<const Announcement> variants, const ProcessSet& set);
 
 // A damaged message may still decode. The functions below refuse what no rank of a job of `size` can have
 // sent, before its numbers are used as indices.
@@ -18,7 +23,16 @@ std::string find_mismatch(std::span<const Announcement> variants);
 inline bool fits(const RankSet& ranks, int size) { return ranks.empty() || ranks.runs().back().end <= size; }
 
 inline bool is_plausible(const Request& request, int size) {
-  if (request.kind == Kind::kAddSet) return !request.members.empty() && fits(request.members, size);
+  if (adds_set(request.kind)) {
+    const bool has_order = request.kind == Kind::kAddGroup;
+    return !request.members.empty() && fits(request.members, size) &&
+           (has_order ? std::ranges::is_permutation(request.order, request.members.to_vector())
+                      : request.order.empty());
+  }
+  if (is_point_to_point(request.kind)) {
+    return request.tensors.size() == 1 && request.target < size &&
+           (request.target != kAnySource || request.kind == Kind::kReceive);
+  }
   return request.kind != Kind::kRemoveSet || (request.target != kGlobalSet && !request.joinable);
 }
 
@@ -28,9 +42,7 @@ inline void require_plausible(const Announcement& announcement, int size) {
 }
 
 inline void require_plausible(const Decision& decision, int size) {
-  const Kind kind = decision.key.request->kind;
-  const bool value_is_rank = kind != Kind::kAgreement && kind != Kind::kAddSet;
-  wire::Reader::require(fits(decision.absent, size) && (!value_is_rank || decision.value < size) &&
+  wire::Reader::require(fits(decision.absent, size) && (!decision.value_is_rank() || decision.value < size) &&
                         is_plausible(*decision.key.request, size));
 }
 

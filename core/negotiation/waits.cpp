@@ -1,14 +1,29 @@
 #include "core/negotiation/waits.h"
 
 namespace hvd::core {
+namespace {
 
-Announcement blocked_announcement(int rank, const Key& awaited, std::string line) {
-  Request blocked{.kind = Kind::kWaiting,
+Announcement referring_to(const Key& awaited, Kind kind, int rank, std::string text) {
+  Request request{.kind = kind,
                   .set = awaited.request->set,
                   .name = awaited.request->name,
                   .target = static_cast<int>(awaited.request->kind),
-                  .terms = {{.value = std::move(line)}}};
-  return {{std::make_shared<const Request>(std::move(blocked)), awaited.serial}, {rank}, rank};
+                  .terms = {{.value = std::move(text)}}};
+  return {{std::make_shared<const Request>(std::move(request)), awaited.serial}, {rank}, rank};
+}
+
+}  // namespace
+
+Announcement blocked_announcement(int rank, const Key& awaited, std::string line) {
+  return referring_to(awaited, Kind::kWaiting, rank, std::move(line));
+}
+
+Announcement timeout_announcement(int rank, const Key& awaited, Duration limit) {
+  return referring_to(awaited, Kind::kTimeout, rank, in_seconds(limit));
+}
+
+Announcement timeout_warning(int rank) {
+  return {{std::make_shared<const Request>(Request{.kind = Kind::kTimeout})}, {rank}, rank};
 }
 
 Announcement unblocked_announcement(int rank) {
@@ -17,7 +32,8 @@ Announcement unblocked_announcement(int rank) {
 
 std::optional<Key> awaited_in(const Announcement& blocked) {
   const Request& request = *blocked.key.request;
-  if (request.terms.empty() || request.target > static_cast<int>(Kind::kJoin)) return std::nullopt;
+  if (request.terms.empty() || request.target < 0 || request.target > static_cast<int>(Kind::kJoin))
+    return std::nullopt;
   Request awaited{.kind = static_cast<Kind>(request.target), .set = request.set, .name = request.name};
   return Key{std::make_shared<const Request>(std::move(awaited)), blocked.key.serial};
 }
@@ -50,7 +66,10 @@ std::string Waits::find_deadlock(const Missing& missing) const {
   for (size_t freed = 1; freed > 0;) {
     blocked = {};
     for (const auto& wait : stuck) blocked.add(wait.first->ranks);
-    freed = std::erase_if(stuck, [&](const auto& wait) { return wait.second.within(blocked).empty(); });
+    freed = std::erase_if(stuck, [&](const auto& wait) {
+      const bool needs_only_one = wait.first->key.request->target == kAnySource;
+      return wait.second.within(blocked).empty() || (needs_only_one && !wait.second.without(blocked).empty());
+    });
   }
   if (stuck.empty()) return "";
 

@@ -12,7 +12,12 @@ namespace hvd::core {
 /// the user's code.
 Announcement blocked_announcement(int rank, const Key& awaited, std::string line);
 Announcement unblocked_announcement(int rank);
-/// The request that such an announcement waits for; none if it says that the rank is no longer blocked.
+/// The announcement that `awaited` has passed its time limit.
+Announcement timeout_announcement(int rank, const Key& awaited, Duration limit);
+/// Says only that a request of `rank` may time out. The nodes of a tree then pass on what they hold back, so
+/// that the error names no rank that has come.
+Announcement timeout_warning(int rank);
+/// The request that one of these announcements refers to, if any. It has only what identifies it.
 std::optional<Key> awaited_in(const Announcement& blocked);
 
 /// Which ranks are blocked on which undecided requests.

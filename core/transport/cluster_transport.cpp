@@ -54,7 +54,7 @@ class ClusterTransport final : public Transport {
     const Duration quiet = Clock::now() - last_news_;
     if (is_waiting || link_->is_sending()) return ops::Waiter::poll_interval(quiet);
     const bool may_be_in_the_way =
-        link_->node().sets().all().size() > 1 && !link_->node().position().children.empty();
+        link_->node().may_serve_others() && !link_->node().position().children.empty();
     return may_be_in_the_way ? std::clamp<Duration>(quiet / 16, 50us, 5ms)
                              : std::clamp<Duration>(quiet / 2, 1ms, 20ms);
   }

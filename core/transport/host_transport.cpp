@@ -108,11 +108,18 @@ class HostTransport final : public Transport {
   void wake_members(const Batch& batch, size_t sender) {
     const RankSet* alerted = nullptr;
     for (const Decision& decision : batch) {
-      const RankSet* members = negotiator_.sets().find(decision.key.request->set);
-      if (members != nullptr && members != alerted) members->for_each([&](int rank) { ring_.alert(rank); });
+      const Request& request = *decision.key.request;
+      if (request.kind == Kind::kSend) {
+        ring_.alert(decision.value);
+        ring_.alert(request.target);
+      }
+      if (is_point_to_point(request.kind)) continue;
+      const RankSet* members = negotiator_.sets().members_of(request);
+      if (members == nullptr) members = &negotiator_.sets().everyone();  // This batch has removed the set.
+      if (members != alerted) members->for_each([&](int rank) { ring_.alert(rank); });
       alerted = members;
       // Nobody waits for another rank's departure, so a driver could stop reading just before it.
-      if (decision.key.request->kind != Kind::kLeave || sender != peers_.self()) continue;
+      if (request.kind != Kind::kLeave || sender != peers_.self()) continue;
       for (ops::shm::Member& member : peers_.segment().members()) member.doorbell.ring();
     }
   }

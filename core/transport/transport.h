@@ -54,7 +54,8 @@ class Transport {
   /// Whether a transfer of CPU tensors is all processor work, on cores that the ranks' computing would fill.
   virtual bool takes_compute_time() const { return false; }
 
-  /// For a set of two or more ranks, this one among them. Does not communicate.
+  /// For a set of two or more ranks, this one among them. No other backend of this rank has the same number
+  /// for `set`. Does not communicate.
   virtual std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) = 0;
 
   /// Sets what ends the runtime if the application finalises MPI while this transport is open.

@@ -19,6 +19,7 @@ enum class ErrorCode : uint8_t {
   kDeadlock,         ///< Ranks wait for each other. The runtime has ended on all of them.
   kStall,            ///< A rank was awaited for too long. The runtime has ended.
   kSystem,           ///< The operating system or a library failed.
+  kTimeout,          ///< The time limit of a group or of one wait has passed. The runtime stays usable.
 };
 
 class Error : public std::runtime_error {

@@ -14,6 +14,13 @@ ALLGATHER: int
 BROADCAST: int
 ALLTOALL: int
 REDUCESCATTER: int
+REDUCE: int
+GATHER: int
+SCATTER: int
+BARRIER: int
+SEND: int
+RECEIVE: int
+ANY_SOURCE: int
 
 class HorovodInternalError(RuntimeError): ...
 
@@ -70,6 +77,69 @@ class Session:
     def agree(self, topic: str, terms: Sequence[tuple[str, str]], process_set: int, /) -> None: ...
     def add_process_set(self, ranks: Sequence[int], /) -> int: ...
     def remove_process_set(self, process_set: int, /) -> None: ...
+
+class Transfer:
+    def poll(self) -> bool: ...
+    def wait(self, timeout: float = 0, /) -> None: ...
+    @property
+    def source(self) -> int: ...
+
+# Its calls are flat collectives, as core/engine/collective.h describes them, on DLPack capsules. A peer or a
+# source is a place in `ranks`. Times are in seconds, and a call's timeout of 0 stands for the group's.
+class Group:
+    def __init__(self, session: Session, key: str, ranks: Sequence[int], timeout: float, /) -> None: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
+    def close(self) -> None: ...
+    # Blocks, and returns the source of a receive.
+    def run(
+        self,
+        kind: int,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        op: int,
+        prescale: float,
+        peer: int,
+        tag: int,
+        splits: Sequence[int] | None,
+        received_splits: Sequence[int] | None,
+        timeout: float,
+        /,
+    ) -> int: ...
+    def start(
+        self,
+        kind: int,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        op: int,
+        prescale: float,
+        peer: int,
+        tag: int,
+        splits: Sequence[int] | None,
+        received_splits: Sequence[int] | None,
+        timeout: float,
+        /,
+    ) -> Transfer: ...
+    # For a caller that is likely to wait next. It wakes no thread, and may start a millisecond later.
+    def start_soon(
+        self,
+        kind: int,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        op: int,
+        prescale: float,
+        peer: int,
+        tag: int,
+        splits: Sequence[int] | None,
+        received_splits: Sequence[int] | None,
+        timeout: float,
+        /,
+    ) -> Transfer: ...
+
+class CompletionQueue:
+    def watch(self, transfer: Transfer, token: int, /) -> None: ...
+    # Blocks until a watched transfer is done, and returns its token; None once the queue is closed.
+    def take(self) -> int | None: ...
+    def close(self) -> None: ...
 
 def check_optimizer_options(op: int, predivide: float, passes_per_step: int, /) -> None: ...
 

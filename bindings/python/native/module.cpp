@@ -51,6 +51,7 @@ PYBIND11_MODULE(_native, module) {
   hvd::python::bind_buffers(module);
   hvd::python::bind_session(module);
   hvd::python::bind_submit(module);
+  hvd::python::bind_group(module);
   hvd::python::bind_reducer(module);
   module.def("checksum", &hvd::python::checksum);
   module.def("probe_backends", &hvd::python::probe_backends);

@@ -50,6 +50,7 @@ std::vector<core::Term> to_terms(const Terms& pairs);
 void bind_session(py::module_& module);
 /// Call it after `bind_session`.
 void bind_submit(py::module_& module);
+void bind_group(py::module_& module);
 void bind_reducer(py::module_& module);
 
 }  // namespace hvd::python
