@@ -6,6 +6,8 @@ import subprocess
 
 from launcher.harness import PATIENCE, finish, last_line, read_until, sorted_lines
 
+NO_NOTICE = ["--log-level", "error"]  # These ranks do not call init().
+
 
 def test_lines_stay_whole_and_on_their_stream(workspace):
     script = workspace.script("""
@@ -15,7 +17,7 @@ def test_lines_stay_whole_and_on_their_stream(workspace):
         os.write(1, b"line \\xff\\nno newline")
         print("error", file=sys.stderr)
     """)
-    done = workspace.run("-np", "2", script)
+    done = workspace.run("-np", "2", *NO_NOTICE, script)
     assert sorted_lines(done) == [
         f"[{r}] {text}" for r in (0, 1) for text in ("no newline", "one line \udcff")
     ]
@@ -27,7 +29,7 @@ def test_long_lines_do_not_mix_even_when_the_streams_are_joined(workspace):
         for stream in (sys.stdout, sys.stderr):
             print(str(rank) * 3_000_000, file=stream)
     """)
-    lines = sorted_lines(workspace.run("-np", "3", script, stderr=subprocess.STDOUT))
+    lines = sorted_lines(workspace.run("-np", "3", *NO_NOTICE, script, stderr=subprocess.STDOUT))
     are_whole = lines == [f"[{rank}] " + str(rank) * 3_000_000 for rank in (0, 0, 1, 1, 2, 2)]
     assert are_whole
 
