@@ -24,6 +24,7 @@ endfunction()
 hvdcpp_add_tests(pure
   core/negotiation/codec_test.cpp
   core/engine/pending_operations_test.cpp
+  core/negotiation/messages_test.cpp
   core/negotiation/negotiator_test.cpp
   core/negotiation/planning_test.cpp
   core/settings_test.cpp
@@ -42,6 +43,7 @@ hvdcpp_add_tests(pure
 hvdcpp_add_tests(threaded
   ops/cpu/adasum_test.cpp
   core/engine/coordinator_test.cpp
+  core/groups_test.cpp
   core/training/reducer_test.cpp
   core/runtime_test.cpp
   core/transport/host_transport_test.cpp

@@ -71,8 +71,8 @@ class Receivers {
   void check_decisions(const core::Batch& batch, const core::ProcessSets& sets) {
     const auto everyone = core::RankSet::range(0, kRanks);
     expect(sets.find(core::kGlobalSet) != nullptr, "the global set stays");
-    for (const auto& [id, members] : sets.all())
-      expect(!members.empty() && members.without(everyone).empty(), "a set holds ranks of the job");
+    for (const auto& [id, set] : sets.all())
+      expect(!set.members.empty() && set.members.without(everyone).empty(), "a set holds ranks of the job");
     for (const core::Decision& decision : batch) {
       expect(decision.absent.without(everyone).empty(), "absent ranks are ranks of the job");
       expect(decision.last_rank() >= -1 && decision.last_rank() < kRanks, "the last rank is one of the job");
@@ -149,11 +149,17 @@ class Babbler {
     core::Request request{.kind = static_cast<core::Kind>(random_.below(1 + int{kLastKind})),
                           .set = number(4) / 3,
                           .name = std::string(random_.below(2), 'a'),
-                          .target = number(3),
+                          .target = number(4) + core::kAnySource,
                           .members = ranks(),
                           .terms = std::vector<core::Term>(random_.below(2)),
-                          .joinable = random_.below(2) == 0};
-    request.tensors.resize(random_.below(3), {.shape = core::Shape(random_.below(4), number(3))});
+                          .joinable = random_.below(2) == 0,
+                          .flat = random_.below(2) == 0};
+    if (request.kind == core::Kind::kAddGroup && request.members.size() <= kRanks) {
+      request.order = request.members.to_vector();
+    }
+    const int tensors = is_point_to_point(request.kind) ? 1 : random_.below(3);
+    request.tensors.resize(tensors, {.shape = core::Shape(random_.below(4), number(3)),
+                                     .counts = core::Shape(random_.below(2) * 2 * kRanks, number(3))});
     return request;
   }
 

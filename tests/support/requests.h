@@ -14,6 +14,14 @@ inline core::Request allreduce(std::string name, int set = core::kGlobalSet, ops
   return request;
 }
 
+inline core::Request message(core::Kind kind, int peer, int tag = 0) {
+  return {.kind = kind, .tensors = {{.shape = {4}}}, .target = peer, .tag = tag};
+}
+
+inline core::Request new_group(const std::vector<int>& order) {
+  return {.kind = core::Kind::kAddGroup, .name = "g", .members = core::RankSet(order), .order = order};
+}
+
 inline core::Key key_of(const core::Request& request, uint64_t serial = 0) {
   return {std::make_shared<const core::Request>(request), serial};
 }

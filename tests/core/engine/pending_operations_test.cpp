@@ -11,7 +11,7 @@ namespace {
 using namespace core;
 
 Handle admit(PendingOperations& pending, const Request& request) {
-  return pending.admit(request.set, [&](const RankSet&) { return operation_for(request); });
+  return pending.admit(request.set, [&](const ProcessSet&) { return operation_for(request); });
 }
 
 void complete(PendingOperations& pending, const Handle& operation) {

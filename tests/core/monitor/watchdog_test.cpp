@@ -38,11 +38,13 @@ class WatchedJob {
       now_ += tick;
       all_.without(late_).without(silent).for_each([&](int rank) {
         const Duration waited = waited_[rank] += dogs_[rank].advance(now_);
-        if (auto error = dogs_[rank].review(Overdue{key_, waited, all_})) errors.emplace(rank, *error);
+        if (auto error = dogs_[rank].review(Overdue{key_, waited, all_, time_limit}))
+          errors.emplace(rank, *error);
       });
     }
   }
 
+  Duration time_limit{};
   RankSet silent;
   RankSet behind_another;
   std::vector<std::string> warnings;
@@ -80,6 +82,21 @@ TEST(Watchdog, OneRankWarnsForAllEachMinute) {
   EXPECT_EQ(job.warnings.size(), 2);
   EXPECT_EQ(job.deliveries, 2 * 2 * 15);
   EXPECT_THAT(job.errors, IsEmpty());
+}
+
+TEST(Watchdog, ATimeLimitReplacesTheStallLimitUnlessAShorterOneWasSet) {
+  const auto fails_after = [](Duration time_limit, const Options& options, Duration expected) {
+    WatchedJob job(2, {1}, options);
+    job.time_limit = time_limit;
+    job.run(expected, 400ms);
+    const bool was_early = !job.errors.empty();
+    job.run(4s);
+    return !was_early && !job.errors.empty();
+  };
+  EXPECT_TRUE(fails_after(5s, {}, 5s));
+  EXPECT_TRUE(fails_after(1h, {}, 1h));
+  EXPECT_TRUE(fails_after(1h, {.stall_shutdown = 20s}, 19s));
+  EXPECT_TRUE(fails_after(5s, {.stall_shutdown = 0s}, 5s));
 }
 
 TEST(Watchdog, InTheEndEveryRankFailsWithTheLateRanksStack) {

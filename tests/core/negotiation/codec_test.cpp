@@ -15,15 +15,19 @@ Request unusual_request() {
   Request request{.kind = Kind::kReducescatter,
                   .set = 300,
                   .name = std::string("a\0\xff", 3),
-                  .op = ReduceOp::kProduct,
+                  .op = ReduceOp::kBitXor,
                   .prescale = 1.0 / 3,
                   .postscale = -1e300,
                   .target = 4095,
+                  .tag = 1 << 30,
                   .members = {0, 1, 7},
+                  .order = {7, 0, 1},
                   .fusable = false,
-                  .joinable = true};
+                  .joinable = true,
+                  .flat = true};
   request.compression = Compression::kBFloat16;
-  request.tensors.push_back({DType::kComplex128, Device::kCuda, {kAnyRows, int64_t{1} << 40}, {1, 0}});
+  request.tensors.push_back(
+      {DType::kComplex128, Device::kCuda, {kAnyRows, int64_t{1} << 40}, {1, 0}, {3, 0}});
   request.tensors.emplace_back();
   request.terms.push_back({"subject", "value"});
   return request;
@@ -122,7 +126,7 @@ TEST(Codec, DamagedBytesAreRefusedOrGiveAWellFormedRequest) {
       message[random.below(whole.size())] = static_cast<char>(random.bits());
     const auto error = error_of([&] {
       for (const Announcement& received : Decoder().decode_announcements(message)) {
-        EXPECT_LE(received.key.request->kind, Kind::kLeave);
+        EXPECT_LE(received.key.request->kind, Kind::kWaiting);
         for (const TensorSpec& tensor : received.key.request->tensors) {
           EXPECT_LE(tensor.dtype, DType::kComplex128);
           EXPECT_TRUE(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size());

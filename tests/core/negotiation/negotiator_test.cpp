@@ -24,8 +24,7 @@ Batch announce(Negotiator& negotiator, const RankSet& ranks, const Request& requ
 }
 
 Decision add_set(Negotiator& negotiator, const RankSet& members) {
-  return announce(negotiator, *negotiator.sets().find(kGlobalSet),
-                  {.kind = Kind::kAddSet, .members = members})
+  return announce(negotiator, negotiator.sets().everyone(), {.kind = Kind::kAddSet, .members = members})
       .at(0);
 }
 
@@ -94,7 +93,8 @@ TEST(Negotiator, RandomOrdersOnOverlappingSetsAreDecidedByTheLastRankAndCopiesAg
     }
     std::vector<Announcement> announcements;
     std::map<std::string, int> missing;
-    for (const auto& [set, members] : negotiator.sets().all()) {
+    for (const auto& [set, known] : negotiator.sets().all()) {
+      const RankSet& members = known.members;
       for (int tensor = 0; tensor < 5; ++tensor) {
         const Key key = key_of(allreduce(cat("t", tensor), set));
         missing[key.label()] = members.size();

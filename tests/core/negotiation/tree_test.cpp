@@ -222,6 +222,31 @@ TEST(Tree, RanksAgreeOnOneOrderWhateverTheOrderOfRequestsMessagesAndJoins) {
   }
 }
 
+TEST(Tree, AMessageIsDecidedOnlyOnTheWayToItsTwoRanks) {
+  SimulatedTree tree(equal_hosts(3, 2));
+  tree.announce(5, test::message(Kind::kSend, 1));
+  tree.announce(1, test::message(Kind::kReceive, kAnySource));
+  tree.settle();
+
+  for (const int rank : {1, 5}) EXPECT_EQ(tree.take_decisions(rank).size(), 2U);
+  for (const int rank : {2, 3}) EXPECT_TRUE(tree.take_decisions(rank).empty());
+}
+
+TEST(Tree, ATimeoutDoesNotBlameARankWhoseAnnouncementWasHeldBack) {
+  SimulatedTree tree(equal_hosts(3, 2));
+  for (const int rank : {5, 1, 4}) tree.announce(rank, test::new_group({5, 1, 4}));
+  tree.settle();
+  tree.drop_decisions();
+  for (const int rank : {1, 5}) tree.announce(rank, allreduce("x", 1));
+  for (const int rank : {1, 5}) tree.announce(timeout_warning(rank));
+  tree.settle();
+
+  tree.announce(timeout_announcement(1, key_of(allreduce("x", 1)), std::chrono::seconds(1)));
+  tree.settle();
+
+  EXPECT_THAT(tree.take_decisions(5).at(0).objection, HasSubstr("waiting for rank 4."));
+}
+
 TEST(Tree, ASetGoesOnAfterADepartureEndsTheJoinOfAMember) {
   SimulatedTree tree(equal_hosts(2, 3));
   tree.announce_on_all({.kind = Kind::kAddSet, .members = {1, 4, 5}});

@@ -60,7 +60,7 @@ TEST(Validation, NamesTheFieldAndTheOddValue) {
 TEST(Validation, RefusesWhatOneRankCanSeeIsWrong) {
   const auto refused = [](ErrorCode code, const char* words, Collective collective, const Tensor& input) {
     collective.inputs.push_back(input);
-    return fails(code, words, [&] { prepare(collective, {0, 2}); });
+    return fails(code, words, [&] { prepare(collective, {.members = {0, 2}}, 0); });
   };
   constexpr ErrorCode kInvalid = ErrorCode::kInvalidArgument;
   const Tensor rows{.shape = {3}};
@@ -77,6 +77,32 @@ TEST(Validation, RefusesWhatOneRankCanSeeIsWrong) {
   }
   EXPECT_TRUE(refused(ErrorCode::kUnsupported, "not Max",
                       {.kind = Kind::kReducescatter, .op = ReduceOp::kMax}, rows));
+  EXPECT_TRUE(
+      refused(kInvalid, "invalid destination rank -1", {.kind = Kind::kSend, .root = kAnySource}, rows));
+  EXPECT_TRUE(refused(kInvalid, "the tag is -1", {.kind = Kind::kReceive, .tag = -1}, rows));
+  EXPECT_TRUE(refused(kInvalid, "BitwiseOr is not defined for float32", {.op = ReduceOp::kBitOr}, rows));
+  EXPECT_TRUE(refused(kInvalid, "cannot be scaled", {.op = ReduceOp::kBitOr, .prescale = 2}, rows));
+  EXPECT_TRUE(refused(ErrorCode::kUnsupported, "only in an allreduce",
+                      {.kind = Kind::kReduce, .op = ReduceOp::kAdasum}, rows));
+}
+
+TEST(Validation, RefusesFlatTensorsThatDoNotFitEachOther) {
+  const auto refused = [](const char* words, Collective collective, const Shape& in, const Shape& out) {
+    collective.flat = true;
+    for (const int64_t size : in) collective.inputs.push_back({.shape = {size}});
+    for (const int64_t size : out) collective.outputs.push_back({.shape = {size}});
+    return fails(ErrorCode::kInvalidArgument, words, [&] { prepare(collective, {.members = {0, 2}}, 0); });
+  };
+  EXPECT_TRUE(refused("5 elements, which do not divide among 2", {.kind = Kind::kAllgather}, {2}, {5}));
+  EXPECT_TRUE(refused("2 elements in the input, but 3", {.kind = Kind::kAllgather}, {2}, {6}));
+  EXPECT_TRUE(refused("takes 2 inputs on this rank, not 3", {.kind = Kind::kReducescatter}, {1, 1, 1}, {1}));
+  EXPECT_TRUE(refused("takes 0 outputs", {.kind = Kind::kGather, .root = 2}, {1}, {1, 1}));
+  EXPECT_TRUE(refused("takes 2 inputs", {.kind = Kind::kScatter}, {}, {1}));
+  EXPECT_TRUE(
+      refused("one dtype", {.kind = Kind::kAllgather, .outputs = {{.dtype = DType::kInt8}}}, {1}, {1}));
+  for (const Shape& splits : {Shape{4}, Shape{-1, 5}, Shape{1, 2}, Shape{2, 2, 1}}) {
+    EXPECT_TRUE(refused("the input is split into [", {.kind = Kind::kAlltoall, .splits = splits}, {4}, {4}));
+  }
 }
 
 }  // namespace

@@ -62,7 +62,8 @@ TEST(Adasum, AddsWhatIsOrthogonalAndAveragesWhatIsParallel) {
 TEST(Adasum, TheMembersOfATeamAreAveragedFirst) {
   on_hosts(4, [](ops::shm::LocalPeers& host, int rank) {
     const auto members = ops::RankSet::range(0, 4);
-    const core::SetContext group{members, rank, std::make_unique<ops::shm::ShmBackend>(host, members, 0)};
+    const core::SetContext group{
+        {members}, 0, rank, std::make_unique<ops::shm::ShmBackend>(host, members, 0)};
     Floats values = std::array{Floats{2, 1}, Floats{2, 2}, Floats{0, -1}, Floats{0, 0}}[rank];
     const ops::Tensor tensor = view_of(values);
     group.adasum(rank % 2)->allreduce(std::array{ops::Piece{tensor.data, tensor.data, tensor.size_bytes()}},
