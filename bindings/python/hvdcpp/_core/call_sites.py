@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import sysconfig
 import threading
 import traceback
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
@@ -14,6 +16,7 @@ _DEEPEST_STACK = 25
 
 # The folders of hvdcpp and of the frameworks, which may be installed outside `_LIBRARIES`.
 _packages = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
+_daemons_at_work: set[int] = set()
 
 
 def skip_package(package: ModuleType) -> None:
@@ -27,12 +30,28 @@ def _printable(text: str) -> str:
 
 def _line_of_user(frame: FrameType) -> str:
     """The innermost line outside all libraries, or else outside hvdcpp and the frameworks."""
-    lines = [(step.f_code.co_filename, number) for step, number in traceback.walk_stack(frame)]
     for skipped in ((*_packages, "<frozen", *_LIBRARIES), tuple(_packages)):
-        for file, number in lines:
-            if not file.startswith(skipped):
-                return f"{file}:{number}"
+        step: FrameType | None = frame
+        while step is not None:
+            if not step.f_code.co_filename.startswith(skipped):
+                return f"{step.f_code.co_filename}:{step.f_lineno}"
+            step = step.f_back
     return ""
+
+
+def line_of_caller() -> str:
+    """The user's line that the calling thread is at. It is quick enough for every asynchronous call."""
+    return _line_of_user(sys._getframe(1))
+
+
+@contextlib.contextmanager
+def at_work() -> Iterator[None]:
+    """Has `locate` count the calling thread, a daemon, among those that might submit."""
+    _daemons_at_work.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _daemons_at_work.discard(threading.get_ident())
 
 
 def _is_idle_in_pool(frame: FrameType) -> bool:
@@ -51,6 +70,7 @@ def locate() -> tuple[str, bool]:
     # Libraries keep daemon threads for their own ends: data loaders, progress bars, notebooks.
     others = (frames.get(thread.ident or 0) for thread in threading.enumerate() if not thread.daemon)
     has_company = any(frame is not None and not _is_idle_in_pool(frame) for frame in others)
+    has_company |= bool(_daemons_at_work - {threading.get_ident()})
     return _printable(_line_of_user(caller)), has_company
 
 

@@ -55,7 +55,7 @@ from hvdcpp._core import (
 )
 from hvdcpp._core.collectives import publish as _publish
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from hvdcpp.torch import _compat, _local_batch_norm_check
+from hvdcpp.torch import _compat, _distributed, _local_batch_norm_check
 from hvdcpp.torch._collectives.differentiable import (
     allgather,
     allreduce,
@@ -178,3 +178,4 @@ from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm
 # An op is pickled as a call of `int`.
 _compat.allow_in_checkpoints([*_moved.data_classes(), (int, "builtins.int")])
 _local_batch_norm_check.install()
+_distributed.register()

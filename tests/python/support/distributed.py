@@ -1,0 +1,47 @@
+"""torch.distributed on the ranks of a `Job`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+
+import hvdcpp.torch as hvd
+from support import processes
+from support.job import Job, with_parameters
+
+
+@contextlib.contextmanager
+def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
+    """The default group, on all ranks of the running job. Gloo's groups use the loopback interface."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"), -1)
+        dist.init_process_group(backend, store=store, rank=hvd.rank(), world_size=hvd.size(), **options)
+        try:
+            yield
+            hvd.barrier()
+        finally:
+            dist.destroy_process_group()
+
+
+def _call_in_world(call: bytes) -> None:
+    with world():
+        pickle.loads(call)()
+
+
+def in_world(body: Callable[..., None]) -> Callable[..., None]:
+    """Like `on_ranks`, with a default group of the backend "hvdcpp"."""
+
+    @functools.wraps(body)
+    def test(job: Job, environment: Mapping[str, str], **arguments: object) -> None:
+        job.run(_call_in_world, {"call": processes.pack(body, **arguments)}, environment)
+
+    return with_parameters(test, ["job", "environment", *inspect.signature(body).parameters])

@@ -1,0 +1,110 @@
+"""Ranks that disagree, deadlock, die or leave work behind."""
+
+import os
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import hvdcpp.torch as hvd
+from support.distributed import in_world, world
+from support.script import alone, run_script
+
+
+def line_below(distance=1):
+    return f"{__file__}:{sys._getframe(1).f_lineno + distance}"
+
+
+@in_world
+def test_a_disagreement_names_the_ranks_and_the_line():
+    rank = dist.get_rank()
+    line = line_below(2)
+    with pytest.raises(hvd.HorovodInternalError, match=r"number of elements.*\n  rank 0: +\[1\]") as caught:
+        dist.all_reduce(torch.ones(1 + rank))
+    assert f"Rank {rank} made this call at {line}." in str(caught.value)
+
+    line = line_below()
+    work = dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM, async_op=True)
+    for wait in (work.get_future().then(lambda future: future.value()).wait, work.wait, work.wait):
+        with pytest.raises(RuntimeError, match="disagree on the op") as caught:
+            wait()
+        assert line in str(caught.value)
+
+    with pytest.raises(RuntimeError, match="disagree on the dimensions of a sparse tensor"):
+        dist.all_reduce(torch.ones(1 + rank).to_sparse())
+    dist.barrier()
+
+
+def deadlock_in_backward():
+    with pytest.raises(RuntimeError, match="deadlock") as caught, world():  # noqa: PT012
+        model, other = DistributedDataParallel(torch.nn.Linear(2, 2)), dist.new_group()
+        for _ in range(2):  # Completing these futures must leave the check on.
+            model(torch.ones(2)).sum().backward()
+            if hvd.rank() > 0:
+                time.sleep(0.02)
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: None).wait()
+        loss = model(torch.ones(2)).sum()
+        line = line_below()
+        loss.backward() if hvd.rank() == 0 else dist.barrier(other)
+    hvd.shutdown()
+    hvd.init()
+    return line, str(caught.value)
+
+
+def test_a_deadlock_in_ddp_names_each_ranks_line(job):
+    for line, message in job.run(deadlock_in_backward):
+        assert "rank 0 waits in allreduce" in message
+        assert message.count(f"at {line}, for") == 2
+
+
+def in_two_forks(main):
+    """Runs `main(rank, init_method)` as two whole programs, for the price of one import of torch."""
+    folder = os.path.dirname(sys.argv[0])
+    rank = int(os.fork() == 0)
+    main(rank, f"file://{folder}/store")
+    if rank == 0:
+        print("rank 1 ended with", os.waitstatus_to_exitcode(os.wait()[1]))
+
+
+def die_during_training(rank, init_method):
+    dist.init_process_group("hvdcpp", init_method, rank=rank, world_size=2)
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+        os._exit(3)
+    future = dist.barrier(dist.group.WORLD, async_op=True).get_future()
+    dist.isend(torch.ones(1), 1)
+    for wait in (loss.backward, future.wait):
+        with pytest.raises(RuntimeError, match=r"(?s)rank 1.*Rank 0 made this call at .*test_faults"):
+            wait()
+    dist.destroy_process_group()
+
+
+def test_a_dead_rank_fails_ddp_and_futures():
+    finished = run_script(alone(), in_two_forks, die_during_training)
+    assert finished.exit_code == 0
+    assert "rank 1 ended with 3" in finished.output
+
+
+def exit_with_pending_work(rank, init_method):
+    dist.init_process_group("hvdcpp", init_method, rank=rank, world_size=2)
+    tensor = torch.ones(1)
+    dist.irecv(torch.ones(1), 1 - rank).get_future().then(lambda _: None)
+    if rank == 1:
+        dist.all_reduce(tensor, async_op=True).get_future().then(lambda _: time.sleep(0.1))
+    else:
+        time.sleep(0.5)  # Rank 1 is at its exit by now.
+        dist.all_reduce(tensor)
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: dist.barrier())
+        print("sum", tensor.item())
+
+
+def test_an_exit_with_pending_work_is_clean():
+    finished = run_script(alone(), in_two_forks, exit_with_pending_work)
+    assert finished.exit_code == 0
+    assert "sum 2.0\nrank 1 ended with 0" in finished.output
+    assert "Traceback" not in finished.output
