@@ -112,6 +112,61 @@ TEST_P(Collectives, AllreduceHasEveryOpAndDtype) {
   });
 }
 
+TEST_P(Collectives, BitwiseOpsHaveEveryIntegerDtype) {
+  on_gpus(GetParam(), [](GpuRank& self) {
+    for (const ReduceOp op : {ReduceOp::kBitAnd, ReduceOp::kBitOr, ReduceOp::kBitXor}) {
+      Samples pairs = of_every_dtype({7}, self.rank);
+      std::ranges::move(of_every_dtype({2, 3}, 9 + self.rank), std::back_inserter(pairs));
+      std::erase_if(pairs, [](const ops::OwnedTensor& tensor) { return !is_integer(tensor.view.dtype); });
+      expect_as_on_cpu(self, {.op = op}, pairs);
+      expect_as_on_cpu(self, {.kind = Kind::kReduce, .op = op}, pairs, /*in_place=*/false);
+    }
+  });
+}
+
+TEST_P(Collectives, ReduceHasEveryOpAndDtype) {
+  on_gpus(GetParam(), [](GpuRank& self) {
+    const int root = self.size - 1;
+    for (const ReduceOp op : {ReduceOp::kAverage, ReduceOp::kSum, ReduceOp::kMax, ReduceOp::kProduct}) {
+      expect_as_on_cpu(
+          self, {.kind = Kind::kReduce, .op = op, .prescale = op == ReduceOp::kSum ? 2.0 : 1.0, .root = root},
+          of_every_dtype({3, 5}, self.rank, op != ReduceOp::kMax), op != ReduceOp::kSum);
+    }
+  });
+}
+
+TEST_P(Collectives, GatherAndScatterTakeEvenUnevenAndNoRows) {
+  on_gpus(GetParam(), [](GpuRank& self) {
+    const int root = self.size / 2;
+    for (const int rows : {6, 2 * self.rank, 0}) {
+      const Samples samples = only(sample(DType::kInt16, {rows, 3}, self.rank));
+      for (const Kind kind : {Kind::kGather, Kind::kScatter})
+        expect_as_on_cpu(self, {.kind = kind, .root = root}, samples);
+    }
+  });
+}
+
+TEST_P(Collectives, AnOutputGetsWhatAResultWould) {
+  on_gpus(GetParam(), [](GpuRank& self) {
+    const ops::OwnedTensor input = sample(DType::kFloat32, {6, 2}, self.rank);
+    for (const Kind kind :
+         {Kind::kAllgather, Kind::kGather, Kind::kScatter, Kind::kAlltoall, Kind::kReducescatter}) {
+      const Handle on_cpu = self.perform({.kind = kind, .inputs = {input.view}});
+      const Tensor& result = on_cpu->results[0].view;
+      const Tensor output = self.upload(sample(result.dtype, result.shape, 7).view);
+      const Handle on_gpu =
+          self.perform({.kind = kind, .inputs = {self.upload(input.view)}, .outputs = {output}});
+      EXPECT_EQ(self.read<uint8_t>(output), octets_of(result)) << name_of(kind);
+      EXPECT_THAT(on_gpu->results, IsEmpty());
+    }
+    const Tensor output = self.upload(Floats(self.size + (self.rank == 0 ? 1 : 0), 9));
+    const auto error = error_of(
+        [&] { self.perform({.kind = Kind::kAllgather, .inputs = {self.upload({1})}, .outputs = {output}}); });
+    EXPECT_EQ(error.has_value(), self.rank == 0);
+    EXPECT_THAT(self.read(output), testing::Each(self.rank == 0 ? 9 : 1));
+  });
+}
+
 TEST_P(Collectives, AnAverageOf64BitIntegersDoesNotWrap) {
   on_gpus(GetParam(), [](GpuRank& self) {
     std::vector<int64_t> numbers(6, INT64_MAX - 1);
@@ -168,8 +223,8 @@ TEST_P(Collectives, ReducescatterSharesOutAnyNumberOfRows) {
 TEST_P(Collectives, RanksMayDifferInLayout) {
   on_gpus(GetParam(), [](GpuRank& self) {
     const Shape strides = self.rank == 0 ? Shape{1, 24, 6} : Shape{};
-    for (const Kind kind :
-         {Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall, Kind::kReducescatter}) {
+    for (const Kind kind : {Kind::kAllreduce, Kind::kBroadcast, Kind::kAllgather, Kind::kAlltoall,
+                            Kind::kReducescatter, Kind::kReduce, Kind::kGather, Kind::kScatter}) {
       for (const DType dtype : {DType::kUInt8, DType::kFloat32, DType::kComplex128}) {
         expect_as_on_cpu(self, {.kind = kind}, only(sample(dtype, {6, 5, 4}, self.rank, strides)));
       }
