@@ -5,7 +5,8 @@ namespace {
 
 static_assert(static_cast<size_t>(DType::kComplex128) + 1 == ops::kDTypes.size());
 static_assert(static_cast<int>(DType::kFloat16) == static_cast<int>(core::DType::kFloat16));
-static_assert(static_cast<int>(Op::kProduct) == static_cast<int>(core::ReduceOp::kProduct));
+static_assert(static_cast<int>(Op::kBitXor) == static_cast<int>(core::ReduceOp::kBitXor));
+static_assert(kAnySource == core::kAnySource);
 static_assert(static_cast<int>(Compression::kBFloat16) == static_cast<int>(core::Compression::kBFloat16));
 
 struct OwnedFailure : c_abi::Failure {
@@ -28,7 +29,7 @@ c_abi::Code code_of(ErrorCode code) {
     case ErrorCode::kPeerLost: return c_abi::Code::kPeerLost;
     case ErrorCode::kNotRunning: return c_abi::Code::kNotRunning;
     case ErrorCode::kDeadlock: return c_abi::Code::kDeadlock;
-    case ErrorCode::kTimeout:
+    case ErrorCode::kTimeout: return c_abi::Code::kTimeout;
     case ErrorCode::kStall: return c_abi::Code::kStall;
     case ErrorCode::kSystem: break;
   }
@@ -70,7 +71,29 @@ c_abi::Failure* current_failure(c_abi::Runtime* runtime) noexcept try {
   return &out_of_memory;
 }
 
-core::ReduceOp to_core(Op op) { return renumbered<core::ReduceOp>(op, Op::kProduct, "hvd::Op"); }
+core::ReduceOp to_core(Op op) { return renumbered<core::ReduceOp>(op, Op::kBitXor, "hvd::Op"); }
+
+core::Kind to_core(c_abi::Kind kind) {
+  switch (kind) {
+    case c_abi::Kind::kAllreduce: return core::Kind::kAllreduce;
+    case c_abi::Kind::kAllgather: return core::Kind::kAllgather;
+    case c_abi::Kind::kBroadcast: return core::Kind::kBroadcast;
+    case c_abi::Kind::kAlltoall: return core::Kind::kAlltoall;
+    case c_abi::Kind::kReducescatter: return core::Kind::kReducescatter;
+    case c_abi::Kind::kReduce: return core::Kind::kReduce;
+    case c_abi::Kind::kGather: return core::Kind::kGather;
+    case c_abi::Kind::kScatter: return core::Kind::kScatter;
+    case c_abi::Kind::kSend: return core::Kind::kSend;
+    case c_abi::Kind::kReceive: return core::Kind::kReceive;
+  }
+  fail(ErrorCode::kUnsupported, "libhvdcpp ", HVDCPP_VERSION, " does not have this collective.");
+}
+
+core::Duration to_limit(double seconds, const char* call) {
+  if (seconds >= 0)
+    return std::chrono::ceil<core::Duration>(std::chrono::duration<double>(std::min(seconds, 1e9)));
+  fail(ErrorCode::kInvalidArgument, call, ": the time limit is ", seconds, " s. Pass one of zero or more.");
+}
 
 core::Compression to_core(Compression compression) {
   return renumbered<core::Compression>(compression, Compression::kBFloat16, "hvd::Compression");

@@ -54,10 +54,14 @@ inline std::string to_string(c_abi::Text text) { return {text.begin(), text.end(
 
 /// These throw for what cannot be right.
 core::ReduceOp to_core(Op op);
+core::Kind to_core(c_abi::Kind kind);
 core::Compression to_core(Compression compression);
 core::Tensor to_core(const c_abi::Tensor& tensor);
 std::vector<core::Tensor> to_core(c_abi::List<c_abi::Tensor> tensors);
 std::vector<core::Term> to_core(c_abi::List<c_abi::Term> terms);
+
+/// A time limit in seconds. One that is too long to count is cut to some decades.
+core::Duration to_limit(double seconds, const char* call);
 
 /// The environment's options, with the application's settings and callbacks in their place.
 core::Options options_for(const c_abi::Start& start);

@@ -1,14 +1,21 @@
+#include <future>
+
 #include "core/api/boundary.h"
 
 namespace hvd::c_abi {
 
 using api::current_failure;
 
-static_assert(static_cast<int>(Kind::kReducescatter) == static_cast<int>(core::Kind::kReducescatter));
-
 struct Operation {
   Runtime* runtime;
   core::Handle handle;
+  std::vector<std::future<void>> callbacks;
+
+  /// The driver runs them just after the operation is done. They may use what the caller frees next.
+  void await_callbacks() const {
+    if (!handle->is_done()) return;
+    for (const std::future<void>& callback : callbacks) callback.wait();
+  }
 };
 
 struct Memory {
@@ -24,10 +31,7 @@ Failure* hvdcpp_check_adasum(Runtime* runtime, int32_t set, bool on_gpu) noexcep
 
 Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** submitted) noexcept try {
   const Collective asked = api::read_struct(given);
-  if (asked.kind > Kind::kReducescatter) {
-    fail(core::ErrorCode::kUnsupported, "libhvdcpp ", HVDCPP_VERSION, " does not have this collective.");
-  }
-  core::Collective collective{.kind = static_cast<core::Kind>(asked.kind),
+  core::Collective collective{.kind = api::to_core(asked.kind),
                               .inputs = api::to_core(asked.inputs),
                               .outputs = api::to_core(asked.outputs),
                               .name = api::to_string(asked.name),
@@ -37,6 +41,7 @@ Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** su
                               .postscale = asked.postscale,
                               .root = asked.root,
                               .tolerates_join = asked.tolerates_join};
+  if (asked.kind == Kind::kSend || asked.kind == Kind::kReceive) collective.tag = asked.tag;
   if (asked.splits.count > 0) collective.splits.emplace(asked.splits.begin(), asked.splits.end());
   // Allocated first: once it is submitted, the caller must get the means to wait for it.
   auto operation = std::make_unique<Operation>(Operation{runtime});
@@ -58,8 +63,32 @@ Failure* hvdcpp_poll(Operation* operation, bool* is_done) noexcept try {
 Failure* hvdcpp_wait(Operation* operation) noexcept try {
   Runtime& runtime = *operation->runtime;
   runtime.inner->wait(*operation->handle, runtime.interrupt);
+  operation->await_callbacks();
   const std::string& warning = operation->handle->warning;
   if (!warning.empty() && !runtime.has_warned.exchange(true)) runtime.inner->options().warn(warning);
+  return nullptr;
+} catch (...) {
+  return current_failure(operation->runtime);
+}
+
+Failure* hvdcpp_wait_for(Operation* operation, double seconds) noexcept try {
+  Runtime& runtime = *operation->runtime;
+  // What is left until a deadline may be less than nothing.
+  const core::Duration limit = api::to_limit(seconds < 0 ? 0 : seconds, "wait_for");
+  runtime.inner->wait_for(*operation->handle, limit, runtime.interrupt);
+  return nullptr;
+} catch (...) {
+  operation->await_callbacks();
+  return current_failure(operation->runtime);
+}
+
+Failure* hvdcpp_on_completion(Operation* operation, void (*callback)(void*), void* context) noexcept try {
+  auto has_run = std::make_shared<std::promise<void>>();
+  operation->callbacks.push_back(has_run->get_future());
+  operation->runtime->inner->on_completion(*operation->handle, [=] {
+    callback(context);
+    has_run->set_value();
+  });
   return nullptr;
 } catch (...) {
   return current_failure(operation->runtime);
@@ -83,7 +112,12 @@ void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) n
   *splits = {received.data(), received.size()};
 }
 
+int32_t hvdcpp_sender(const Operation* operation) noexcept {
+  return static_cast<int32_t>(operation->handle->value);
+}
+
 void hvdcpp_free_operation(Operation* operation) noexcept {
+  operation->await_callbacks();
   // If another stream has waited, the one that produced the tensors must not reuse their memory too soon.
   core::Streams::release_to_producer(*operation->handle);
   delete operation;

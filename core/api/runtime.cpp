@@ -26,6 +26,17 @@ core::Check interrupt_for(const Start& start) {
   };
 }
 
+std::vector<int> checked_members(const Runtime& runtime, List<int32_t> ranks, const char* call) {
+  const std::span listed(ranks.items, ranks.count);
+  const int size = runtime.inner->placement().size;
+  const bool is_in_job = std::ranges::all_of(listed, [&](int rank) { return rank >= 0 && rank < size; });
+  if (listed.empty() || !is_in_job || core::RankSet(listed).size() != std::ssize(listed)) {
+    fail(ErrorCode::kInvalidArgument, call, ": the ranks are ", bracketed(listed),
+         ". List one or more from 0 to ", size - 1, ", each once.");
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
 }  // namespace
 
 Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placement) noexcept try {
@@ -79,14 +90,8 @@ Failure* hvdcpp_agree(Runtime* runtime, Text topic, List<Term> terms) noexcept t
 }
 
 Failure* hvdcpp_add_process_set(Runtime* runtime, List<int32_t> ranks, int32_t* set) noexcept try {
-  const std::span listed(ranks.items, ranks.count);
-  const int size = runtime->inner->placement().size;
-  const bool is_in_job = std::ranges::all_of(listed, [&](int rank) { return rank >= 0 && rank < size; });
-  if (listed.empty() || !is_in_job || core::RankSet(listed).size() != std::ssize(listed)) {
-    fail(ErrorCode::kInvalidArgument, "add_process_set: the ranks are ", bracketed(listed),
-         ". List one or more from 0 to ", size - 1, ", each once.");
-  }
-  *set = runtime->inner->add_process_set(core::RankSet(listed), runtime->interrupt);
+  *set = runtime->inner->add_process_set(core::RankSet(checked_members(*runtime, ranks, "add_process_set")),
+                                         runtime->interrupt);
   return nullptr;
 } catch (...) {
   return current_failure(runtime);
@@ -94,6 +99,22 @@ Failure* hvdcpp_add_process_set(Runtime* runtime, List<int32_t> ranks, int32_t* 
 
 Failure* hvdcpp_remove_process_set(Runtime* runtime, int32_t set) noexcept try {
   runtime->inner->remove_process_set(set, runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_add_group(Runtime* runtime, Text key, List<int32_t> ranks, double time_limit,
+                          int32_t* set) noexcept try {
+  *set = runtime->inner->add_group(api::to_string(key), checked_members(*runtime, ranks, "add_group"),
+                                   api::to_limit(time_limit, "add_group"), runtime->interrupt);
+  return nullptr;
+} catch (...) {
+  return current_failure(runtime);
+}
+
+Failure* hvdcpp_remove_group(Runtime* runtime, int32_t set) noexcept try {
+  runtime->inner->remove_group(set);
   return nullptr;
 } catch (...) {
   return current_failure(runtime);

@@ -51,6 +51,9 @@ void check_options(const ReducerOptions& options) {
   const auto refuse = [](const auto&... reason) {
     fail(ErrorCode::kInvalidArgument, "DistributedOptimizer: ", reason...);
   };
+  if (options.op >= ReduceOp::kBitAnd && options.op <= ReduceOp::kBitXor) {
+    refuse(name_of(options.op), " is for integers, and cannot reduce gradients. Use Average or Sum.");
+  }
   if (options.predivide != 1.0 && options.op != ReduceOp::kAverage) {
     refuse("gradient_predivide_factor is not supported with op != Average. Leave it at 1.");
   }

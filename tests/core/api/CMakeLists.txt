@@ -12,7 +12,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 add_compile_options(-Wall -Wextra -Wpedantic -Werror)
 include_directories(SYSTEM $<TARGET_PROPERTY:hvdcpp::libtorch,INTERFACE_INCLUDE_DIRECTORIES>)
 
-add_executable(plain_tests collectives_test.cpp lifecycle_test.cpp)
+add_executable(plain_tests collectives_test.cpp lifecycle_test.cpp messages_test.cpp)
 target_link_libraries(plain_tests PRIVATE hvdcpp::hvdcpp GTest::gmock_main)
 target_compile_definitions(plain_tests PRIVATE PACKAGE_VERSION="${hvdcpp_VERSION}")
 

@@ -140,6 +140,105 @@ TEST_F(Collectives, ReducescatterGivesTheFirstRanksMore) {
   EXPECT_EQ(runtime.reducescatter_async(own, {.op = Op::kSum}).wait().to_vector<int>(), sums[rank]);
 }
 
+TEST_F(Collectives, BitwiseOpsAreForIntegers) {
+  const int bits = 8 | (3 << rank);
+  EXPECT_EQ(runtime.allreduce(bits, {.op = Op::kBitAnd}), 8);
+  EXPECT_EQ(runtime.allreduce(bits, {.op = Op::kBitOr}), 15);
+  EXPECT_EQ(runtime.reduce(bits, 1, {.op = Op::kBitXor}), rank == 1 ? 9 : bits);
+  EXPECT_THAT(message_of<InvalidArgumentError>(
+                  [&] { static_cast<void>(runtime.allreduce(1.0, {.op = Op::kBitOr})); }),
+              HasSubstr("float64"));
+}
+
+TEST_F(Collectives, ReduceWritesOnlyOnTheRoot) {
+  std::array value = {rank + 1};
+  runtime.reduce(value, 1, {.op = Op::kSum});
+  EXPECT_EQ(value[0], rank == 1 ? 6 : rank + 1);
+  runtime.reduce_async(value, 0, {.op = Op::kMax}).wait();
+  EXPECT_EQ(value[0], rank == 2 ? 3 : 6);
+
+  std::vector<int> output(rank == 2 ? 1 : 0);
+  runtime.reduce(value, 2, output);
+  EXPECT_THAT(output, Each(5));
+  runtime.reduce_async(value, 2, output, {.op = Op::kSum}).wait();
+  EXPECT_THAT(output, Each(15));
+  EXPECT_EQ(value[0], rank == 2 ? 3 : 6);
+}
+
+TEST_F(Collectives, GatherAndScatterTakeUnevenRows) {
+  const std::vector<int> own(rank, rank);
+  const std::vector<int> all = rank == 1 ? std::vector{1, 2, 2} : std::vector<int>();
+  EXPECT_EQ(runtime.gather(own, 1).to_vector<int>(), all);
+  EXPECT_EQ(runtime.gather_async(own, 1).wait().to_vector<int>(), all);
+  EXPECT_EQ(runtime.gather(rank, 0).size(), rank == 0 ? 3 : 0);
+
+  const std::vector<int64_t> splits = rank == 1 ? std::vector<int64_t>{0, 1, 2} : std::vector<int64_t>();
+  EXPECT_EQ(runtime.scatter(all, 1, splits).to_vector<int>(), own);
+  EXPECT_EQ(runtime.scatter(all, 1, {0, 1, 2}).to_vector<int>(), own);
+  EXPECT_THAT(runtime.scatter_async(all, 1).wait().to_vector<int>(), ElementsAre(rank == 0 ? 1 : 2));
+}
+
+TEST_F(Collectives, EachWritesIntoAnOutput) {
+  const std::array own = {rank, 10 + rank, 20 + rank};
+  const auto first = std::span(own).first(1);
+  // Both forms must give `expected`, in every other element of a buffer.
+  const auto expect = [](const std::vector<int>& expected, const auto& blocking, const auto& start) {
+    std::vector<int> spaced;
+    for (const int value : expected) spaced.insert(spaced.end(), {value, -1});
+    for (const bool waits_later : {false, true}) {
+      std::vector<int> buffer(spaced.size(), -1);
+      const TensorView output(buffer.data(), {std::ssize(expected)}, {2});
+      waits_later ? void(start(output).wait()) : void(blocking(output));
+      EXPECT_EQ(buffer, spaced);
+    }
+  };
+#define EXPECT_OUTPUT(expected, collective, ...)                                        \
+  expect(                                                                               \
+      expected, [&](const TensorView& out) { return runtime.collective(__VA_ARGS__); }, \
+      [&](const TensorView& out) { return runtime.collective##_async(__VA_ARGS__); })
+  using Ints = std::vector<int>;
+  EXPECT_OUTPUT(Ints({2, 12, 22}), broadcast, own, 2, out);
+  EXPECT_OUTPUT(Ints({0, 1, 2}), allgather, first, out);
+  EXPECT_OUTPUT(rank == 1 ? Ints({0, 1, 2}) : Ints(), gather, first, 1, out);
+  EXPECT_OUTPUT(Ints({10 * rank + 2}), scatter, own, 2, {}, out);
+  EXPECT_OUTPUT(Ints({10 * rank, 10 * rank + 1, 10 * rank + 2}), alltoall, own, {}, out);
+  EXPECT_OUTPUT(Ints({10 * rank + 1}), reducescatter, own, out);
+  EXPECT_OUTPUT(Ints({1, 11, 21}), grouped_allreduce, {own}, {out});
+  EXPECT_OUTPUT(Ints({0, 1, 2}), grouped_allgather, {first}, {out});
+  EXPECT_OUTPUT(Ints({10 * rank + 1}), grouped_reducescatter, {own}, {out});
+#undef EXPECT_OUTPUT
+
+  std::vector<int> rows(3 * rank);
+  EXPECT_THAT(runtime.alltoall(own, {0, 1, 2}, rows), Each(rank));
+  EXPECT_EQ(runtime.grouped_allgather({first}, {})[0].size(), 3) << "{} must still mean the options";
+  EXPECT_THROW(runtime.grouped_allgather({first, first}, {rows}), InvalidArgumentError);
+}
+
+TEST_F(Collectives, AnInputMayLieInItsOutput) {
+  std::array all = {-1, -1, -1};
+  const std::span own = std::span(all).subspan(rank, 1);
+  own[0] = rank;
+  runtime.allgather(own, all);
+  EXPECT_THAT(all, ElementsAre(0, 1, 2));
+  runtime.alltoall(all, {}, all);
+  EXPECT_THAT(all, Each(rank));
+  runtime.reducescatter(all, own, {.op = Op::kSum});
+  EXPECT_EQ(own[0], 3);
+}
+
+TEST_F(Collectives, AnOutputThatDoesNotFitFailsOnItsRankAlone) {
+  const std::array own = {rank};
+  std::vector<int> output(rank == 1 ? 2 : 3, -1);
+  if (rank == 1) {
+    EXPECT_THAT(message_of<InvalidArgumentError>([&] { runtime.allgather(own, output); }),
+                HasSubstr("has 3 rows"));
+    EXPECT_THAT(output, Each(-1));
+  } else {
+    runtime.allgather(own, output);
+    EXPECT_THAT(output, ElementsAre(0, 1, 2));
+  }
+}
+
 TEST_F(Collectives, AGroupMayMixDtypes) {
   std::array whole = {rank, rank, rank};
   std::vector<double> real(3, rank * 2);

@@ -122,6 +122,68 @@ TEST_F(TorchCollectives, TheOtherCollectivesInEachForm) {
               ElementsAre(6, 6, 6, 0));
 }
 
+TEST_F(TorchCollectives, ThoseWithARootInEachForm) {
+  const at::Tensor own = torch::arange(3) + 10 * rank;
+  const auto on_root = [&](const std::vector<double>& all) {
+    return rank == 1 ? all : std::vector<double>();
+  };
+  EXPECT_EQ(values(reduce(runtime, own, 1)), on_root({10, 11, 12}));
+  EXPECT_EQ(values(reduce_async(runtime, own, 1, {.op = Op::kBitOr}).wait()), on_root({30, 31, 30}));
+  const at::Tensor kept = own.clone();
+  reduce_(runtime, kept, 1, {.op = Op::kMax});
+  reduce_async_(runtime, kept, 1, {.op = Op::kSum}).wait();
+  EXPECT_EQ(values(kept)[0], rank == 1 ? 40 : 10 * rank);
+  EXPECT_EQ(kept._version(), rank == 1 ? 2 : 0);
+
+  EXPECT_EQ(values(gather(runtime, own[0], 1)), on_root({0, 10, 20}));
+  EXPECT_EQ(values(gather_async(runtime, own.narrow(0, 0, rank), 1).wait()), on_root({10, 20, 21}));
+  EXPECT_THAT(values(scatter(runtime, own, 2)), ElementsAre(20 + rank));
+  EXPECT_EQ(scatter_async(runtime, own, 2, {0, 1, 2}).wait().numel(), rank);
+}
+
+TEST_F(TorchCollectives, OutFormsWriteIntoTheCallersTensor) {
+  const at::Tensor own = torch::arange(3.0) + 10 * rank;
+  const at::Tensor first = own.narrow(0, 0, 1);
+  const at::Tensor out = torch::zeros({3, 2}).select(1, 0);
+  const at::Tensor row = torch::zeros(1);
+  const auto expect = [&](const at::Tensor& returned, const std::vector<double>& expected) {
+    EXPECT_TRUE(returned.is_same(expected.size() == 1 ? row : out));
+    EXPECT_EQ(values(returned), expected);
+    returned.zero_();
+  };
+  expect(allreduce_out(runtime, out, own), {10, 11, 12});
+  EXPECT_EQ(out._version(), 2);
+  expect(allreduce_async_out(runtime, out, own).wait(), {10, 11, 12});
+  expect(broadcast_out(runtime, out, own, 2), {20, 21, 22});
+  expect(allgather_out(runtime, out, first), {0, 10, 20});
+  expect(grouped_allgather_async_out(runtime, {out}, {first}).wait()[0], {0, 10, 20});
+  expect(alltoall_out(runtime, out, own).tensor, {0.0 + rank, 10.0 + rank, 20.0 + rank});
+  expect(reducescatter_out(runtime, row, own), {10.0 + rank});
+  expect(scatter_out(runtime, row, own, 2), {20.0 + rank});
+  EXPECT_EQ(values(gather_out(runtime, rank == 0 ? out : at::Tensor(), first, 0)).size(), rank == 0 ? 3 : 0);
+  EXPECT_THAT(values(reduce_out(runtime, row, first, 0)), ElementsAre(rank == 0 ? 10 : 0));
+
+  const auto refusal = [&](const at::Tensor& output, const at::Tensor& input) {
+    return message_of<InvalidArgumentError>([&] { allgather_out(runtime, output, input); });
+  };
+  EXPECT_THAT(refusal(out.to(at::kByte), first.to(at::kFloat8_e5m2)), HasSubstr("same dtype"));
+  EXPECT_THAT(refusal(out, first.clone().requires_grad_()), HasSubstr("no gradient"));
+}
+
+TEST_F(TorchCollectives, AReceiveWritesInPlaceAndASendKeepsItsTensor) {
+  const int next = (rank + 1) % 3;
+  const int previous = (rank + 2) % 3;
+  const at::Tensor inbox = torch::zeros({200, 200}).t();
+  auto sent = send_async(runtime, torch::full({200, 200}, rank + 1.0), next, {.tag = 7});
+  EXPECT_EQ(recv(runtime, inbox, kAnySource, {.tag = 7}), previous);
+  sent.wait();
+  EXPECT_TRUE(inbox.eq(previous + 1).all().item<bool>());
+  auto received = recv_async(runtime, inbox, next);
+  send(runtime, torch::zeros({200, 200}), previous);
+  EXPECT_EQ(received.wait(), next);
+  EXPECT_EQ(inbox._version(), 2);
+}
+
 TEST_F(TorchCollectives, BlockingFormsHaveHorovodsGradients) {
   const auto gradient = [&](const auto& collective) {
     const at::Tensor input = torch::ones({3}).requires_grad_();
@@ -141,6 +203,14 @@ TEST_F(TorchCollectives, BlockingFormsHaveHorovodsGradients) {
               ElementsAre(rank, 3 + rank, 0));
   const std::vector<double> of_broadcast = rank == 1 ? std::vector<double>{3, 4, 5} : std::vector<double>(3);
   EXPECT_EQ(gradient([&](const auto& x) { return broadcast(runtime, x, 1); }), of_broadcast);
+  EXPECT_THAT(gradient([&](const auto& x) { return gather(runtime, x, 0); }),
+              ElementsAre(3 * rank, 3 * rank + 1, 3 * rank + 2));
+  const std::vector<double> of_scatter = rank == 1 ? std::vector<double>{3, 6, 0} : std::vector<double>(3);
+  EXPECT_EQ(gradient([&](const auto& x) { return scatter(runtime, x, 1, {0, 1, 1}); }), of_scatter);
+  const at::Tensor reduced = reduce(runtime, torch::ones({}).requires_grad_(), 0);
+  if (rank == 0) {
+    EXPECT_THAT(message_of<UnsupportedError>([&] { reduced.backward(); }), HasSubstr("no gradient"));
+  }
 }
 
 TEST_F(TorchCollectives, AutogradNoticesAWriteInPlace) {

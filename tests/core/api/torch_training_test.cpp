@@ -517,6 +517,7 @@ TEST_F(Training, BadWrappingIsRefused) {
               HasSubstr("1 or more"));
   EXPECT_THAT(message_of<InvalidArgumentError>(wrap({.gradient_predivide_factor = 0})), HasSubstr("above 0"));
   EXPECT_THAT(message_of<UnsupportedError>(wrap({.op = Op::kAdasum})), HasSubstr("Adasum"));
+  EXPECT_THAT(message_of<InvalidArgumentError>(wrap({.op = Op::kBitOr})), HasSubstr("for integers"));
   if (rank == 1) model.weight("rare").set_data(torch::zeros({5}, at::kDouble));
   EXPECT_THAT(message_of<MismatchError>(wrap({.named_parameters = model.named_parameters()})),
               HasSubstr("'rare' float64 [5]"));

@@ -42,7 +42,7 @@ def test_the_libtorch_example_learns_the_digits(built):
     ("program", "setup", "cases"),
     [
         ("plain_tests", shared_memory(3), "*"),
-        ("plain_tests", mpi_alone("openmpi", 3), "Collectives.*"),
+        ("plain_tests", mpi_alone("openmpi", 3), "Collectives.*:Messages.*:Groups.*"),
         ("torch_tests", shared_memory(3), "*"),
         ("torch_tests", mpi_alone("mpich", 3), "Training.*"),
     ],

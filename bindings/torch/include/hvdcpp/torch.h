@@ -9,4 +9,6 @@
 #include "hvdcpp/hvdcpp.h"
 #include "hvdcpp/torch/collectives.h"
 #include "hvdcpp/torch/optimizer.h"
+#include "hvdcpp/torch/outputs.h"
+#include "hvdcpp/torch/point_to_point.h"
 #include "hvdcpp/torch/state.h"

@@ -52,6 +52,12 @@ struct StallError : Error {
   using Error::Error;
 };
 
+/// A time limit has passed. After that of `wait_for`, the call is still pending; that of a group ends the
+/// group. The runtime stays usable.
+struct TimeoutError : Error {
+  using Error::Error;
+};
+
 /// The operating system, MPI, CUDA or NCCL failed.
 struct SystemError : Error {
   using Error::Error;

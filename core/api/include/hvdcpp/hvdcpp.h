@@ -11,48 +11,15 @@
 #include <utility>
 #include <vector>
 
-#include "hvdcpp/detail/session.h"
 #include "hvdcpp/errors.h"
 #include "hvdcpp/options.h"
+#include "hvdcpp/pending.h"
 #include "hvdcpp/tensor.h"
 
 namespace hvd {
 
 /// The version of the library that is loaded, such as "0.1.0".
 inline std::string_view version() { return c_abi::hvdcpp_version(); }
-
-/// A collective under way, which gives a `Result`. Keep its tensors alive and untouched until `wait` returns.
-///
-/// If it is destroyed or assigned to first, it waits there and drops the outcome.
-template <class Result = void>
-class [[nodiscard]] Pending {
- public:
-  Pending(detail::Operation operation, std::function<Result(detail::Operation&)> finish)
-      : state_(std::make_unique<State>(std::move(finish), std::move(operation))) {}
-
-  /// Whether `wait` would return at once. Never blocks.
-  bool poll() const { return !state_ || state_->operation.poll(); }
-
-  /// Gives the result or throws the collective's error, once. With CUDA tensors it makes the current stream
-  /// wait, and not the host.
-  Result wait() {
-    if (!state_) throw InvalidArgumentError("wait() was already called on this handle. Keep its result.");
-    const std::unique_ptr<State> state = std::move(state_);
-    return state->finish(state->operation.wait());
-  }
-
- private:
-  struct State {
-    State(std::function<Result(detail::Operation&)> make_result, detail::Operation submitted)
-        : finish(std::move(make_result)), operation(std::move(submitted)) {}
-
-    // It may own the tensors, so it must outlive the operation.
-    std::function<Result(detail::Operation&)> finish;
-    detail::Operation operation;
-  };
-
-  std::unique_ptr<State> state_;
-};
 
 /// What an alltoall brought: all rows, in the members' order, and how many came from each.
 template <class Rows = Tensor>
@@ -65,7 +32,14 @@ struct Received {
 ///
 /// Any thread may call it. It installs no signal handler and never ends the process. In a forked child only
 /// the ranks and sizes can be asked.
+///
+/// A form with an `output` writes the result there, so that must have the result's dtype and shape. A root, a
+/// destination and a source are global ranks, in a process set too.
 class Runtime {
+  using Inputs = std::vector<ConstTensorView>;
+  using Outputs = std::vector<TensorView>;
+  using Splits = std::vector<int64_t>;
+
  public:
   /// Returns when all ranks have arrived.
   explicit Runtime(Options options = {}) : session_(std::make_shared<detail::Session>(std::move(options))) {
@@ -112,10 +86,40 @@ class Runtime {
   void grouped_allreduce(const std::vector<TensorView>& data, const ReduceOptions& options = {}) {
     start(Call(Kind::kAllreduce, options).blocking(), data).wait();
   }
+  /// This is a template, like the other grouped forms with outputs, so that `{}` still means the options.
+  template <class = void>
+  void grouped_allreduce(const Inputs& inputs, const Outputs& outputs, const ReduceOptions& options = {}) {
+    start(Call(Kind::kAllreduce, options).blocking(), inputs, outputs).wait();
+  }
 
-  /// Overwrites `data` with that of `root`, which is a global rank in a process set too.
+  /// Like `allreduce`, but only the root gets the result. The others' `data` stays as it is.
+  void reduce(const TensorView& data, int root, const ReduceOptions& options = {}) {
+    start(Call(Kind::kReduce, root, options).blocking(), data).wait();
+  }
+  /// Only the root's `output` is used.
+  void reduce(const ConstTensorView& input, int root, const TensorView& output,
+              const ReduceOptions& options = {}) {
+    start(Call(Kind::kReduce, root, options).blocking(), input, output).wait();
+  }
+  /// Returns the reduction on the root, and `number` on the others.
+  template <Element T>
+  T reduce(T& number, int root, const ReduceOptions& options = {}) {
+    reduce(TensorView(&number, {}), root, options);
+    return number;
+  }
+  template <Element T>
+  [[nodiscard]] T reduce(const T& number, int root, const ReduceOptions& options = {}) {
+    T copy = number;
+    return reduce(copy, root, options);
+  }
+
+  /// Overwrites `data` with that of `root`.
   void broadcast(const TensorView& data, int root, const CallOptions& options = {}) {
     start(Call::broadcast(root, options).blocking(), data).wait();
+  }
+  void broadcast(const ConstTensorView& input, int root, const TensorView& output,
+                 const CallOptions& options = {}) {
+    start(Call::broadcast(root, options).blocking(), input, output).wait();
   }
   template <Element T>
   T broadcast(T& number, int root, const CallOptions& options = {}) {
@@ -137,6 +141,9 @@ class Runtime {
   Tensor allgather(const ConstTensorView& input, const CallOptions& options = {}) {
     return one(start(Call(Kind::kAllgather, options).blocking(), input).wait());
   }
+  void allgather(const ConstTensorView& input, const TensorView& output, const CallOptions& options = {}) {
+    start(Call(Kind::kAllgather, options).blocking(), input, output).wait();
+  }
   template <Element T>
   Tensor allgather(const T& number, const CallOptions& options = {}) {
     return allgather(ConstTensorView(&number, {}), options);
@@ -145,23 +152,84 @@ class Runtime {
                                         const CallOptions& options = {}) {
     return all(start(Call(Kind::kAllgather, options).blocking(), inputs).wait());
   }
+  template <class = void>
+  void grouped_allgather(const Inputs& inputs, const Outputs& outputs, const CallOptions& options = {}) {
+    start(Call(Kind::kAllgather, options).blocking(), inputs, outputs).wait();
+  }
+
+  /// Like `allgather`, but only the root gets the rows. The others get a tensor with none.
+  Tensor gather(const ConstTensorView& input, int root, const CallOptions& options = {}) {
+    return one(start(Call(Kind::kGather, root, options).blocking(), input).wait());
+  }
+  /// Only the root's `output` is used.
+  void gather(const ConstTensorView& input, int root, const TensorView& output,
+              const CallOptions& options = {}) {
+    start(Call(Kind::kGather, root, options).blocking(), input, output).wait();
+  }
+  template <Element T>
+  Tensor gather(const T& number, int root, const CallOptions& options = {}) {
+    return gather(ConstTensorView(&number, {}), root, options);
+  }
+
+  /// Member m gets `splits[m]` of the root's rows or, with no splits, a share as in `reducescatter`. The
+  /// others' `input` gives only the dtype and the shape of a row, and may be empty.
+  Tensor scatter(const ConstTensorView& input, int root, const Splits& splits = {},
+                 const CallOptions& options = {}) {
+    return one(start(Call::scatter(root, splits, options).blocking(), input).wait());
+  }
+  void scatter(const ConstTensorView& input, int root, const Splits& splits, const TensorView& output,
+               const CallOptions& options = {}) {
+    start(Call::scatter(root, splits, options).blocking(), input, output).wait();
+  }
 
   /// Sends `splits[m]` rows to member m or, with no splits, equal parts.
   Received<> alltoall(const ConstTensorView& input, const std::vector<int64_t>& splits = {},
                       const CallOptions& options = {}) {
     return received(start(Call::alltoall(splits, options).blocking(), input).wait());
   }
+  /// Returns how many rows came from each member.
+  Splits alltoall(const ConstTensorView& input, const Splits& splits, const TensorView& output,
+                  const CallOptions& options = {}) {
+    return start(Call::alltoall(splits, options).blocking(), input, output).wait().received_splits();
+  }
 
   /// This rank's rows of the average or the sum. Where they do not divide, the first ranks get one more.
   Tensor reducescatter(const ConstTensorView& input, const ReduceOptions& options = {}) {
     return one(start(Call(Kind::kReducescatter, options).blocking(), input).wait());
   }
+  void reducescatter(const ConstTensorView& input, const TensorView& output,
+                     const ReduceOptions& options = {}) {
+    start(Call(Kind::kReducescatter, options).blocking(), input, output).wait();
+  }
   std::vector<Tensor> grouped_reducescatter(const std::vector<ConstTensorView>& inputs,
                                             const ReduceOptions& options = {}) {
     return all(start(Call(Kind::kReducescatter, options).blocking(), inputs).wait());
   }
+  template <class = void>
+  void grouped_reducescatter(const Inputs& inputs, const Outputs& outputs,
+                             const ReduceOptions& options = {}) {
+    start(Call(Kind::kReducescatter, options).blocking(), inputs, outputs).wait();
+  }
 
-  // Each of these starts the collective of that name, and returns at once.
+  /// Returns when `destination` has received it. Of two ranks that send to each other, one must receive
+  /// first, or use `send_async`.
+  void send(const ConstTensorView& data, int destination, const MessageOptions& options = {}) {
+    start(Call(Kind::kSend, destination, options).blocking(), data).wait();
+  }
+  template <Element T>
+  void send(const T& number, int destination, const MessageOptions& options = {}) {
+    send(ConstTensorView(&number, {}), destination, options);
+  }
+  /// Overwrites `data` with a message of the same dtype and shape, and returns the sender's rank.
+  int recv(const TensorView& data, int source = kAnySource, const MessageOptions& options = {}) {
+    return start(Call(Kind::kReceive, source, options).blocking(), data).wait().sender();
+  }
+  template <Element T>
+  int recv(T& number, int source = kAnySource, const MessageOptions& options = {}) {
+    return recv(TensorView(&number, {}), source, options);
+  }
+
+  // Each of these starts the call of that name, and returns at once.
 
   Pending<> allreduce_async(const TensorView& data, const ReduceOptions& options = {}) {
     return {start(Call(Kind::kAllreduce, options), data), nothing};
@@ -173,26 +241,86 @@ class Runtime {
   Pending<> grouped_allreduce_async(const std::vector<TensorView>& data, const ReduceOptions& options = {}) {
     return {start(Call(Kind::kAllreduce, options), data), nothing};
   }
+  template <class = void>
+  Pending<> grouped_allreduce_async(const Inputs& inputs, const Outputs& outputs,
+                                    const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kAllreduce, options), inputs, outputs), nothing};
+  }
+  Pending<> reduce_async(const TensorView& data, int root, const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReduce, root, options), data), nothing};
+  }
+  Pending<> reduce_async(const ConstTensorView& input, int root, const TensorView& output,
+                         const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReduce, root, options), input, output), nothing};
+  }
   Pending<> broadcast_async(const TensorView& data, int root, const CallOptions& options = {}) {
     return {start(Call::broadcast(root, options), data), nothing};
   }
+  Pending<> broadcast_async(const ConstTensorView& input, int root, const TensorView& output,
+                            const CallOptions& options = {}) {
+    return {start(Call::broadcast(root, options), input, output), nothing};
+  }
   Pending<Tensor> allgather_async(const ConstTensorView& input, const CallOptions& options = {}) {
     return {start(Call(Kind::kAllgather, options), input), one};
+  }
+  Pending<> allgather_async(const ConstTensorView& input, const TensorView& output,
+                            const CallOptions& options = {}) {
+    return {start(Call(Kind::kAllgather, options), input, output), nothing};
   }
   Pending<std::vector<Tensor>> grouped_allgather_async(const std::vector<ConstTensorView>& inputs,
                                                        const CallOptions& options = {}) {
     return {start(Call(Kind::kAllgather, options), inputs), all};
   }
+  template <class = void>
+  Pending<> grouped_allgather_async(const Inputs& inputs, const Outputs& outputs,
+                                    const CallOptions& options = {}) {
+    return {start(Call(Kind::kAllgather, options), inputs, outputs), nothing};
+  }
+  Pending<Tensor> gather_async(const ConstTensorView& input, int root, const CallOptions& options = {}) {
+    return {start(Call(Kind::kGather, root, options), input), one};
+  }
+  Pending<> gather_async(const ConstTensorView& input, int root, const TensorView& output,
+                         const CallOptions& options = {}) {
+    return {start(Call(Kind::kGather, root, options), input, output), nothing};
+  }
+  Pending<Tensor> scatter_async(const ConstTensorView& input, int root, const Splits& splits = {},
+                                const CallOptions& options = {}) {
+    return {start(Call::scatter(root, splits, options), input), one};
+  }
+  Pending<> scatter_async(const ConstTensorView& input, int root, const Splits& splits,
+                          const TensorView& output, const CallOptions& options = {}) {
+    return {start(Call::scatter(root, splits, options), input, output), nothing};
+  }
   Pending<Received<>> alltoall_async(const ConstTensorView& input, const std::vector<int64_t>& splits = {},
                                      const CallOptions& options = {}) {
     return {start(Call::alltoall(splits, options), input), received};
   }
+  Pending<Splits> alltoall_async(const ConstTensorView& input, const Splits& splits, const TensorView& output,
+                                 const CallOptions& options = {}) {
+    return {start(Call::alltoall(splits, options), input, output), &Operation::received_splits};
+  }
   Pending<Tensor> reducescatter_async(const ConstTensorView& input, const ReduceOptions& options = {}) {
     return {start(Call(Kind::kReducescatter, options), input), one};
+  }
+  Pending<> reducescatter_async(const ConstTensorView& input, const TensorView& output,
+                                const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReducescatter, options), input, output), nothing};
   }
   Pending<std::vector<Tensor>> grouped_reducescatter_async(const std::vector<ConstTensorView>& inputs,
                                                            const ReduceOptions& options = {}) {
     return {start(Call(Kind::kReducescatter, options), inputs), all};
+  }
+  template <class = void>
+  Pending<> grouped_reducescatter_async(const Inputs& inputs, const Outputs& outputs,
+                                        const ReduceOptions& options = {}) {
+    return {start(Call(Kind::kReducescatter, options), inputs, outputs), nothing};
+  }
+  Pending<> send_async(const ConstTensorView& data, int destination, const MessageOptions& options = {}) {
+    return {start(Call(Kind::kSend, destination, options), data), nothing};
+  }
+  Pending<int> recv_async(const TensorView& data, int source = kAnySource,
+                          const MessageOptions& options = {}) {
+    return {start(Call(Kind::kReceive, source, options), data), &Operation::sender};
   }
 
   /// Waits until every member has called it, but not for earlier asynchronous calls.
@@ -210,11 +338,18 @@ class Runtime {
 
   /// All ranks call these two, members or not.
   ProcessSet add_process_set(std::vector<int> ranks) { return session_->add_process_set(std::move(ranks)); }
-  void remove_process_set(const ProcessSet& process_set) {
-    detail::check(c_abi::hvdcpp_remove_process_set(session_->runtime(), session_->id_of(process_set)));
-  }
+  void remove_process_set(const ProcessSet& process_set) { session_->remove_process_set(process_set); }
   /// Those of `Options::process_sets`, in that order.
   const std::vector<ProcessSet>& initial_process_sets() const { return initial_sets_; }
+
+  /// A process set that only its members ask for, each with the same `key` and `ranks`, whose order it keeps.
+  /// It returns when all of them have. If this call or one on the group waits for longer than `time_limit`,
+  /// it throws a TimeoutError and the group ends on all members. Zero is no limit.
+  ProcessSet add_group(std::string_view key, std::vector<int> ranks, Seconds time_limit = {}) {
+    return session_->add_group(key, std::move(ranks), time_limit);
+  }
+  /// It does not block. The group ends when all its members have called it.
+  void remove_group(const ProcessSet& group) { session_->remove_group(group); }
 
   /// Rank 0's calls start and end a trace of all ranks, which it writes to `path`.
   void start_timeline(std::string_view path, bool mark_cycles = false) {
@@ -244,10 +379,13 @@ class Runtime {
   }
   template <class View>
   Operation start(const Call& call, const std::vector<View>& views) {
-    std::vector<c_abi::Tensor> tensors;
-    tensors.reserve(views.size());
-    for (const View& view : views) tensors.push_back(detail::describe(view));
-    return {session_, call, tensors};
+    return {session_, call, detail::describe(views)};
+  }
+  Operation start(const Call& call, const Inputs& inputs, const Outputs& outputs) {
+    if (inputs.size() != outputs.size()) {
+      throw InvalidArgumentError("the numbers of inputs and outputs differ. Pass one output for each input.");
+    }
+    return {session_, call, detail::describe(inputs), detail::describe(outputs)};
   }
 
   static void nothing(Operation& /*done*/) {}

@@ -100,10 +100,10 @@ struct Options {
   std::function<CudaStream(int gpu)> current_stream{};
 };
 
-/// Ranks that run collectives among themselves. `Runtime::add_process_set` makes one.
+/// Ranks that run collectives among themselves. `Runtime::add_process_set` and `add_group` make one.
 class ProcessSet {
  public:
-  /// The members' global ranks, in rising order.
+  /// The members' global ranks: in rising order or, for a group, as they were listed.
   const std::vector<int>& ranks() const { return *ranks_; }
   int size() const { return static_cast<int>(ranks_->size()); }
   /// Whether this process is a member.
@@ -118,14 +118,17 @@ class ProcessSet {
  private:
   friend class detail::Session;
 
-  ProcessSet(std::weak_ptr<const detail::Session> session, int id, std::vector<int> ranks, int own_rank)
+  ProcessSet(std::weak_ptr<const detail::Session> session, int id, bool is_group, std::vector<int> ranks,
+             int own_rank)
       : session_(std::move(session)),
         id_(id),
+        is_group_(is_group),
         position_(static_cast<int>(std::find(ranks.begin(), ranks.end(), own_rank) - ranks.begin())),
         ranks_(std::make_shared<const std::vector<int>>(std::move(ranks))) {}
 
   std::weak_ptr<const detail::Session> session_;
   int id_;
+  bool is_group_;
   int position_;
   std::shared_ptr<const std::vector<int>> ranks_;
 };
@@ -138,7 +141,15 @@ struct CallOptions {
   std::optional<ProcessSet> process_set{};
 };
 
-/// For an all-reduce or a reduce-scatter.
+/// For a send or a receive.
+struct MessageOptions {
+  /// Not negative. Between two ranks, messages with one tag arrive in the order in which they were sent.
+  int tag = 0;
+  /// By default all ranks. A message is received only in the set in which it was sent.
+  std::optional<ProcessSet> process_set{};
+};
+
+/// For an all-reduce, a reduce or a reduce-scatter.
 struct ReduceOptions {
   Op op = Op::kAverage;
   /// Each rank's input is multiplied by the first, and the result by the second.

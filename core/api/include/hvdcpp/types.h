@@ -26,7 +26,11 @@ enum class DType : int32_t {
   kComplex128,
 };
 
-enum class Op : int32_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+/// The bitwise ops are for integers and bools, and take no scale factors.
+enum class Op : int32_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct, kBitAnd, kBitOr, kBitXor };
+
+/// In place of a rank, for a receive that takes the next message from any member.
+inline constexpr int kAnySource = -1;
 
 /// The dtype in which an optimizer's real gradients travel.
 enum class Compression : int32_t { kNone, kFloat16, kBFloat16 };

@@ -69,6 +69,31 @@ inline Pending<at::Tensor> sparse_allreduce_async(Runtime& runtime, const at::Te
   return detail::start_sparse(detail::torch_session(runtime), tensor, options);
 }
 
+/// Only the root gets the result. The others get an undefined tensor or, in place, their own. It has no
+/// gradient.
+inline at::Tensor reduce(Runtime& runtime, const at::Tensor& tensor, int root,
+                         const ReduceOptions& options = {}) {
+  return detail::reduce(detail::torch_session(runtime), tensor, root, options);
+}
+
+inline at::Tensor reduce_(Runtime& runtime, const at::Tensor& tensor, int root,
+                          const ReduceOptions& options = {}) {
+  const detail::Call call(c_abi::Kind::kReduce, root, options);
+  return detail::start_in_place<at::Tensor>(detail::torch_session(runtime), call.blocking(), {tensor}).wait();
+}
+
+inline Pending<at::Tensor> reduce_async(Runtime& runtime, const at::Tensor& tensor, int root,
+                                        const ReduceOptions& options = {}) {
+  const detail::Call call(c_abi::Kind::kReduce, root, options);
+  return detail::start_into_new<at::Tensor>(detail::torch_session(runtime), call, {tensor});
+}
+
+inline Pending<at::Tensor> reduce_async_(Runtime& runtime, const at::Tensor& tensor, int root,
+                                         const ReduceOptions& options = {}) {
+  const detail::Call call(c_abi::Kind::kReduce, root, options);
+  return detail::start_in_place<at::Tensor>(detail::torch_session(runtime), call, {tensor});
+}
+
 inline at::Tensor broadcast(Runtime& runtime, const at::Tensor& tensor, int root,
                             const CallOptions& options = {}) {
   return detail::broadcast(detail::torch_session(runtime), tensor, root, options);
@@ -113,6 +138,29 @@ inline Pending<TensorGroup> grouped_allgather_async(Runtime& runtime, const Tens
                                                     const CallOptions& options = {}) {
   const detail::Call call(c_abi::Kind::kAllgather, options);
   return detail::start_resizing<TensorGroup>(detail::torch_session(runtime), call, tensors);
+}
+
+inline at::Tensor gather(Runtime& runtime, const at::Tensor& tensor, int root,
+                         const CallOptions& options = {}) {
+  return detail::gather(detail::torch_session(runtime), tensor, root, options);
+}
+
+inline Pending<at::Tensor> gather_async(Runtime& runtime, const at::Tensor& tensor, int root,
+                                        const CallOptions& options = {}) {
+  const detail::Call call(c_abi::Kind::kGather, root, options);
+  return detail::start_resizing<at::Tensor>(detail::torch_session(runtime), call, {tensor});
+}
+
+inline at::Tensor scatter(Runtime& runtime, const at::Tensor& tensor, int root,
+                          const std::vector<int64_t>& splits = {}, const CallOptions& options = {}) {
+  return detail::scatter(detail::torch_session(runtime), tensor, root, splits, options);
+}
+
+inline Pending<at::Tensor> scatter_async(Runtime& runtime, const at::Tensor& tensor, int root,
+                                         const std::vector<int64_t>& splits = {},
+                                         const CallOptions& options = {}) {
+  const auto call = detail::Call::scatter(root, splits, options);
+  return detail::start_resizing<at::Tensor>(detail::torch_session(runtime), call, {tensor});
 }
 
 inline Received<at::Tensor> alltoall(Runtime& runtime, const at::Tensor& tensor,

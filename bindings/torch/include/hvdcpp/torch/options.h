@@ -17,7 +17,7 @@ struct DistributedOptions {
       torch::OrderedDict<std::string, at::Tensor>();
   /// A step's passes before this one only accumulate.
   int backward_passes_per_step = 1;
-  /// Any but kAdasum.
+  /// Any but kAdasum and the bitwise ops.
   Op op = Op::kAverage;
   /// For kAverage: gradients are divided by it before the sum, and multiplied by it after.
   double gradient_predivide_factor = 1;

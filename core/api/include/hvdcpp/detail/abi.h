@@ -40,6 +40,7 @@ enum class Code : int32_t {
   kDeadlock,
   kStall,
   kSystem,
+  kTimeout,
 };
 
 struct Failure {
@@ -91,7 +92,18 @@ struct Placement {
   int32_t cross_size = 0;
 };
 
-enum class Kind : int32_t { kAllreduce, kAllgather, kBroadcast, kAlltoall, kReducescatter };
+enum class Kind : int32_t {
+  kAllreduce,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kReducescatter,
+  kReduce,
+  kGather,
+  kScatter,
+  kSend,
+  kReceive
+};
 
 struct Collective {
   size_t size = sizeof(Collective);
@@ -99,9 +111,10 @@ struct Collective {
   int32_t set = 0;
   Text name{};
   List<Tensor> inputs{};
-  /// None to work in place.
+  /// None to work in place or, where the shape changes, for results that the library allocates.
   List<Tensor> outputs{};
   Op op = Op::kSum;
+  /// The global rank of the root, the destination or the source.
   int32_t root = 0;
   double prescale = 1;
   double postscale = 1;
@@ -110,6 +123,8 @@ struct Collective {
   /// Lets ranks in join() take part in an allgather.
   bool tolerates_join = false;
   bool is_awaited_at_once = false;
+  /// Read only for a send or a receive. In programs that know neither, these bytes are padding.
+  int32_t tag = 0;
 };
 
 /// Something that must be the same on all ranks, in words for an error.
@@ -234,6 +249,9 @@ Failure* hvdcpp_join(Runtime*, int32_t gpu, int32_t* last_rank) noexcept;
 Failure* hvdcpp_agree(Runtime*, Text topic, List<Term> terms) noexcept;
 Failure* hvdcpp_add_process_set(Runtime*, List<int32_t> ranks, int32_t* set) noexcept;
 Failure* hvdcpp_remove_process_set(Runtime*, int32_t set) noexcept;
+/// Only the members call these two. A time limit is in seconds.
+Failure* hvdcpp_add_group(Runtime*, Text key, List<int32_t> ranks, double time_limit, int32_t* set) noexcept;
+Failure* hvdcpp_remove_group(Runtime*, int32_t set) noexcept;
 Failure* hvdcpp_start_timeline(Runtime*, Text path, bool mark_cycles) noexcept;
 Failure* hvdcpp_stop_timeline(Runtime*) noexcept;
 
@@ -242,9 +260,15 @@ Failure* hvdcpp_check_adasum(Runtime*, int32_t set, bool on_gpu) noexcept;
 Failure* hvdcpp_submit(Runtime*, const Collective*, Operation**) noexcept;
 Failure* hvdcpp_poll(Operation*, bool* is_done) noexcept;
 Failure* hvdcpp_wait(Operation*) noexcept;
+/// If it fails with kTimeout, the operation may still be pending.
+Failure* hvdcpp_wait_for(Operation*, double seconds) noexcept;
+/// Unless it fails, it calls `callback(context)` once, before a wait for the operation sees the end.
+Failure* hvdcpp_on_completion(Operation*, void (*callback)(void*), void* context) noexcept;
 /// After a wait. `tensor` is valid until the memory is freed, which may be after the runtime.
 Failure* hvdcpp_take_result(Operation*, size_t index, Tensor* tensor, Memory**) noexcept;
 void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) noexcept;
+/// After a wait for a receive: the sender's global rank.
+int32_t hvdcpp_sender(const Operation* operation) noexcept;
 void hvdcpp_free_operation(Operation*) noexcept;
 void hvdcpp_free_memory(Memory*) noexcept;
 

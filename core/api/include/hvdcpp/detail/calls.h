@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "hvdcpp/detail/abi.h"
 #include "hvdcpp/errors.h"
@@ -26,6 +27,14 @@ template <class Void>
 c_abi::Tensor describe(const BasicTensorView<Void>& view) {
   return {const_cast<void*>(view.data()), view.dtype(), view.device(), list_of(view.shape()),
           list_of(view.strides())};
+}
+
+template <class Void>
+std::vector<c_abi::Tensor> describe(const std::vector<BasicTensorView<Void>>& views) {
+  std::vector<c_abi::Tensor> tensors;
+  tensors.reserve(views.size());
+  for (const auto& view : views) tensors.push_back(describe(view));
+  return tensors;
 }
 
 /// Runs the body of a callback. `check` throws again what it threw.
@@ -53,6 +62,7 @@ inline void check(c_abi::Failure* outcome) {
     case c_abi::Code::kNotRunning: throw NotRunningError(message, failure->peer);
     case c_abi::Code::kDeadlock: throw DeadlockError(message, failure->peer);
     case c_abi::Code::kStall: throw StallError(message, failure->peer);
+    case c_abi::Code::kTimeout: throw TimeoutError(message, failure->peer);
     case c_abi::Code::kSystem: throw SystemError(message, failure->peer);
   }
   throw Error(message, failure->peer);  // From a newer library.

@@ -51,7 +51,25 @@ class Session : public std::enable_shared_from_this<Session> {
     std::sort(ranks.begin(), ranks.end());
     int32_t id = 0;
     check(c_abi::hvdcpp_add_process_set(runtime_, list_of(ranks), &id));
-    return {weak_from_this(), id, std::move(ranks), placement_.rank};
+    return {weak_from_this(), id, /*is_group=*/false, std::move(ranks), placement_.rank};
+  }
+
+  ProcessSet add_group(std::string_view key, std::vector<int> ranks, Seconds time_limit) {
+    int32_t id = 0;
+    check(c_abi::hvdcpp_add_group(runtime_, list_of(key), list_of(ranks), time_limit.count(), &id));
+    return {weak_from_this(), id, /*is_group=*/true, std::move(ranks), placement_.rank};
+  }
+
+  void remove_process_set(const ProcessSet& set) {
+    if (set.is_group_) throw InvalidArgumentError("this set was made by add_group(). Call remove_group().");
+    check(c_abi::hvdcpp_remove_process_set(runtime_, id_of(set)));
+  }
+
+  void remove_group(const ProcessSet& set) {
+    if (!set.is_group_) {
+      throw InvalidArgumentError("this set was made by add_process_set(). Call remove_process_set().");
+    }
+    check(c_abi::hvdcpp_remove_group(runtime_, id_of(set)));
   }
 
   int id_of(const std::optional<ProcessSet>& set) const {
@@ -136,118 +154,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::weak_ptr<void> adapter_state_;
   c_abi::Placement placement_;
   c_abi::Runtime* runtime_ = nullptr;
-};
-
-/// A collective, before it has its tensors.
-struct Call {
-  Call(c_abi::Kind kind, const CallOptions& options) : process_set(options.process_set) {
-    collective.kind = kind;
-    collective.name = list_of(options.name);
-  }
-
-  Call(c_abi::Kind kind, const ReduceOptions& options) : process_set(options.process_set) {
-    collective.kind = kind;
-    collective.name = list_of(options.name);
-    collective.op = options.op;
-    collective.prescale = options.prescale;
-    collective.postscale = options.postscale;
-  }
-
-  static Call broadcast(int root, const CallOptions& options) {
-    Call call(c_abi::Kind::kBroadcast, options);
-    call.collective.root = root;
-    return call;
-  }
-
-  static Call alltoall(const std::vector<int64_t>& splits, const CallOptions& options) {
-    Call call(c_abi::Kind::kAlltoall, options);
-    call.collective.splits = list_of(splits);
-    return call;
-  }
-
-  /// The caller will do the work itself, which saves two thread switches.
-  Call blocking() const {
-    Call call = *this;
-    call.collective.is_awaited_at_once = true;
-    return call;
-  }
-
-  c_abi::Collective collective;
-  const std::optional<ProcessSet>& process_set;
-};
-
-/// A submitted collective. Destroying it waits, because it writes to memory that it does not own.
-class Operation {
- public:
-  Operation(std::shared_ptr<Session> session, Call call, std::span<const c_abi::Tensor> inputs,
-            std::span<const c_abi::Tensor> outputs = {})
-      : session_(std::move(session)), tensor_count_(inputs.size()) {
-    call.collective.set = session_->id_of(call.process_set);
-    call.collective.inputs = list_of(inputs);
-    call.collective.outputs = list_of(outputs);
-    if (call.collective.kind == c_abi::Kind::kAllreduce && call.collective.op == Op::kAdasum) {
-      const bool on_gpu = !inputs.empty() && inputs[0].device.is_cuda();
-      check(c_abi::hvdcpp_check_adasum(session_->runtime(), call.collective.set, on_gpu));
-    }
-    check(c_abi::hvdcpp_submit(session_->runtime(), &call.collective, &operation_));
-  }
-  Operation(Operation&& other) noexcept
-      : session_(std::move(other.session_)),
-        tensor_count_(other.tensor_count_),
-        operation_(std::exchange(other.operation_, nullptr)),
-        was_awaited_(other.was_awaited_),
-        was_seen_done_(other.was_seen_done_.load()) {}
-  Operation& operator=(Operation&&) = delete;
-
-  ~Operation() {
-    if (operation_ == nullptr) return;
-    if (!was_awaited_) ignore(c_abi::hvdcpp_wait(operation_));
-    c_abi::hvdcpp_free_operation(operation_);
-  }
-
-  bool poll() const {
-    bool is_done = false;
-    check(c_abi::hvdcpp_poll(operation_, &is_done));
-    if (is_done) was_seen_done_ = true;
-    return is_done;
-  }
-  /// Whether `poll` has told the caller that the tensors are free again.
-  bool was_seen_done() const { return was_seen_done_; }
-
-  Operation& wait() {
-    was_awaited_ = true;
-    check(c_abi::hvdcpp_wait(operation_));
-    return *this;
-  }
-
-  Tensor take_result(size_t index) {
-    c_abi::Tensor made;
-    c_abi::Memory* memory = nullptr;
-    check(c_abi::hvdcpp_take_result(operation_, index, &made, &memory));
-    std::shared_ptr<void> owner(memory, c_abi::hvdcpp_free_memory);
-    return {TensorView(made.data, made.dtype, Shape(made.shape.begin(), made.shape.end()), {}, made.device),
-            std::move(owner)};
-  }
-
-  std::vector<Tensor> take_results() {
-    std::vector<Tensor> results;
-    results.reserve(tensor_count_);
-    for (size_t index = 0; index < tensor_count_; ++index) results.push_back(take_result(index));
-    return results;
-  }
-
-  std::vector<int64_t> received_splits() const {
-    c_abi::List<int64_t> splits{};
-    c_abi::hvdcpp_received_splits(operation_, &splits);
-    return {splits.begin(), splits.end()};
-  }
-
- private:
-  std::shared_ptr<Session> session_;
-  size_t tensor_count_;
-  c_abi::Operation* operation_ = nullptr;
-  bool was_awaited_ = false;
-  mutable std::atomic<bool> was_seen_done_ = false;
 };
 
 }  // namespace hvd::detail

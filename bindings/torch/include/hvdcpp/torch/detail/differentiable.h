@@ -7,8 +7,8 @@
 
 #include "hvdcpp/torch/detail/requests.h"
 
-/// The blocking collectives, with the gradients that they have in Python. A backward is unnamed, and so
-/// matches by its order.
+/// The blocking collectives, with the gradients that they have in Python. A backward matches by its
+/// order or, if a rank could easily leave it out, by a name of its own.
 namespace hvd::detail {
 
 using TensorMap = std::function<Tensors(const Tensors&)>;
@@ -34,9 +34,8 @@ struct CollectiveFunction : torch::autograd::Function<CollectiveFunction> {
 
 inline Tensors differentiable(const Tensors& inputs, const TensorMap& forward, const TensorMap& backward) {
   for (const at::Tensor& input : inputs) check_is_plain(input);
-  const bool needs_graph = at::GradMode::is_enabled() &&
-                           std::any_of(inputs.begin(), inputs.end(), std::mem_fn(&at::Tensor::requires_grad));
-  return needs_graph ? CollectiveFunction::apply(at::TensorList(inputs), forward, backward) : forward(inputs);
+  return needs_gradient(inputs) ? CollectiveFunction::apply(at::TensorList(inputs), forward, backward)
+                                : forward(inputs);
 }
 
 inline Tensors allreduce(const SharedSession& session, const Tensors& tensors, const ReduceOptions& options) {
@@ -51,6 +50,20 @@ inline Tensors allreduce(const SharedSession& session, const Tensors& tensors, c
         unnamed.name.clear();
         return allreduce(session, gradients, unnamed);
       });
+}
+
+inline at::Tensor reduce(const SharedSession& session, const at::Tensor& tensor, int root,
+                         const ReduceOptions& options) {
+  const Call call = Call(c_abi::Kind::kReduce, root, options).blocking();
+  const auto forward = [&](const Tensors& inputs) {
+    return start_into_new<Tensors>(session, call, inputs).wait();
+  };
+  if (session->placement().rank != root) return forward({tensor})[0];
+  return differentiable({tensor}, forward, [](const Tensors& /*gradients*/) -> Tensors {
+    throw UnsupportedError(
+        "reduce() has no gradient, since only the root has a result. Use allreduce(), and run backward() on "
+        "every rank.");
+  })[0];
 }
 
 inline at::Tensor broadcast(const SharedSession& session, const at::Tensor& tensor, int root,
@@ -78,6 +91,13 @@ inline std::vector<Shape> shapes_of(const Tensors& tensors) {
   return shapes;
 }
 
+/// The gradient of a tensor with this many rows, of which only the first ones were sent.
+inline at::Tensor padded(const at::Tensor& gradient, int64_t rows) {
+  Shape unsent = gradient.sizes().vec();
+  unsent[0] = rows - unsent[0];
+  return unsent[0] == 0 ? gradient : at::cat({gradient, gradient.new_zeros(unsent)});
+}
+
 inline Tensors allgather(const SharedSession& session, const Tensors& tensors, const CallOptions& options) {
   return differentiable(
       tensors,
@@ -96,6 +116,41 @@ inline Tensors allgather(const SharedSession& session, const Tensors& tensors, c
         }
         return averages;
       });
+}
+
+inline at::Tensor scatter(const SharedSession& session, const at::Tensor& tensor, int root,
+                          const Shape& splits, const CallOptions& options);
+
+inline at::Tensor gather(const SharedSession& session, const at::Tensor& tensor, int root,
+                         const CallOptions& options) {
+  check_is_plain(tensor);
+  return differentiable(
+      {tensor},
+      [&](const Tensors& inputs) {
+        return start_resizing<Tensors>(session, Call(c_abi::Kind::kGather, root, options).blocking(), inputs)
+            .wait();
+      },
+      [session, root, rows = rows_of({tensor}), shape = tensor.sizes().vec(),
+       backward = CallOptions{"gradient of gather", options.process_set}](const Tensors& gradients) {
+        const at::Tensor counts = gather(session, at::tensor(rows), root, backward);
+        const Shape splits(counts.data_ptr<int64_t>(), counts.data_ptr<int64_t>() + counts.numel());
+        return Tensors{scatter(session, gradients[0], root, splits, backward).reshape(shape)};
+      })[0];
+}
+
+inline at::Tensor scatter(const SharedSession& session, const at::Tensor& tensor, int root,
+                          const Shape& splits, const CallOptions& options) {
+  check_is_plain(tensor);
+  return differentiable(
+      {tensor},
+      [&](const Tensors& inputs) {
+        return start_resizing<Tensors>(session, Call::scatter(root, splits, options).blocking(), inputs)
+            .wait();
+      },
+      [session, root, rows = rows_of({tensor})[0],
+       backward = CallOptions{"gradient of scatter", options.process_set}](const Tensors& gradients) {
+        return Tensors{padded(gather(session, gradients[0], root, backward), rows)};
+      })[0];
 }
 
 inline Tensors reducescatter(const SharedSession& session, const Tensors& tensors,
@@ -127,11 +182,8 @@ inline Received<at::Tensor> alltoall(const SharedSession& session, const at::Ten
       },
       [session, received_splits, rows = rows_of({tensor})[0],
        set = options.process_set](const Tensors& gradients) {
-        const at::Tensor sent =
-            alltoall(session, gradients[0], *received_splits, {.process_set = set}).tensor;
-        Shape unsent = sent.sizes().vec();
-        unsent[0] = rows - unsent[0];
-        return Tensors{unsent[0] == 0 ? sent : at::cat({sent, sent.new_zeros(unsent)})};
+        return Tensors{
+            padded(alltoall(session, gradients[0], *received_splits, {.process_set = set}).tensor, rows)};
       });
   return {outputs[0], *received_splits};
 }

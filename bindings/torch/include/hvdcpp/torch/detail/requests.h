@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_like.h>
 
@@ -18,48 +19,109 @@ Result as(Tensors tensors) {
   }
 }
 
+inline bool needs_gradient(const Tensors& inputs) {
+  return at::GradMode::is_enabled() &&
+         std::any_of(inputs.begin(), inputs.end(), std::mem_fn(&at::Tensor::requires_grad));
+}
+
 inline Operation submit(const SharedSession& session, const Call& call, const Tensors& inputs,
                         const Tensors& outputs = {}) {
   const c_abi::Kind kind = call.collective.kind;
-  const bool reduces = kind == c_abi::Kind::kAllreduce || kind == c_abi::Kind::kReducescatter;
+  const bool reduces =
+      kind == c_abi::Kind::kAllreduce || kind == c_abi::Kind::kReduce || kind == c_abi::Kind::kReducescatter;
   return {session, call, describe(inputs, reduces), describe(outputs, reduces)};
 }
 
-/// An all-reduce or a broadcast that overwrites its tensors.
+/// The caller's tensors that a call overwrites.
+class Targets {
+ public:
+  Targets(const Call& call, const Tensors& tensors)
+      : tensors_(tensors), written_(resolved(tensors)), holds_(call, written_) {}
+
+  /// What the runtime is to write to.
+  const Tensors& written() const { return written_; }
+
+  /// After the wait. Returns the caller's tensors.
+  const Tensors& finish(const Operation& done, bool has_result = true) const {
+    holds_.check(done, /*is_in_place=*/has_result);
+    for (size_t i = 0; has_result && i < tensors_.size(); ++i) {
+      if (!written_[i].is_same(tensors_[i])) {
+        tensors_[i].detach().copy_(written_[i]);
+      } else if (!tensors_[i].is_inference()) {
+        // Autograd does not see a write through a pointer.
+        tensors_[i].unsafeGetTensorImpl()->bump_version();
+      }
+    }
+    return tensors_;
+  }
+
+ private:
+  Tensors tensors_;
+  Tensors written_;
+  Holds holds_;
+};
+
+/// An all-reduce, a reduce or a broadcast that overwrites its tensors.
 template <class Result>
 Pending<Result> start_in_place(const SharedSession& session, const Call& call, const Tensors& tensors) {
-  const Tensors written = resolved(tensors);
-  Holds holds(call, written);
-  return {submit(session, call, written), [tensors, written, holds = std::move(holds)](Operation& done) {
-            holds.check(done, /*is_in_place=*/true);
-            for (size_t i = 0; i < tensors.size(); ++i) {
-              if (!written[i].is_same(tensors[i])) {
-                tensors[i].detach().copy_(written[i]);
-              } else if (!tensors[i].is_inference()) {
-                // Autograd does not see a write through a pointer.
-                tensors[i].unsafeGetTensorImpl()->bump_version();
-              }
-            }
-            return as<Result>(tensors);
+  const Targets targets(call, tensors);
+  return {submit(session, call, targets.written()),
+          [targets, has_result = call.writes_on(session->placement().rank)](Operation& done) {
+            return as<Result>(targets.finish(done, has_result));
           }};
 }
 
-/// An all-reduce or a broadcast into new tensors.
+/// Any collective, into the caller's `outputs`.
+template <class Result>
+Pending<Result> start_into(const SharedSession& session, const Call& call, const Tensors& outputs,
+                           const Tensors& tensors) {
+  if (outputs.size() != tensors.size()) {
+    throw InvalidArgumentError("the numbers of inputs and outputs differ. Pass one output for each input.");
+  }
+  const Tensors inputs = resolved(tensors);
+  if (call.collective.is_awaited_at_once && needs_gradient(tensors)) {
+    throw InvalidArgumentError(
+        "an _out form has no gradient, but its input requires one. Use the form that returns a new tensor, "
+        "or "
+        "pass tensor.detach().");
+  }
+  const Targets targets(call, call.writes_on(session->placement().rank) ? outputs : Tensors());
+  for (size_t i = 0; i < targets.written().size(); ++i) {
+    // The runtime cannot tell: it sees every 8-bit float as a byte.
+    if (outputs[i].scalar_type() == inputs[i].scalar_type()) continue;
+    throw InvalidArgumentError(c10::str("an output is of ", outputs[i].scalar_type(), ", and its input of ",
+                                        inputs[i].scalar_type(), ". Give both the same dtype."));
+  }
+  Holds holds(call, inputs);
+  return {submit(session, call, inputs, targets.written()),
+          [inputs, outputs, targets, holds = std::move(holds)](Operation& done) -> Result {
+            holds.check(done, /*is_in_place=*/false);
+            targets.finish(done);
+            if constexpr (std::is_same_v<Result, Received<at::Tensor>>) {
+              return {outputs[0], done.received_splits()};
+            } else {
+              return as<Result>(outputs);
+            }
+          }};
+}
+
+/// An all-reduce, a reduce or a broadcast into new tensors. They are undefined on a rank that gets no result.
 template <class Result>
 Pending<Result> start_into_new(const SharedSession& session, const Call& call, const Tensors& tensors) {
   const Tensors inputs = resolved(tensors);
   Tensors outputs;
   outputs.reserve(inputs.size());
-  for (const at::Tensor& input : inputs) outputs.push_back(at::empty_like(input));
+  const bool has_result = call.writes_on(session->placement().rank);
+  for (const at::Tensor& input : inputs) outputs.push_back(has_result ? at::empty_like(input) : at::Tensor());
   Holds holds(call, inputs);
-  return {submit(session, call, inputs, outputs),
+  return {submit(session, call, inputs, has_result ? outputs : Tensors()),
           [inputs, outputs, holds = std::move(holds)](Operation& done) {
             holds.check(done, /*is_in_place=*/false);
             return as<Result>(outputs);
           }};
 }
 
-/// An allgather or a reducescatter.
+/// An allgather, a gather, a scatter or a reducescatter.
 template <class Result>
 Pending<Result> start_resizing(const SharedSession& session, const Call& call, const Tensors& tensors) {
   const Tensors inputs = resolved(tensors);
@@ -81,6 +143,21 @@ inline Pending<Received<at::Tensor>> start_alltoall(const SharedSession& session
   return {submit(session, call, {input}), [input, holds = std::move(holds)](Operation& done) {
             holds.check(done, /*is_in_place=*/false);
             return Received<at::Tensor>{adopt(done.take_result(0), input), done.received_splits()};
+          }};
+}
+
+inline Pending<> start_send(const SharedSession& session, const Call& call, const at::Tensor& tensor) {
+  const at::Tensor input = resolved(tensor);
+  Holds holds(call, {input});
+  return {submit(session, call, {input}),
+          [input, holds = std::move(holds)](Operation& done) { holds.check(done, /*is_in_place=*/false); }};
+}
+
+inline Pending<int> start_receive(const SharedSession& session, const Call& call, const at::Tensor& tensor) {
+  const Targets targets(call, {tensor});
+  return {submit(session, call, targets.written()), [targets](Operation& done) {
+            targets.finish(done);
+            return done.sender();
           }};
 }
 
