@@ -68,6 +68,7 @@ from hvdcpp.torch._collectives.differentiable import (
 )
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives as _tensors
+from hvdcpp.torch._distributed.on_job import init_process_group
 from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
@@ -148,6 +149,7 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "init",
+    "init_process_group",
     "is_homogeneous",
     "is_initialized",
     "join",

@@ -20,6 +20,7 @@ TORCH_ONLY = {
     "WrappedOptimizer",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "init_process_group",
     "merge_state_dict_shares",
     "sparse_allreduce_async",
 }

@@ -16,7 +16,7 @@ from multiprocessing import parent_process
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch.distributed import Store
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from hvdcpp import _native
 from hvdcpp._core import lifecycle, sharing
@@ -66,6 +66,7 @@ class _Member(NamedTuple):
 
 
 _default_world: World | None = None
+_served_store: TCPStore | None = None
 
 
 def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> World:
@@ -78,11 +79,13 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> World:
     _default_world = join_group(store, rank, range(size), timeout)
     if is_initialized() and session() is not _default_world.session:
         warnings.warn(
-            f"hvd.init() has made a job of {session().size} before torch.distributed made another of {size}, so "
+            f"hvd.init() made a job of {session().size} before torch.distributed made one of {size}, so "
             "hvd's calls do not reach torch's ranks. Call hvd.init() after init_process_group().",
             stacklevel=1,
         )
     sharing.share(_default_world.session)
+    if rank == 0 and size > 1:
+        _keep_serving(store)
     return _default_world
 
 
@@ -92,9 +95,9 @@ def current_world() -> World | None:
 
 
 def join_group(store: Store, place: int, global_ranks: Sequence[int], timeout: timedelta) -> World:
-    """A world of one group's members, for when the default group has another backend, such as NCCL."""
+    """A world of one group's members alone, as when the default group has another backend, such as NCCL."""
     size = len(global_ranks)
-    running = sharing.shared()
+    running = session() if is_initialized() and session().is_running else sharing.shared()
     own = _Member(
         host=_host(),
         nonce=secrets.token_hex(16),
@@ -112,17 +115,32 @@ def join_group(store: Store, place: int, global_ranks: Sequence[int], timeout: t
         runtime = _native.Session.join_named_job(name, place, size)
     else:
         raise SeveralHostsError(
-            f"the {size} ranks of this process group are on several hosts, which hvdcpp connects through MPI, "
-            "but they are not the ranks of a job that MPI has started. Start them with `hvdrun --as-torchrun "
-            "-np N -H host1:n,host2:n`, mpirun or srun. If they were started so, call hvd.init() first."
+            f"the {size} ranks of this process group are on several hosts, which hvdcpp connects through "
+            "MPI, but they are not the ranks of a job that MPI has started. torchrun cannot start MPI. Use "
+            "`hvdrun --as-torchrun -np N -H host1:n,host2:n`, mpirun or srun. If you did, and the group "
+            "has only some of the job's ranks, call hvd.init() on all ranks first."
         )
     sharing.shut_down_at_exit()
     # Only MPI can tell the ranks that some launchers give.
-    return World(runtime, name, dict(zip(global_ranks, _allgather(store, runtime.rank, place, size, timeout))))
+    return World(
+        runtime, name, dict(zip(global_ranks, _allgather(store, runtime.rank, place, size, timeout)))
+    )
+
+
+def _keep_serving(store: Store) -> None:
+    """Lets the store at MASTER_PORT outlive its world, as torchrun's does.
+
+    Otherwise a rank that is quick to init again would connect to it just before rank 0 closes it.
+    """
+    global _served_store
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, TCPStore) and str(store.port) == os.environ.get("MASTER_PORT"):
+        _served_store = store
 
 
 def _host() -> str:
-    """The same for processes that can meet to share memory: they have one kernel and one network namespace."""
+    """The same for processes that can share memory: they have one kernel and one network namespace."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
 
 
@@ -164,7 +182,7 @@ def _allgather(store: Store, value: object, place: int, size: int, timeout: time
         store.delete_key(keys[place])
         store.add(f"{prefix}/arrivals", -1)
         raise HorovodInternalError(
-            f"Timed out after {timeout.total_seconds():g} s, waiting for ranks {missing} of {size} to make the "
-            "process group. Check that every rank makes it, with the same backend and size."
+            f"Timed out after {timeout.total_seconds():g} s, waiting for ranks {missing} of {size} to make "
+            "the process group. Check that every rank makes it, with the same backend and size."
         ) from error
     return [json.loads(text) for text in store.multi_get(keys)]
