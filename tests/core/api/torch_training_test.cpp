@@ -389,6 +389,22 @@ TEST_F(Training, MasterCopiesLeaveTheModelsGradientsReduced) {
   }
 }
 
+TEST_F(Training, ReplacementsThatLookLikeMasterCopiesAreSummed) {
+  for (const bool is_carried_over : {false, true}) {
+    const at::Tensor old = torch::zeros({2}).requires_grad_();
+    DistributedOptimizer optimizer(runtime, SGD({old}, 1), {.op = Op::kSum});
+    if (is_carried_over) old.mul(rank).sum().backward();
+    const at::Tensor weight = optimizer.param_groups()[0].params()[0] = torch::zeros({2}).requires_grad_();
+    weight.mutable_grad() = old.grad();
+    for (int step = 1; step <= 3; ++step) {
+      if (step > 1 || !is_carried_over) weight.mul(rank).sum().backward();
+      optimizer.step();
+      optimizer.zero_grad();
+      EXPECT_THAT(values(weight), Each(-3 * step));
+    }
+  }
+}
+
 TEST_F(Training, TheLastOfManyAddedGroupsIsReducedInBackward) {
   at::Tensor weight = torch::zeros({1}).requires_grad_();
   DistributedOptimizer optimizer(runtime, SGD({weight}, 1));

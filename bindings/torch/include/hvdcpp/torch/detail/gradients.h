@@ -72,6 +72,7 @@ class Gradients {
     Identity reduced{};
     Identity remembered{};
     int64_t remembered_version = 0;
+    bool is_copy = false;
   };
 
   Gradients(SharedSession session, HookTable& table, c_abi::Reducer* reducer, const Tensors& tensors,
@@ -86,8 +87,17 @@ class Gradients {
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
 
+  /// A master copy's gradient is taken from one that has been summed, so it is not reduced. That ends as soon
+  /// as autograd writes to it, since it is then no copy after all.
+  void mark_as_copy(size_t index) { parameters_[index].is_copy = true; }
+  /// Until the next step, the copies' gradients are reduced all the same.
+  void reduce_copies_once() { reduces_copies_ = true; }
+
   /// The optimizer has written the weights.
-  void after_step() { versions_after_step_ = weight_versions(); }
+  void after_step() {
+    versions_after_step_ = weight_versions();
+    reduces_copies_ = false;
+  }
 
   c_abi::Gradients callbacks() {
     return {.context = this,
@@ -141,7 +151,11 @@ class Gradients {
   void forms(c_abi::Indices indices, int32_t* forms) {
     for (const size_t index : indices) {
       const at::Tensor& grad = gradient(index);
-      *forms++ = !grad.defined() ? -1 : grad.is_sparse() ? static_cast<int32_t>(grad.sparse_dim()) : 0;
+      const Parameter& parameter = parameters_[index];
+      const bool is_left_out = parameter.is_copy && !reduces_copies_ && !table_.was_written(parameter.tensor);
+      *forms++ = !grad.defined() || is_left_out ? -1
+                 : grad.is_sparse()             ? static_cast<int32_t>(grad.sparse_dim())
+                                                : 0;
     }
   }
 
@@ -308,6 +322,7 @@ class Gradients {
 
   const SharedSession session_;
   HookTable& table_;
+  bool reduces_copies_ = false;
   c_abi::Reducer* const reducer_;
   const DistributedOptions& options_;
   const std::function<uint64_t()> hash_hyperparameters_;

@@ -215,7 +215,7 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
                      ? std::move(entries_[key].hooks)
                      : std::make_unique<ParameterHooks>(parameter, reporting(c_abi::Event::kAccumulating),
                                                         reporting(c_abi::Event::kAccumulated));
-    entries_[key] = {owner, reducer, index, std::move(hooks)};
+    entries_[key] = {owner, reducer, index, std::move(hooks), was_written(parameter)};
   }
 
   /// Has a gradient of `parameter` call `follow_all`, although no reducer knows the parameter yet.
@@ -234,6 +234,12 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
     return entry != entries_.end() && entry->second.reducer != nullptr && entry->second.hooks->is_attached();
   }
 
+  /// Whether autograd has written to the parameter's gradient while it had hooks.
+  bool was_written(const at::Tensor& parameter) const {
+    const auto entry = entries_.find(parameter.unsafeGetTensorImpl());
+    return entry != entries_.end() && entry->second.was_written;
+  }
+
   /// Calls `visit` with every parameter that has hooks.
   void for_each_parameter(const std::function<void(const at::Tensor&)>& visit) const {
     for (const auto& [key, entry] : entries_) visit(entry.hooks->parameter());
@@ -250,6 +256,7 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
     c_abi::Reducer* reducer = nullptr;
     size_t index = 0;
     std::unique_ptr<ParameterHooks> hooks{};
+    bool was_written = false;
   };
 
   bool is_attached(const at::Tensor& parameter) const {
@@ -264,6 +271,7 @@ class HookTable : public std::enable_shared_from_this<HookTable> {
     passes_->watch();
     const auto entry = entries_.find(key);
     if (entry == entries_.end() || entry->second.reducer == nullptr) return;
+    if (event == c_abi::Event::kAccumulated) entry->second.was_written = true;
     check(c_abi::hvdcpp_tell_reducer(entry->second.reducer, event, entry->second.index));
   }
 

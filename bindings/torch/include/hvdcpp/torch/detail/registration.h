@@ -170,10 +170,7 @@ class Registration {
     for (const auto& [originals, copies] : master_copies) {
       const TensorSet copied({copies});
       for (Tensors& group : groups) {
-        Tensors others = copied.lacking(group);
-        if (others.size() == group.size()) continue;
-        // The copies' gradients may have been taken from local ones. Only an average can safely be repeated.
-        if (options_.op != Op::kAverage) group = std::move(others);
+        if (copied.lacking(group).size() == group.size()) continue;
         group.insert(group.end(), originals.begin(), originals.end());
       }
     }
@@ -194,14 +191,42 @@ class Registration {
     return listed;
   }
 
+  void allreduce_max(const at::Tensor& values) const {
+    const ReduceOptions how{
+        .op = Op::kMax, .name = "hvdcpp.master_copies", .process_set = options_.process_set};
+    start_in_place<at::Tensor>(session_, Call(c_abi::Kind::kAllreduce, how).blocking(), {values}).wait();
+  }
+
+  /// An average can safely be repeated, but a sum cannot. All members call this together.
+  void leave_copies_out(const Replacements& master_copies, const Tensors& tensors,
+                        Gradients& gradients) const {
+    if (options_.op == Op::kAverage || master_copies.empty()) return;
+    Groups copies;
+    for (const Replacement& replacement : master_copies) copies.push_back(replacement.copies);
+    const TensorSet copied(copies);
+    uint64_t hash = 0;
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (!copied.contains(tensors[index])) continue;
+      gradients.mark_as_copy(index);
+      const at::Tensor& gradient = tensors[index].grad();
+      if (gradient.defined() && !is_in_backward()) {
+        hash = c10::hash_combine(hash,
+                                 static_cast<size_t>(fingerprint(gradient).sum(at::kLong).item<int64_t>()));
+      }
+    }
+    // Gradients that differ between the ranks come from a pass that no hook has seen.
+    const at::Tensor extremes = at::empty({2}, at::dtype(at::kLong));
+    int64_t* const values = extremes.data_ptr<int64_t>();
+    values[0] = static_cast<int64_t>(hash >> 1U);
+    values[1] = -values[0];
+    allreduce_max(extremes);
+    if (values[0] != -values[1]) gradients.reduce_copies_once();
+  }
+
   void connect() {
     Groups groups = current_groups();
-    Replacements master_copies =
-        find_master_copies(groups_, groups, master_copies_, [this](const at::Tensor& flags) {
-          const ReduceOptions how{
-              .op = Op::kMax, .name = "hvdcpp.master_copies", .process_set = options_.process_set};
-          start_in_place<at::Tensor>(session_, Call(c_abi::Kind::kAllreduce, how).blocking(), {flags}).wait();
-        });
+    Replacements master_copies = find_master_copies(
+        groups_, groups, master_copies_, [this](const at::Tensor& flags) { allreduce_max(flags); });
     const std::vector<Listed> listed = list_parameters(groups, master_copies);
     Tensors tensors;
     std::vector<c_abi::OptimizerParameter> described;
@@ -217,6 +242,7 @@ class Registration {
     }
     auto gradients = std::make_unique<Gradients>(session_, *table_, reducer_.get(), tensors, options_,
                                                  [this] { return hash_learning_rates(); });
+    leave_copies_out(master_copies, tensors, *gradients);
     const c_abi::Gradients callbacks = gradients->callbacks();
     check(c_abi::hvdcpp_connect_optimizer(reducer_.get(), list_of(described), &callbacks));
     if (gradients_ && master_copies.empty() && !is_in_backward()) warn_of_missed_pass(tensors);
