@@ -9,6 +9,7 @@ WAIT: int
 WAIT_NEXT: int
 IN_PLACE: int
 SINGLE: int
+TOLERATES_JOIN: int
 ALLREDUCE: int
 ALLGATHER: int
 BROADCAST: int
@@ -23,10 +24,12 @@ RECEIVE: int
 ANY_SOURCE: int
 
 class HorovodInternalError(RuntimeError): ...
+class HorovodTimeoutError(TimeoutError, HorovodInternalError): ...
 
 class Pending:
     def poll(self) -> bool: ...
     def wait(self) -> Any: ...
+    def wait_for(self, seconds: float, /) -> Any: ...
 
 class Session:
     def __init__(self, subset: Sequence[int], comm: int | None, /) -> None: ...
@@ -62,9 +65,10 @@ class Session:
         op: int,
         prescale: float,
         postscale: float,
-        root: int,
+        root: int | None,
         splits: Sequence[int] | None,
-        tolerates_join: bool,
+        out: Any,
+        tag: int,
         /,
     ) -> Any: ...
     def start_timeline(self, path: bytes, mark_cycles: bool, /) -> None: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -51,6 +51,11 @@ def two_hosts(kind: str, first: int, second: int) -> Setup:
         flags=["-H", f"host1:{first},host2:{second}"],
         mpi_kind=kind,
     )
+
+
+def without_torch(setup: Setup) -> Setup:
+    """The same, with ranks that import hvdcpp.numpy, and not torch."""
+    return replace(setup, prefix=[*setup.prefix, "env", "HVDCPP_TEST_ADAPTER=numpy"])
 
 
 # Rows that sum in rank order come first: pytest may group tests by the index of a row, in subsets too.

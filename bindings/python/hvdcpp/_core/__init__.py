@@ -20,7 +20,7 @@ from hvdcpp._core.flags import any_rank
 from hvdcpp._core.handles import poll, synchronize
 from hvdcpp._core.lifecycle import init, on_shutdown, shutdown
 from hvdcpp._core.objects import allgather_object, broadcast_object
-from hvdcpp._core.ops import Adasum, Average, Max, Min, Product, Sum
+from hvdcpp._core.ops import Adasum, Average, BitwiseAnd, BitwiseOr, BitwiseXor, Max, Min, Product, Sum
 from hvdcpp._core.process_sets import (
     ProcessSet,
     add_process_set,
@@ -42,12 +42,16 @@ from hvdcpp._core.session import (
     start_timeline,
     stop_timeline,
 )
-from hvdcpp._native import HorovodInternalError
+from hvdcpp._native import HorovodInternalError, HorovodTimeoutError
 
 __all__ = [
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "HorovodInternalError",
+    "HorovodTimeoutError",
     "Max",
     "Min",
     "ProcessSet",

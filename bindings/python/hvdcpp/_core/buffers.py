@@ -30,7 +30,11 @@ class BufferCollectives(Collectives[Any]):
 
     @staticmethod
     def copy_back(given: Any, converted: Any) -> None:
-        """There is nothing to copy, since `convert` makes no copy."""
+        memoryview(given)[:] = converted
+
+    def describe(self, array: Any) -> str:
+        view = memoryview(array)
+        return f"'{view.format}' {view.shape}"
 
     def splits_from_list(self, counts: list[int], splits: object) -> Any:
         return counts

@@ -32,8 +32,11 @@ class NoneCompressor:
 
 def compressed(
     compression: Compressor, tensors: Iterable[Any], collective: Callable[[list[Array]], Sequence[Array]]
-) -> list[Array]:
-    """Runs `collective` on the compressed tensors and decompresses its results."""
+) -> list[Any]:
+    """Runs `collective` on the compressed tensors and decompresses its results, except any that is None."""
     pairs = [compression.compress(tensor) for tensor in tensors]
     results = collective([tensor for tensor, _ in pairs])
-    return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
+    return [
+        None if result is None else compression.decompress(result, ctx)
+        for result, (_, ctx) in zip(results, pairs)
+    ]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 from hvdcpp import _native
 from hvdcpp._core.lifecycle import on_shutdown
+
+# In seconds. A longer timeout, such as infinity, would overflow the runtime's clock.
+_LONGEST_TIMEOUT = 1e9
 
 _pending: dict[int, _native.Pending] = {}
 _finishes: dict[int, Callable[[Any], Any]] = {}
@@ -34,16 +39,27 @@ def poll(handle: int) -> bool:
     return pending is None or pending.poll()
 
 
-def synchronize(handle: int) -> Any:
+def _seconds_in(timeout: object) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if isinstance(seconds, numbers.Real) and not isinstance(seconds, bool) and float(seconds) >= 0:
+        return min(float(seconds), _LONGEST_TIMEOUT)
+    raise ValueError(f"timeout is {timeout!r}. Pass 0 or more seconds, a timedelta, or None for no limit.")
+
+
+def synchronize(handle: int, timeout: float | datetime.timedelta | None = None) -> Any:
     """Wait for an asynchronous call and return its result; None if the handle is unknown or spent.
 
+    After `timeout` seconds it raises HorovodTimeoutError. The call then stays pending, and its handle valid.
     With CUDA tensors the current stream waits for the GPU's work, and the host does not.
     """
+    seconds = None if timeout is None else _seconds_in(timeout)
     pending = _pending.get(handle)
     if pending is None:
         return None
     try:
-        result = pending.wait()
+        result = pending.wait() if seconds is None else pending.wait_for(seconds)
+    except _native.HorovodTimeoutError:
+        raise
     except (_native.HorovodInternalError, ValueError):
         # A failure spends the handle. An interrupt does not, so that the caller can wait again.
         _pending.pop(handle, None)

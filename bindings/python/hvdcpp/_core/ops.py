@@ -23,10 +23,12 @@ class Op(int):
 
 
 Average, Sum, Adasum, Min, Max, Product = tuple[int, ...](map(Op, range(6)))
+BitwiseAnd, BitwiseOr, BitwiseXor = tuple[int, ...](map(Op, range(6, 9)))
 
 _BY_NAME = {
     "AVERAGE": Average, "AVG": Average, "MEAN": Average, "SUM": Sum, "ADASUM": Adasum,
     "MIN": Min, "MAX": Max, "PRODUCT": Product, "PROD": Product,
+    "BAND": BitwiseAnd, "BOR": BitwiseOr, "BXOR": BitwiseXor,
 }  # fmt: skip
 
 
@@ -40,7 +42,7 @@ def _name_of(op: Any) -> str | None:
     """The name of an enum's member, such as one of torch's ReduceOp, or of an op of mpi4py."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(op, mpi.Op):
-        return next((name for name in ("SUM", "MIN", "MAX", "PROD") if op == getattr(mpi, name)), None)
+        return next((name for name in _BY_NAME if hasattr(mpi, name) and op == getattr(mpi, name)), None)
     # An instance of ReduceOp has the member in `op`.
     name = getattr(getattr(op, "op", op), "name", None)
     return name.upper() if isinstance(name, str) else None
@@ -55,7 +57,9 @@ def read_op(op: Any) -> int:
     number = plain_value(op)
     if isinstance(number, int) and not isinstance(number, bool):
         return int(number)
-    raise ValueError(f"op is {op!r}. Use hvd.Average, Sum, Adasum, Min, Max or Product.")
+    raise ValueError(
+        f"op is {op!r}. Use hvd.Average, Sum, Adasum, Min, Max, Product, BitwiseAnd, BitwiseOr or BitwiseXor."
+    )
 
 
 def _read_average(average: Any) -> int:

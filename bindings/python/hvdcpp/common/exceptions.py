@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from hvdcpp._elastic.commits import HostsUpdatedInterrupt
-from hvdcpp._native import HorovodInternalError
+from hvdcpp._native import HorovodInternalError, HorovodTimeoutError
 
 __all__ = [
     "HorovodInternalError",
+    "HorovodTimeoutError",
     "HorovodVersionMismatchError",
     "HostsUpdatedInterrupt",
     "get_version_mismatch_message",

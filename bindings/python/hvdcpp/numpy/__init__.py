@@ -12,7 +12,11 @@ except ModuleNotFoundError as _error:
 from hvdcpp._core import (
     Adasum,
     Average,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
     HorovodInternalError,
+    HorovodTimeoutError,
     Max,
     Min,
     Product,
@@ -65,6 +69,8 @@ broadcast = _publish(_collectives.broadcast, __name__)
 broadcast_ = _publish(_collectives.broadcast_, __name__)
 broadcast_async = _publish(_collectives.broadcast_async, __name__)
 broadcast_async_ = _publish(_collectives.broadcast_async_, __name__)
+gather = _publish(_collectives.gather, __name__)
+gather_async = _publish(_collectives.gather_async, __name__)
 grouped_allgather = _publish(_collectives.grouped_allgather, __name__)
 grouped_allgather_async = _publish(_collectives.grouped_allgather_async, __name__)
 grouped_allreduce = _publish(_collectives.grouped_allreduce, __name__)
@@ -73,14 +79,28 @@ grouped_allreduce_async = _publish(_collectives.grouped_allreduce_async, __name_
 grouped_allreduce_async_ = _publish(_collectives.grouped_allreduce_async_, __name__)
 grouped_reducescatter = _publish(_collectives.grouped_reducescatter, __name__)
 grouped_reducescatter_async = _publish(_collectives.grouped_reducescatter_async, __name__)
+recv = _publish(_collectives.recv, __name__)
+recv_async = _publish(_collectives.recv_async, __name__)
+reduce = _publish(_collectives.reduce, __name__)
+reduce_ = _publish(_collectives.reduce_, __name__)
+reduce_async = _publish(_collectives.reduce_async, __name__)
+reduce_async_ = _publish(_collectives.reduce_async_, __name__)
 reducescatter = _publish(_collectives.reducescatter, __name__)
 reducescatter_async = _publish(_collectives.reducescatter_async, __name__)
+scatter = _publish(_collectives.scatter, __name__)
+scatter_async = _publish(_collectives.scatter_async, __name__)
+send = _publish(_collectives.send, __name__)
+send_async = _publish(_collectives.send_async, __name__)
 
 __all__ = [
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Compression",
     "HorovodInternalError",
+    "HorovodTimeoutError",
     "Max",
     "Min",
     "ProcessSet",
@@ -108,6 +128,8 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "gather",
+    "gather_async",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -131,10 +153,20 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reduce_",
+    "reduce_async",
+    "reduce_async_",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "start_timeline",

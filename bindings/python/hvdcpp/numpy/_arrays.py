@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvdcpp._core.collectives import Collectives
+from hvdcpp._core.collectives import Collectives, has_repeats
 
 if TYPE_CHECKING:
     Array = np.ndarray[Any, np.dtype[Any]]
@@ -83,6 +83,22 @@ class ArrayCollectives(Collectives[Array]):
         return np.asarray(memory)
 
     @staticmethod
+    def check_output(output: Any, like: Any) -> None:
+        if not isinstance(output, np.ndarray):
+            raise ValueError(
+                f"hvdcpp.numpy cannot write a result into this {type(output).__name__}. Pass an ndarray."
+            )
+        if not as_array(output).flags.writeable:
+            raise ValueError(
+                "hvdcpp.numpy cannot write a result into a read-only array. Pass a writable copy."
+            )
+        if 0 in output.strides and has_repeats(output.shape, output.strides):
+            raise ValueError(
+                "hvdcpp.numpy cannot write a result into an array with a zero stride, whose elements share "
+                "memory. Pass a copy."
+            )
+
+    @staticmethod
     def copy_back(given: Array, converted: Array) -> None:
         # For a subclass of ndarray the two are the same memory, and NumPy then copies nothing.
         np.copyto(np.asarray(given), converted)
@@ -90,6 +106,9 @@ class ArrayCollectives(Collectives[Array]):
     @staticmethod
     def hold(array: Array, in_place: bool) -> _ArrayHold:
         return _ArrayHold(array)
+
+    def describe(self, array: Array) -> str:
+        return f"{array.dtype.name} {list(array.shape)}"
 
     def splits_from_list(self, counts: list[int], splits: object) -> Array:
         return np.array(counts, dtype=np.int64)

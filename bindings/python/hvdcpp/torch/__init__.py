@@ -18,7 +18,11 @@ from hvdcpp import _moved
 from hvdcpp._core import (
     Adasum,
     Average,
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
     HorovodInternalError,
+    HorovodTimeoutError,
     Max,
     Min,
     Product,
@@ -66,6 +70,7 @@ from hvdcpp.torch._collectives.differentiable import (
     grouped_reducescatter,
     reducescatter,
 )
+from hvdcpp.torch._collectives.rooted import gather, reduce, scatter
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives as _tensors
 from hvdcpp.torch._distributed.on_job import init_process_group
@@ -87,12 +92,21 @@ alltoall_async = _publish(_tensors.alltoall_async, __name__)
 broadcast_ = _publish(_tensors.broadcast_, __name__)
 broadcast_async = _publish(_tensors.broadcast_async, __name__)
 broadcast_async_ = _publish(_tensors.broadcast_async_, __name__)
+gather_async = _publish(_tensors.gather_async, __name__)
 grouped_allgather_async = _publish(_tensors.grouped_allgather_async, __name__)
 grouped_allreduce_ = _publish(_tensors.grouped_allreduce_, __name__)
 grouped_allreduce_async = _publish(_tensors.grouped_allreduce_async, __name__)
 grouped_allreduce_async_ = _publish(_tensors.grouped_allreduce_async_, __name__)
 grouped_reducescatter_async = _publish(_tensors.grouped_reducescatter_async, __name__)
+recv = _publish(_tensors.recv, __name__)
+recv_async = _publish(_tensors.recv_async, __name__)
+reduce_ = _publish(_tensors.reduce_, __name__)
+reduce_async = _publish(_tensors.reduce_async, __name__)
+reduce_async_ = _publish(_tensors.reduce_async_, __name__)
 reducescatter_async = _publish(_tensors.reducescatter_async, __name__)
+scatter_async = _publish(_tensors.scatter_async, __name__)
+send = _publish(_tensors.send, __name__)
+send_async = _publish(_tensors.send_async, __name__)
 
 # Early versions of Horovod had the class here, and libraries still look for it.
 _DistributedOptimizer = WrappedOptimizer
@@ -100,11 +114,15 @@ _DistributedOptimizer = WrappedOptimizer
 __all__ = [
     "Adasum",
     "Average",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Compression",
     "DistributedOptimizer",
     "DistributedSampler",
     "EvaluationSampler",
     "HorovodInternalError",
+    "HorovodTimeoutError",
     "Max",
     "Min",
     "ProcessSet",
@@ -137,6 +155,8 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "gather",
+    "gather_async",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
@@ -162,10 +182,20 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_async",
+    "reduce",
+    "reduce_",
+    "reduce_async",
+    "reduce_async_",
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
     "shutdown",
     "size",
     "sparse_allreduce_async",

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hvdcpp.torch as hvd
-from hvdcpp._core import collectives
+from hvdcpp._core.collectives import base
 from support.devices import DEVICE, KIND
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works, digest
@@ -34,7 +34,7 @@ def pair(a, b):
 @contextlib.contextmanager
 def any_number_of_ranks():
     """The runtime takes an uneven tree, so every backend can be tried with the ranks that it has."""
-    with mock.patch.object(collectives, "check_adasum"):
+    with mock.patch.object(base, "check_adasum"):
         yield
 
 

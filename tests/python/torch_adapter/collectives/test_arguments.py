@@ -78,7 +78,7 @@ def test_other_things_that_pass_as_integers():
     foreign = enum.IntEnum("Foreign", {"SUM": 0, "TOTAL": hvd.Sum})
     for op in (foreign.SUM, foreign.TOTAL, torch.tensor(hvd.Sum)):
         assert hvd.allreduce(torch.ones(1), op=op).item() == hvd.size()
-    for op in (True, False, torch.tensor(True), torch.tensor(1.5), 1.0, "sum", ReduceOp.BAND):
+    for op in (True, False, torch.tensor(True), torch.tensor(1.5), 1.0, "sum", ReduceOp.PREMUL_SUM):
         for collective in forms_of("allreduce") + forms_of("reducescatter"):
             with pytest.raises(ValueError, match=r"op is .*Use hvd\.Average"):
                 result_of(collective, torch.ones(6), op=op)

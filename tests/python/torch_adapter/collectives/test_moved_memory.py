@@ -80,6 +80,21 @@ def test_a_result_that_went_into_memory_that_the_tensor_has_left_is_an_error():
 
 
 @on_ranks
+def test_an_output_is_held_like_the_tensor_of_an_in_place_call():
+    for start in (lambda out: hvd.allgather_async(torch.ones(1), out=out), hvd.recv_async):
+        out = torch.zeros(hvd.size())
+        with before_the_others_submit(start, out) as handle:
+            assert out.untyped_storage().resizable() != _compat.CAN_SWAP_MEMORY
+            out.data = torch.zeros(hvd.size())
+        if start is hvd.recv_async:
+            hvd.send(torch.ones(hvd.size()), hvd.rank())
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            with pytest.raises((ValueError, RuntimeWarning), match="got other memory"):
+                hvd.synchronize(handle)
+
+
+@on_ranks
 def test_it_is_only_a_warning_if_another_tensor_has_the_result():
     tensor = torch.ones(SMALL)
     alias = tensor.detach()

@@ -1,68 +1,31 @@
 """The blocking collectives that return new tensors, with their gradients.
 
 The function for one tensor skips the wrappers for autograd and compression if it needs neither, since they
-would cost more than a small collective does.
+would cost more than a small collective does. With `out` there is no gradient, as in torch's own functions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, Union, overload
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
-from hvdcpp._core.compression import compressed
 from hvdcpp._core.ops import Op, op_from, read_op
 from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
+from hvdcpp.torch._collectives.autograd import (
+    Splits,
+    Value,
+    compressed_tensors,
+    differentiable,
+    padded,
+    refuse_gradient,
+    tensors_only,
+)
 from hvdcpp.torch._collectives.tensors import collectives, submit
 from hvdcpp.torch.compression import Compression, Compressor, NoneCompressor
-
-Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-Splits = Union[Sequence[int], Tensor]
-Value = TypeVar("Value", Tensor, float, complex)
-
-
-class _TensorsOnly:
-    """Compresses the tensors of a group, and leaves its numbers as they are."""
-
-    def __init__(self, compression: Compressor) -> None:
-        self._compression = compression
-
-    def compress(self, value: Any) -> tuple[Any, Any]:
-        return self._compression.compress(value) if isinstance(value, Tensor) else (value, None)
-
-    def decompress(self, value: Any, ctx: Any) -> Any:
-        return self._compression.decompress(value, ctx) if isinstance(value, Tensor) else value
-
-
-def _compressed(
-    compression: Compressor, values: Iterable[Any], collective: Callable[[list[Any]], list[Any]]
-) -> list[Any]:
-    if compression is NoneCompressor:
-        return collective(list(values))
-    return compressed(_TensorsOnly(compression), values, collective)
-
-
-class _Collective(torch.autograd.Function):
-    """It saves no tensor, so backward may run once for each output of a group."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Step, backward: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.backward_step = backward
-        return tuple(forward(tensors))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, *ctx.backward_step(gradients))
-
-
-def _differentiable(forward: Step, backward: Step, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`forward(tensors)`, with `backward` as its gradient if any of them needs one."""
-    if torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors):
-        return list(_Collective.apply(forward, backward, *tensors))
-    return list(forward(tensors))
 
 
 def _allreduce_with_gradient(
@@ -85,7 +48,7 @@ def _allreduce_with_gradient(
         )
         return [None if gradient is None else next(results) for gradient in gradients]
 
-    return _compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+    return compressed_tensors(compression, tensors, lambda inputs: differentiable(forward, backward, inputs))
 
 
 def allreduce(
@@ -97,6 +60,8 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Value:
     """Return the reduction of `tensor` over the ranks; by default the average. Differentiable.
 
@@ -106,12 +71,12 @@ def allreduce(
     if average is not None or type(op) is not Op:
         op = op_from(average, op, depth=1)
     if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
-        results: list[Value] = _allreduce_with_gradient(
-            compression, [tensor], name, process_set, op, prescale_factor, postscale_factor
-        )
-        return results[0]
+        outputs = None if out is None else [out]
+        return grouped_allreduce(
+            [tensor], None, name, compression, op, prescale_factor, postscale_factor, process_set, out=outputs
+        )[0]
     result: Value = submit(
-        WAIT | SINGLE, ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor
+        WAIT | SINGLE, ALLREDUCE, tensor, name, process_set, op, prescale_factor, postscale_factor, out
     )
     return result
 
@@ -125,9 +90,24 @@ def grouped_allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Iterable[Tensor] | None = None,
 ) -> list[Value]:
     """`allreduce` of several tensors as one operation. They may differ in dtype."""
     op = op_from(average, op, depth=1)
+    if out is not None:
+        outputs: list[Any] = collectives.grouped_allreduce(
+            refuse_gradient(tensors),
+            None,
+            name,
+            tensors_only(compression),
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            out=out,
+        )
+        return outputs
     return _allreduce_with_gradient(
         compression, tensors, name, process_set, op, prescale_factor, postscale_factor
     )
@@ -141,20 +121,27 @@ def _broadcast_with_gradient(tensor: Any, root: int, name: str | None, process_s
         average = allreduce(gradients[0], process_set=process_set)
         return [average if rank() == root else torch.zeros_like(average)]
 
-    return _differentiable(forward, backward, [tensor])[0]
+    return differentiable(forward, backward, [tensor])[0]
 
 
 def broadcast(
-    tensor: Value, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: Value,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Value:
     """Return the root's `tensor`, or number. `root_rank` is a global rank, in a process set too.
 
     The gradient is the ranks' average on the root, and zeros elsewhere.
     """
-    if getattr(tensor, "requires_grad", False):
-        differentiable: Value = _broadcast_with_gradient(tensor, root_rank, name, process_set)
-        return differentiable
-    result: Value = submit(WAIT | SINGLE, BROADCAST, tensor, name, process_set, root=root_rank)
+    if out is not None:
+        refuse_gradient([tensor])
+    elif getattr(tensor, "requires_grad", False):
+        copy: Value = _broadcast_with_gradient(tensor, root_rank, name, process_set)
+        return copy
+    result: Value = submit(WAIT | SINGLE, BROADCAST, tensor, name, process_set, out=out, root=root_rank)
     return result
 
 
@@ -163,15 +150,19 @@ def allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     gradient_op: int = Average,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Join the ranks' tensors along dimension 0, in which they may differ. A number or a scalar is one row.
 
     The gradient is this rank's rows of the ranks' average, as in Horovod. A loss over the gathered rows, such
     as a contrastive one, needs `gradient_op=Sum` to train as one process does.
     """
-    if getattr(tensor, "requires_grad", False):
+    if out is not None:
+        refuse_gradient([tensor])
+    elif getattr(tensor, "requires_grad", False):
         return grouped_allgather([tensor], name, process_set, gradient_op)[0]
-    result: Tensor = submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set)
+    result: Tensor = submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set, out=out)
     return result
 
 
@@ -180,11 +171,15 @@ def grouped_allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
     gradient_op: int = Average,
+    *,
+    out: Iterable[Tensor] | None = None,
 ) -> list[Tensor]:
     """`allgather` of several tensors as one operation."""
     gradient_op = read_op(gradient_op)
     if gradient_op not in (Average, Sum):
         raise ValueError(f"allgather: gradient_op is {gradient_op!r}. Use hvd.Average or hvd.Sum.")
+    if out is not None:
+        return collectives.grouped_allgather(refuse_gradient(tensors), name, process_set, out=out)
     values: list[Any] = list(tensors)
     shapes = [value.shape if isinstance(value, Tensor) else None for value in values]
 
@@ -201,7 +196,7 @@ def grouped_allgather(
             for whole, start, count, shape in zip(reduced, starts, own_rows, shapes)
         ]
 
-    return _differentiable(forward, backward, values)
+    return differentiable(forward, backward, values)
 
 
 def reducescatter(
@@ -212,24 +207,21 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Return this rank's rows of the Average or Sum. Where they do not divide, the first ranks get one more.
 
     The gradient is the allgather of the ranks' gradients times both factors, and times the size for Sum.
     """
     if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
+        outputs = None if out is None else [out]
         return grouped_reducescatter(
-            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
+            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor, out=outputs
         )[0]
+    op = read_op(op)
     result: Tensor = submit(
-        WAIT | SINGLE,
-        REDUCESCATTER,
-        tensor,
-        name,
-        process_set,
-        read_op(op),
-        prescale_factor,
-        postscale_factor,
+        WAIT | SINGLE, REDUCESCATTER, tensor, name, process_set, op, prescale_factor, postscale_factor, out
     )
     return result
 
@@ -242,9 +234,22 @@ def grouped_reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    out: Iterable[Tensor] | None = None,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
     op = read_op(op)
+    if out is not None:
+        return collectives.grouped_reducescatter(
+            refuse_gradient(tensors),
+            name,
+            compression,
+            op,
+            process_set,
+            prescale_factor,
+            postscale_factor,
+            out=out,
+        )
 
     def forward(inputs: Sequence[Tensor]) -> Any:
         return submit(WAIT, REDUCESCATTER, inputs, name, process_set, op, prescale_factor, postscale_factor)
@@ -253,7 +258,7 @@ def grouped_reducescatter(
         factor = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Sum else 1)
         return grouped_allgather([gradient * factor for gradient in gradients], process_set=process_set)
 
-    return _compressed(compression, tensors, lambda inputs: _differentiable(forward, backward, inputs))
+    return compressed_tensors(compression, tensors, lambda inputs: differentiable(forward, backward, inputs))
 
 
 def _alltoall_with_gradient(
@@ -268,21 +273,30 @@ def _alltoall_with_gradient(
 
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
         sent, _ = alltoall(gradients[0], received, process_set=process_set)
-        unsent = sent.new_zeros((rows[0] - sent.shape[0], *sent.shape[1:]))
-        return [torch.cat([sent, unsent]) if len(unsent) else sent]
+        return [padded(sent, rows[0])]
 
-    return _differentiable(forward, backward, [tensor])[0], received
+    return differentiable(forward, backward, [tensor])[0], received
 
 
 @overload
 def alltoall(
-    tensor: Tensor, splits: None = None, name: str | None = None, process_set: ProcessSet = ...
+    tensor: Tensor,
+    splits: None = None,
+    name: str | None = None,
+    process_set: ProcessSet = ...,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 
 
 @overload
 def alltoall(
-    tensor: Tensor, splits: Splits, name: str | None = None, process_set: ProcessSet = ...
+    tensor: Tensor,
+    splits: Splits,
+    name: str | None = None,
+    process_set: ProcessSet = ...,
+    *,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -291,14 +305,18 @@ def alltoall(
     splits: Splits | None = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Send `splits[m]` rows to member m, or equal parts, and join what arrives. Differentiable.
 
     With `splits`, it also returns how many rows came from each member.
     """
     counts = None if splits is None else collectives.splits_to_list(splits)
-    if getattr(tensor, "requires_grad", False):
+    if out is not None:
+        refuse_gradient([tensor])
+    if out is None and getattr(tensor, "requires_grad", False):
         output, received = _alltoall_with_gradient(tensor, counts, name, process_set)
     else:
-        output, received = submit(WAIT | SINGLE, ALLTOALL, tensor, name, process_set, splits=counts)
+        output, received = submit(WAIT | SINGLE, ALLTOALL, tensor, name, process_set, out=out, splits=counts)
     return output if splits is None else (output, collectives.splits_from_list(received, splits))

@@ -11,7 +11,7 @@ from torch import Tensor
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, synchronize
 from hvdcpp._core.handles import with_finish
 from hvdcpp._core.ops import read_op
-from hvdcpp._native import ALLGATHER, ASYNC
+from hvdcpp._native import ALLGATHER, ASYNC, TOLERATES_JOIN
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.tensors import submit
 
@@ -59,5 +59,5 @@ def sparse_allreduce_async(
     values = _compat.sparse_values(tensor)
     # The third tensor is empty. It makes the runtime compare the ranks' shapes, so no index is out of range.
     parts = [_compat.sparse_indices(tensor).t(), values, values.new_empty((0, *shape))]
-    handle = with_finish(submit(ASYNC, ALLGATHER, parts, name, process_set, tolerates_join=True), finish)
+    handle = with_finish(submit(ASYNC | TOLERATES_JOIN, ALLGATHER, parts, name, process_set), finish)
     return functools.cache(lambda: synchronize(handle))

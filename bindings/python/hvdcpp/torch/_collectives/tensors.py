@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from hvdcpp import _native
 from hvdcpp._core import call_sites
-from hvdcpp._core.collectives import Collectives
+from hvdcpp._core.collectives import Collectives, has_repeats
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.holds import TensorHold
 from hvdcpp.torch._collectives.numbers import tensor_of_number
@@ -107,6 +107,25 @@ class TensorCollectives(Collectives[Tensor]):
             tensor = tensor.clone()
         return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
 
+    @staticmethod
+    def check_output(output: Any, like: Any) -> None:
+        if not isinstance(output, Tensor):
+            raise ValueError(f"cannot write a result into this {type(output).__name__}. Pass a tensor.")
+        if output.layout != torch.strided:
+            raise _refusal(output)
+        if output.grad_fn is not None and torch.is_grad_enabled():
+            raise ValueError(
+                "cannot write a result into a tensor that autograd has computed, since backward() would give "
+                "the gradient of its old values. Pass tensor.detach(), or call this under torch.no_grad()."
+            )
+        # The runtime cannot tell these apart: it sees every float8 as uint8.
+        if isinstance(like, Tensor) and output.dtype != like.dtype:
+            raise ValueError(f"out is {output.dtype}, but the result is {like.dtype}. Pass one that fits.")
+        if not output.is_contiguous() and has_repeats(output.shape, output.stride()):
+            raise ValueError(
+                "cannot write a result into an expanded tensor, whose elements share memory. Pass a clone()."
+            )
+
     mark_written = staticmethod(_compat.mark_written)
 
     @staticmethod
@@ -121,6 +140,9 @@ class TensorCollectives(Collectives[Tensor]):
     def hold(array: Tensor, in_place: bool) -> TensorHold | None:
         return TensorHold(array, in_place) if array.numel() else None
 
+    def describe(self, array: Tensor) -> str:
+        return f"{array.dtype} {list(array.shape)} on {array.device}"
+
     def is_on_gpu(self, array: object) -> bool:
         return isinstance(array, Tensor) and array.is_cuda
 
@@ -129,7 +151,7 @@ class TensorCollectives(Collectives[Tensor]):
             return Collectives.splits_to_list(self, splits)
         if splits.dtype != torch.int32 or splits.dim() != 1:
             raise ValueError(
-                f"alltoall: splits must be a list or a 1-D int32 tensor, not {splits.dim()}-D {splits.dtype}."
+                f"splits must be a list or a 1-D int32 tensor, not {splits.dim()}-D {splits.dtype}."
             )
         return splits.tolist()
 
