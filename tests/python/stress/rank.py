@@ -13,7 +13,7 @@ from functools import partial
 
 import hvdcpp.numpy as hvd
 from hvdcpp._core.session import session
-from stress.calls import Request, WrongResultError
+from stress.calls import Request, Shift, WrongResultError
 from stress.scenario import LONG_PAUSE, Call, Phase, Scenario, scenario_for
 from support import faults
 
@@ -63,7 +63,9 @@ class Rank:
     def own(self, calls: Iterable[Call]) -> list[Call]:
         return [call for call in calls if self.rank in call.members]
 
-    def request(self, call: Call, blocking: bool, present: tuple[int, ...] = ()) -> Request:
+    def request(self, call: Call, blocking: bool, present: tuple[int, ...] = ()) -> Request | Shift:
+        if call.kind == "shift":
+            return Shift(call, self.sets[call.members], blocking)
         return Request(call, self.sets[call.members], blocking, present)
 
     def thread_dice(self) -> random.Random:

@@ -7,7 +7,11 @@ from typing import NamedTuple
 
 from support import faults
 
-KINDS = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier")
+# In a shift, each member sends to the one that is a fixed number of places after it.
+KINDS = (
+    "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "reduce", "gather", "scatter",
+    "shift", "shift", "barrier",
+)  # fmt: skip
 DTYPES = ("uint8", "int32", "int64", "float16", "float32", "float64")
 # Longer than the runtime takes to call a deadlock.
 LONG_PAUSE = 2.2
@@ -82,18 +86,20 @@ class _Author:
     def call(self, name: str, kinds: tuple[str, ...], members: tuple[int, ...] | None = None) -> Call:
         dice = self.dice
         self.calls_made += 1
-        kind = dice.choice(["allreduce", *kinds])
+        kind = dice.choice(["allreduce", "allreduce", *kinds])
         members = members or dice.choice(self.sets)
-        count = dice.choice([1, 1, 1, 2, 5]) if kind not in ("alltoall", "broadcast") else 1
-        may_disagree = kind != "barrier" and len(members) > 1 and len(kinds) > 1
+        count = dice.choice([1, 1, 1, 2, 5]) if kind in ("allreduce", "allgather", "reducescatter") else 1
+        tensors = tuple(self.tensor() for _ in range(count))
+        ops = ["sum", "min", "max", *(["and", "or", "xor"] if all("int" in t[0] for t in tensors) else [])]
+        may_disagree = kind not in ("barrier", "shift") and len(members) > 1 and len(kinds) > 1
         return Call(
             number=self.calls_made,
             kind=kind,
             members=members,
             name=name,
-            op=dice.choice(["sum", "min", "max"]) if kind == "allreduce" else "sum",
+            op=dice.choice(ops) if kind in ("allreduce", "reduce") else "sum",
             root=dice.choice(members),
-            tensors=tuple(self.tensor() for _ in range(count)),
+            tensors=tensors,
             in_place=dice.random() < 0.5,
             dissenter=dice.choice(members) if may_disagree and dice.random() < 0.03 else None,
         )
