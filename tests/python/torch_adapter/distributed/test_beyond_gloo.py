@@ -38,6 +38,16 @@ def test_average_and_premultiplied_sum():
     torch.testing.assert_close(sparse.to_dense(), everyone.mean(0))
 
 
+@in_world
+def test_reduce_scatter_with_every_op():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for name in ("PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
+        whole, part = of_rank(rank, size).long() + 5, torch.empty(1, dtype=torch.int64)
+        dist.reduce_scatter_tensor(part, whole, getattr(ReduceOp, name))
+        dist.all_reduce(whole, getattr(ReduceOp, name))
+        assert part == whole[rank], name
+
+
 @pytest.mark.every_backend
 @in_world
 def test_lists_of_uneven_parts():

@@ -1,5 +1,6 @@
 """Ranks that disagree, deadlock, die or leave work behind."""
 
+import importlib
 import os
 import sys
 import time
@@ -61,16 +62,22 @@ def test_a_deadlock_in_ddp_names_each_ranks_line(job):
 
 
 def in_two_forks(main):
-    """Runs `main(rank, init_method)` as two whole programs, for the price of one import of torch."""
-    folder = os.path.dirname(sys.argv[0])
+    """Runs `main(rank)` as two whole programs, for the price of one import of torch."""
+    assert "hvdcpp.torch" not in sys.modules
+    if not hasattr(dist.Backend, "_ensure_backend_registered"):  # Otherwise the entry point must suffice.
+        importlib.import_module("hvdcpp.torch")
     rank = int(os.fork() == 0)
-    main(rank, f"file://{folder}/store")
+    dist.init_process_group("hvdcpp", f"file://{sys.argv[0]}.store", rank=rank, world_size=2)
+    main(rank)
     if rank == 0:
         print("rank 1 ended with", os.waitstatus_to_exitcode(os.wait()[1]))
 
 
-def die_during_training(rank, init_method):
-    dist.init_process_group("hvdcpp", init_method, rank=rank, world_size=2)
+# The name puts these tests among those that also run on the oldest torch.
+whole_programs = pytest.mark.parametrize("launcher", [alone()], ids=["shm-2-forked"])
+
+
+def die_during_training(rank):
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
     if rank == 1:
@@ -84,14 +91,14 @@ def die_during_training(rank, init_method):
     dist.destroy_process_group()
 
 
-def test_a_dead_rank_fails_ddp_and_futures():
-    finished = run_script(alone(), in_two_forks, die_during_training)
+@whole_programs
+def test_a_dead_rank_fails_ddp_and_futures(launcher):
+    finished = run_script(launcher, in_two_forks, die_during_training)
     assert finished.exit_code == 0
     assert "rank 1 ended with 3" in finished.output
 
 
-def exit_with_pending_work(rank, init_method):
-    dist.init_process_group("hvdcpp", init_method, rank=rank, world_size=2)
+def exit_with_pending_work(rank):
     tensor = torch.ones(1)
     dist.irecv(torch.ones(1), 1 - rank).get_future().then(lambda _: None)
     if rank == 1:
@@ -103,8 +110,9 @@ def exit_with_pending_work(rank, init_method):
         print("sum", tensor.item())
 
 
-def test_an_exit_with_pending_work_is_clean():
-    finished = run_script(alone(), in_two_forks, exit_with_pending_work)
+@whole_programs
+def test_an_exit_with_pending_work_is_clean(launcher):
+    finished = run_script(launcher, in_two_forks, exit_with_pending_work)
     assert finished.exit_code == 0
     assert "sum 2.0\nrank 1 ended with 0" in finished.output
     assert "Traceback" not in finished.output

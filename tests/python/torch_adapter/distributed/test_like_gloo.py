@@ -103,7 +103,6 @@ def sparse_all_reduce(dtype, **options):
     return dist.all_reduce(tensor, **options), [tensor]
 
 
-REDUCTIONS = [all_reduce, all_reduce_coalesced, reduce, reduce_scatter_tensor]
 MOVES = [
     broadcast,
     all_gather,
@@ -140,11 +139,13 @@ def test_reductions():
     bitwise = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     integers = [torch.uint8, torch.int8, torch.int32, torch.int64]
-    for call in REDUCTIONS:
+    for call in (all_reduce, all_reduce_coalesced, reduce):
         for op, dtype in itertools.product(ordinary, floats + integers):
             compare(gloo, call, dtype, op=op)
         for op, dtype in itertools.product(bitwise, integers):
             compare(gloo, call, dtype, op=op)
+    for dtype in floats + integers:  # The oldest Gloo sums here, whatever the op.
+        compare(gloo, reduce_scatter_tensor, dtype)
     for op in ordinary + bitwise:
         compare(gloo, all_reduce, torch.bool, op=op)
     compare(gloo, all_reduce, torch.complex64)
