@@ -221,6 +221,10 @@ class Collectives:
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         return self._communicator.send_or_receive(RECEIVE, _only("recv", tensors), ANY_SOURCE, tag, False)
 
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it among the ranks, so sends and receives do not count."""
+        return self._communicator.collectives_called
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._communicator.set_timeout(timeout)
 

@@ -50,6 +50,7 @@ class Communicator:
     ) -> None:
         self.rank, self.size, self.timeout = rank, len(ranks), timeout
         self.global_rank = ranks[rank]
+        self.collectives_called = 0
         self._world, self._ranks, self._owns_world = world, ranks, owns_world
         key = world.key(f"{name}/{hash(tuple(ranks))}")
         _uses_of_key[key] += 1
@@ -90,6 +91,7 @@ class Communicator:
 
         `finish` is called once the outputs are written. The future gives `results`, or else the outputs.
         """
+        self.collectives_called += 1
         reduces = kind in _REDUCTIONS
         # An older torch lacks the flag in most options. Its callers mostly wait at once.
         is_async = getattr(options, "asyncOp", None)

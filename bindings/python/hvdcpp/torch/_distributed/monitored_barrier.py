@@ -21,8 +21,8 @@ def monitored_barrier(communicator: Communicator, timeout: timedelta, wait_all_r
             communicator.send_or_receive(kind, _token(), 0, _TAG, blocks=True)
     except HorovodInternalError as error:
         raise HorovodInternalError(
-            f"Rank {communicator.rank} successfully reached monitoredBarrier, but rank 0 did not let it "
-            f"pass.\n{error}"
+            f"Rank {communicator.rank} successfully reached monitoredBarrier, but received errors while "
+            f"waiting for send/recv from rank 0.\n{error}"
         ) from None
 
 

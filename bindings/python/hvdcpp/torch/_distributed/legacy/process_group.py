@@ -155,6 +155,9 @@ class HvdcppProcessGroup(ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [*map(torch.device, sorted(self.hvdcpp_devices)), *super()._device_types]
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self.collectives._get_sequence_number_for_group()
+
     def _set_group_name(self, name: str) -> None:
         self._name = name
 
