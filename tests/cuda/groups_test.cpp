@@ -142,6 +142,28 @@ TEST_P(GpuGroups, PartsTravelByTheirPlaceInTheGroup) {
   });
 }
 
+TEST_P(GpuGroups, AFlatSendNeedsOnlyTheSameNumberOfElements) {
+  run([](GpuRank& self) {
+    const Rotated group(self);
+    Tensor tensor = self.upload(Floats(4, group.own));
+    if (self.rank == 1) tensor.shape = {2, 2};
+    if (self.rank == 1) group.run({.kind = Kind::kSend, .inputs = {tensor}, .root = 2});
+    if (self.rank == 2) group.run({.kind = Kind::kReceive, .inputs = {tensor}, .root = 1});
+    EXPECT_EQ(self.read(tensor), Floats(4, self.rank == 0 ? 1 : 2));
+  });
+}
+
+TEST_P(GpuGroups, ARankMaySendToItself) {
+  run([](GpuRank& self) {
+    const Handle sent =
+        self.runtime->submit({.kind = Kind::kSend, .inputs = {self.upload({5})}, .root = self.rank});
+    const Handle received =
+        self.perform({.kind = Kind::kReceive, .inputs = {self.upload({9})}, .root = self.rank});
+    self.runtime->wait(*sent);
+    EXPECT_THAT(self.read(received->inputs[0]), ElementsAre(5));
+  });
+}
+
 TEST_P(GpuGroups, ARingOfSendsInBothDirectionsWaitsForItsProducers) {
   run([](GpuRank& self) {
     const int neighbours[] = {(self.rank + 1) % 3, (self.rank + 2) % 3};
