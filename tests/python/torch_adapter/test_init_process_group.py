@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 import hvdcpp.torch as hvd
@@ -47,9 +48,11 @@ def test_torch_sees_the_jobs_ranks():
 
 @on_ranks
 def test_the_store_serves_other_backends():
+    total = torch.ones(1)  # The oldest Gloo can deadlock in destroying a group that has a tensor to free.
     with process_group("gloo"):
         assert current_world() is None
-        assert gathered_ranks() == list(range(hvd.size()))
+        dist.all_reduce(total)
+    assert total == hvd.size()
 
 
 @on_ranks
@@ -78,6 +81,7 @@ def gloo_served():
     with (
         mock.patch.object(distributed_c10d, "_new_process_group_helper", helper),
         mock.patch.dict(dist.Backend._plugins),
+        mock.patch.dict(dist.Backend.backend_type_map),
         mock.patch.object(dist.ProcessGroupGloo, "__init__", side_effect=AssertionError("real Gloo")),
     ):
         serve_gloo.__wrapped__()
@@ -88,9 +92,12 @@ def gloo_served():
 @on_ranks
 def test_gloo_is_served_under_its_own_name(backend):
     with gloo_served(), process_group(backend):
-        assert dist.get_backend() == (backend or "undefined").lower() or dist.get_backend() == "gloo"
+        assert dist.get_backend() in ([backend.lower()] if backend else ["undefined", "gloo"])
         assert gathered_ranks() == list(range(hvd.size()))
         dist.monitored_barrier(dist.new_group(backend="gloo"))
+        model = DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([2.0 * hvd.rank()])).backward()
+        assert model.module.weight.grad.item() == pytest.approx(hvd.size() - 1)
         last = dist.new_group([hvd.size() - 1])
         if hvd.rank() == hvd.size() - 1:
             assert "hvdcpp" not in dist.get_backend_config(last)

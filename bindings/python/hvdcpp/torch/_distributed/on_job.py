@@ -72,8 +72,14 @@ def _make_store(timeout: timedelta) -> dist.Store:
             )
         if job.rank != 0:
             return dist.TCPStore(address, port, timeout=timeout)
+        # On the oldest torch, libuv's server cannot take over a socket.
         return dist.TCPStore(
-            address, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
+            address,
+            port,
+            is_master=True,
+            timeout=timeout,
+            master_listen_fd=listener.detach(),
+            use_libuv=False,
         )
 
 

@@ -36,7 +36,8 @@ def _replace_plugin() -> None:
             _warn_of_real_gloo(options.group_rank)
         return gloo.creator_fn(options, gloo_options)
 
-    Backend._plugins["GLOO"] = gloo._replace(creator_fn=create)
+    # This also changes the backend's type to CUSTOM. With Gloo's type, DDP would cast it to Gloo's C++ class.
+    Backend.register_backend("gloo", create, extended_api=True, devices=Backend.backend_capability["gloo"])
 
 
 def _wrap_group_creation() -> None:
