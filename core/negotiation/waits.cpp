@@ -80,10 +80,14 @@ std::string Waits::find_deadlock(const Missing& missing) const {
                 entry->key.label(), entry->line.empty() ? "" : " at ", entry->line, ", for ",
                 absent.within(blocked).to_string(), "\n");
   }
-  return text +
-         "Make the same calls on every rank, in the same order; a call under `if rank == 0` is the usual "
-         "cause. "
-         "If another thread was going to submit later, set HVDCPP_CHECK_DEADLOCK=off.";
+  const bool are_messages = std::ranges::all_of(
+      stuck, [](const auto& wait) { return is_point_to_point(wait.first->key.request->kind); });
+  text += are_messages
+              ? "A send waits for its receive, which needs the same tag. Let one side receive first, or "
+                "start both asynchronously before you wait. "
+              : "Make the same calls on every rank, in the same order; a call under `if rank == 0` is "
+                "the usual cause. ";
+  return text + "If another thread was going to submit later, set HVDCPP_CHECK_DEADLOCK=off.";
 }
 
 }  // namespace hvd::core

@@ -93,6 +93,13 @@ TEST_F(ThreeRanks, AReceiveFromAnyRankIsStuckOnlyOnceAllOthersAre) {
               HasSubstr("rank 0 waits in recv from any rank, for ranks 1-2\n"));
 }
 
+TEST_F(ThreeRanks, TwoBlockedSendsAreToldTheWayOut) {
+  send(0, 1);
+  send(1, 0);
+  stay_blocked(0);
+  EXPECT_THAT(stay_blocked(1).at(0).objection, HasSubstr("Let one side receive first"));
+}
+
 TEST_F(ThreeRanks, AGroupNeedsOnlyItsMembersAndMayRepeatOthers) {
   EXPECT_EQ(make_group({2, 0}), 1);
   EXPECT_EQ(make_group({0, 2}), 2);
