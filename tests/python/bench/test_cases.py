@@ -39,3 +39,8 @@ def test_misplaced_and_stale_data_is_wrong():
     assert case.count_wrong(torch.cat(parts), rank=1, seed=1) == 0
     for result, rank, seed in [(parts, 0, 1), (parts, 1, 2), (parts[::-1], 1, 1)]:
         assert case.count_wrong(torch.cat(result), rank, seed) > 30_000
+
+
+def test_sendrecv_must_bring_the_data_of_the_previous_rank():
+    case = Case("sendrecv", 1000, "float", None, None, ranks=3)
+    assert [case.count_wrong(source, 0, 1) == 0 for source in inputs_of(case)] == [False, False, True]

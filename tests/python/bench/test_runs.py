@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import hvdcpp.torch as hvd
+from hvdcpp._as_torchrun import HOOK_FOLDER
 from hvdcpp._bench import flags
 from hvdcpp._bench.cli import main
 from mpi.commands import hvdrun, mpirun, on_hosts, succeeds
@@ -22,12 +23,14 @@ from support.job import on_ranks
 from support.setups import shared_memory
 
 QUICK = ["-n", "1", "-w", "0", "--rounds", "1", "--device", "cpu"]
+EVERYONE = ["--compare", "--torch-distributed"]
 BUS_FACTORS_OF_3 = {
     "allreduce": 4 / 3,
     "broadcast": 1,
     "allgather": 2 / 3,
     "reducescatter": 2 / 3,
     "alltoall": 2 / 3,
+    "sendrecv": 1,
 }
 
 on_three_ranks = pytest.mark.parametrize("job", [shared_memory(3)], ids=str, indirect=True)
@@ -52,11 +55,12 @@ def test_every_collective_has_the_columns_and_formulas_of_nccl_tests(tmp_path):
         code, rows, comments, _ = bench(collective, "-b", 0, "-e", "256K", "-f", 512, "--json", path, *QUICK)
         assert code == 0
         assert "# Out of bounds values : 0 OK" in comments
-        whole = collective in ("allreduce", "broadcast")
+        in_place = collective in ("allreduce", "broadcast")
+        whole = in_place or collective == "sendrecv"
         sizes = [["512", "128"], ["262144", "65536"]] if whole else [["504", "42"], ["262140", "21845"]]
         op, root = "sum" if "reduce" in collective else "none", "0" if collective == "broadcast" else "-1"
         assert [row[:5] for row in rows] == [[*size, "float", op, root] for size in sizes]
-        assert [(row[8], row[12]) for row in rows] == [("0", "0" if whole else "N/A")] * 2
+        assert [(row[8], row[12]) for row in rows] == [("0", "0" if in_place else "N/A")] * 2
         for row, result in zip(rows, json.loads(path.read_text())["results"]):
             timed = result["out_of_place"]
             assert row[5:8] == [f"{timed[key]:.2f}" for key in ("time_us", "algbw", "busbw")]
@@ -70,6 +74,14 @@ def test_all_types_ops_and_roots_are_right():
     for collective, count in [("allreduce", 8 * 5), ("reducescatter", 8 * 2), ("broadcast", 8 * 3)]:
         code, rows, _, _ = bench(collective, "-e", "1K", "-d", "all", "-o", "all", "-r", "all", *QUICK)
         assert (code, len({tuple(row[2:5]) for row in rows})) == (0, count)
+
+
+@on_three_ranks
+@on_ranks
+def test_the_torch_distributed_backend_races_on_request():
+    for collective in BUS_FACTORS_OF_3:
+        code, rows, _, _ = bench(collective, "-e", "1K", "--torch-distributed", *QUICK)
+        assert (code, [(row[13], row[8]) for row in rows]) == (0, [("hvdcpp", "0"), ("hvdcpp-dist", "0")])
 
 
 @on_three_ranks
@@ -102,6 +114,10 @@ def test_what_would_fail_is_refused_before_any_measuring(tmp_path):
     assert "MiB. Lower -e" in refusal("allreduce", "-e", "100000G")
     assert "there is no folder" in refusal("train", "--json", tmp_path / "absent" / "out.json")
     assert "is a folder" in refusal("allreduce", "--json", tmp_path)
+    with mock.patch.dict(os.environ, PYTHONPATH=HOOK_FOLDER):
+        assert "DDP needs Gloo, but hvdcpp stands in for it" in refusal("train", "--device", "cpu")
+    with mock.patch.object(hvd, "size", return_value=1):
+        assert "needs two ranks" in refusal("sendrecv")
     with mock.patch.object(torch.cuda, "is_available", return_value=False):
         assert "torch sees no GPU" in refusal("allreduce", "--device", "cuda")
     with mock.patch.dict(sys.modules, {"matplotlib.backend_bases": None}):
@@ -113,8 +129,8 @@ def test_what_would_fail_is_refused_before_any_measuring(tmp_path):
 def compare_with_all(folder):
     hvd.init()
     for collective in BUS_FACTORS_OF_3:
-        code, rows, comments, _ = bench(collective, "-e", "100K", "-r", 1, "--compare", *QUICK)
-        assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", "MPI", "Gloo"]), comments
+        code, rows, comments, _ = bench(collective, "-e", "100K", "-r", 1, *EVERYONE, *QUICK)
+        assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", "hvdcpp-dist", "MPI", "Gloo"]), comments
         assert "# No NCCL: it moves only CUDA tensors" in comments
     words = ["-e", 64, "-d", "half", "--compare", "--plot", folder / "sweep.svg"]
     code, rows, comments, _ = bench("allreduce", *words, *QUICK)
@@ -153,7 +169,9 @@ def race_and_cheat(folder):
     assert "# No MPI: no MPI launcher started this job" in comments
 
     quick = ["-n", 1, "--scale", 0.05, "--device", "cpu"]
-    assert bench("train", *quick, "--json", "train.json", "--plot", "train.png")[0] == 0
+    assert (
+        bench("train", *quick, "--torch-distributed", "--json", "train.json", "--plot", "train.png")[0] == 0
+    )
     with mock.patch.object(hvd, "DistributedOptimizer"):
         code, rows, _, errors = bench("train", "deep", *quick)
     assert (code, rows[0][-1]) == (1, "WRONG")
@@ -165,5 +183,6 @@ def test_training_races_ddp_and_must_reach_its_weights(tmp_path):
     assert script.run_script(script.hvdrun(2), race_and_cheat, tmp_path, time_limit=150).exit_code == 0
     rows = json.loads((tmp_path / "train.json").read_text())["results"]
     checked = {(row["model"], row["engine"]) for row in rows if row["same_weights"]}
-    assert checked == set(itertools.product(flags.MODELS, ["hvdcpp", "hvdcpp sharded", "DDP bucket views"]))
+    engines = ["hvdcpp", "hvdcpp sharded", "DDP on hvdcpp", "DDP bucket views"]
+    assert checked == set(itertools.product(flags.MODELS, engines))
     assert (tmp_path / "train.png").read_bytes().startswith(b"\x89PNG")

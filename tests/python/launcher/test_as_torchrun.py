@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import hvdcpp
 from launcher.harness import last_line, sorted_lines
 from support import mpi
 
@@ -123,3 +124,38 @@ def test_ranks_that_lose_the_hook_get_a_notice(workspace):
     done = workspace.run("--as-torchrun", "-np", "2", sys.executable, "-E", "-c", "")
     assert done.returncode == 0
     assert "has not run the start-up hook" in last_line(done)
+
+
+_USES_GLOO = """
+    import torch.distributed as dist
+    import torch
+
+    is_ours = "hvdcpp.torch._distributed.serve_gloo" in sys.modules
+    for backend in ("gloo", None)[: 1 + is_ours]:
+        dist.init_process_group(backend)
+        total = torch.tensor([dist.get_rank() + 1])
+        dist.all_reduce(total)
+        is_running = is_ours and sys.modules["hvdcpp.torch._distributed.start"].current_world() is not None
+        print(int(total), is_running)
+        time.sleep(0.1 if rank == 0 else 0)  # Rank 1 comes back while the first store is still open.
+        dist.destroy_process_group()
+"""
+
+
+def test_hvdcpp_serves_gloo_behind_a_shell_whichever_is_imported_first(workspace):
+    workspace.script("\n    if rank == 1: import hvdcpp.torch" + _USES_GLOO)
+    done = workspace.run("--as-torchrun", "-np", "2", "sh", "-c", '"$0" -m rank; true', sys.executable)
+    assert sorted_lines(done) == ["[0] 3 True"] * 2 + ["[1] 3 True"] * 2, done.stderr
+    assert "hvdrun:" not in done.stderr
+
+
+@pytest.mark.root
+def test_the_real_gloo_runs_across_hosts(workspace):
+    flags = ["--as-torchrun", "--real-gloo", "-H", "host2,host1", "--network-interface", "eth0"]
+    prefix = [mpi.WITH_HOSTS, "2", "--"]
+    done = workspace.run(*flags, workspace.script(_USES_GLOO), prefix=prefix, env=mpi.environment("mpich"))
+    assert sorted_lines(done) == ["[0] 3 False", "[1] 3 False"]
+
+
+def test_a_function_runs_as_under_torchrun():
+    assert hvdcpp.run(lambda: os.environ["RANK"], np=2, as_torchrun=True) == ["0", "1"]

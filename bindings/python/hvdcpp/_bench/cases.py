@@ -61,9 +61,13 @@ class Case:
     @property
     def bus_factor(self) -> float:
         """What an ideal algorithm puts on one rank's link, as a multiple of the size."""
-        if self.collective == "broadcast":
+        if self.collective in ("broadcast", "sendrecv"):
             return 1.0
         return (2 if self.collective == "allreduce" else 1) * (self.ranks - 1) / self.ranks
+
+    def neighbors_of(self, rank: int) -> tuple[int, int]:
+        """In sendrecv the ranks form a ring. Returns whom `rank` sends to, and whom it receives from."""
+        return (rank + 1) % self.ranks, (rank - 1) % self.ranks
 
     def input_of(self, rank: int, seed: int, device: torch.device) -> Tensor:
         return self._repeat(self._period_of(rank, seed), 0, self.input_count, device)
@@ -74,7 +78,7 @@ class Case:
             return self.output_count
         start = rank * self.count if self.collective in ("reducescatter", "alltoall") else 0
         wrong = 0
-        for part, period in zip(result.split(self.count), self._right_periods(seed)):
+        for part, period in zip(result.split(self.count), self._right_periods(rank, seed)):
             right = self._repeat(period, start, self.count, result.device)
             if self.op == "avg" and self.dtype.is_floating_point:
                 # A library may divide the terms or the sum.
@@ -92,11 +96,13 @@ class Case:
             values[idle] = 1 if self.op == "prod" else 0
         return values
 
-    def _right_periods(self, seed: int) -> list[Tensor]:
-        """One for each `count` elements of the result."""
+    def _right_periods(self, rank: int, seed: int) -> list[Tensor]:
+        """One for each `count` elements of `rank`'s result."""
+        if self.collective == "sendrecv":
+            return [self._period_of(self.neighbors_of(rank)[1], seed)]
         if self.root is not None:
             return [self._period_of(self.root, seed)]
-        periods = [self._period_of(rank, seed) for rank in range(self.ranks)]
+        periods = [self._period_of(each, seed) for each in range(self.ranks)]
         if self.op is None:
             return periods
         terms = torch.stack(periods).double()

@@ -18,6 +18,7 @@ COLLECTIVES = {
     "broadcast": None,
     "reducescatter": "reduce_scatter",
     "alltoall": None,
+    "sendrecv": None,
 }
 DATATYPES = ("int8", "uint8", "int32", "int64", "half", "float", "double", "bfloat16")
 OPS = ("sum", "prod", "max", "min", "avg")
@@ -75,6 +76,7 @@ def _model(text: str) -> str:
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="where tensors are (cuda if every rank sees a GPU)")
+    add("--torch-distributed", action="store_true", help='also run the torch.distributed backend "hvdcpp"')
     add("-J", "--json", "--output_file", type=Path, metavar="FILE", help="save the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf; needs matplotlib")
 

@@ -15,6 +15,7 @@ import hvdcpp.torch as hvd
 from hvdcpp._bench.cases import Case
 
 OURS = "hvdcpp"
+OUR_BACKEND = "hvdcpp-dist"  # hvdcpp, called through torch.distributed.
 
 # A call, and the tensor that it fills; None if it returns its result.
 Prepared = tuple[Callable[[], Any], "Tensor | None"]
@@ -41,6 +42,8 @@ def _after_copy(call: Callable[[], Any], source: Tensor, output: Tensor) -> Call
 
 class Hvdcpp:
     def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        if case.collective == "sendrecv":
+            return self._sendrecv(case, source)
         arguments: dict[str, object] = {"name": case.collective}
         if case.op is not None:
             ops = {"sum": hvd.Sum, "prod": hvd.Product, "max": hvd.Max, "min": hvd.Min, "avg": hvd.Average}
@@ -50,15 +53,28 @@ class Hvdcpp:
         function = getattr(hvd, f"{case.collective}_" if in_place else case.collective)
         return partial(function, source, **arguments), None
 
+    def _sendrecv(self, case: Case, source: Tensor) -> Prepared:
+        output = torch.zeros_like(source)
+        to_rank, from_rank = case.neighbors_of(hvd.rank())
+
+        def exchange() -> None:
+            sending = hvd.send_async(source, to_rank)
+            hvd.recv(output, from_rank)
+            hvd.synchronize(sending)
+
+        return exchange, output
+
 
 class TorchDistributed:
-    """Gloo or NCCL."""
+    """A backend of torch.distributed: Gloo, NCCL or ours."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 
     def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
         output = _output_for(case, source, in_place)
+        if case.collective == "sendrecv":
+            return self._sendrecv(case, source, output), output
         arguments: dict[str, Any] = {"group": self._group}
         if case.op is not None:
             arguments["op"] = getattr(dist.ReduceOp, "PRODUCT" if case.op == "prod" else case.op.upper())
@@ -75,6 +91,20 @@ class TorchDistributed:
         }
         function = next(getattr(dist, name) for name in names[case.collective] if hasattr(dist, name))
         return partial(function, output, source, **arguments), output
+
+    def _sendrecv(self, case: Case, source: Tensor, output: Tensor) -> Callable[[], None]:
+        to_rank, from_rank = case.neighbors_of(hvd.rank())
+        # NCCL would deadlock on a ring of separate calls.
+        batch = [
+            dist.P2POp(dist.isend, source, to_rank, self._group),
+            dist.P2POp(dist.irecv, output, from_rank, self._group),
+        ]
+
+        def exchange() -> None:
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()
+
+        return exchange
 
 
 class Mpi:
@@ -94,6 +124,9 @@ class Mpi:
         if case.collective == "broadcast":
             call = partial(communicator.Bcast, received, case.root)
             return _after_copy(call, source, output) if hvd.rank() == case.root else call, output
+        if case.collective == "sendrecv":
+            to_rank, from_rank = case.neighbors_of(hvd.rank())
+            return partial(communicator.Sendrecv, sent, to_rank, 0, received, from_rank), output
         function = {
             "allreduce": communicator.Allreduce,
             "allgather": communicator.Allgather,

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import hvdcpp.torch as hvd
 from hvdcpp import _native
+from hvdcpp._as_torchrun import HOOK_FOLDER
 from hvdcpp._bench.libraries import Library, Mpi, TorchDistributed
 from hvdcpp._bench.together import RefusalError, agree, first_line
 
@@ -73,10 +74,20 @@ class Peers:
                 self.missing[name] = str(refusal)
         return libraries
 
+    def our_group(self) -> dist.ProcessGroup:
+        """Starts torch.distributed on the backend "hvdcpp". Call it before any peer has started."""
+        agree(None if dist.is_available() else "this torch was built without torch.distributed.")
+        hvd.init_process_group(timeout=_PATIENCE)
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+
     def group(self, name: str) -> dist.ProcessGroup:
         """Starts torch.distributed on "Gloo" or "NCCL"."""
         backend = name.lower()
-        if name == "NCCL":
+        if name == "Gloo":
+            is_served = HOOK_FOLDER in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            agree("hvdcpp stands in for it. Leave out hvdrun's --as-torchrun." if is_served else None)
+        else:
             agree(None if self._device.type == "cuda" else "it moves only CUDA tensors. Use --device cuda.")
             shared = hvd.local_size() > torch.cuda.device_count()
             agree("it needs a GPU for each rank. Start fewer ranks." if shared else None)

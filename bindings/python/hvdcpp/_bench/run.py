@@ -18,7 +18,7 @@ import torch
 import hvdcpp.torch as hvd
 from hvdcpp import __version__
 from hvdcpp._bench import files, sweep, tables, training
-from hvdcpp._bench.libraries import OURS, Hvdcpp, Library
+from hvdcpp._bench.libraries import OUR_BACKEND, OURS, Hvdcpp, Library, TorchDistributed
 from hvdcpp._bench.peers import Peers
 from hvdcpp._bench.together import RefusalError, agree, say
 
@@ -69,13 +69,18 @@ def _introduce(options: Namespace, device: torch.device, peers: Peers) -> dict[s
 
 def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
     cases = sweep.plan(options)
-    libraries: dict[str, Library] = {OURS: Hvdcpp(), **(peers.start_all() if options.compare else {})}
+    libraries: dict[str, Library] = {OURS: Hvdcpp()}
+    if options.torch_distributed:
+        libraries[OUR_BACKEND] = TorchDistributed(peers.our_group())
+    if options.compare:
+        libraries |= peers.start_all()
+    compares = options.compare or options.torch_distributed
     sweep.check_memory(options, device, len(libraries))
     context = _introduce(options, device, peers)
     say(f"# A turn is {options.warmup_iters} warm-up and {options.iters} timed calls.")
     say(f"# A time is {sweep.OVER_RANKS[options.average][0]}, and the median of the turns.")
     say()
-    for line in tables.sweep_header(options.compare):
+    for line in tables.sweep_header(compares):
         say(line)
 
     gaps: list[str] = []
@@ -90,7 +95,7 @@ def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
     rows = []
     for row in itertools.chain.from_iterable(map(runner.run, cases)):
         rows.append(row)
-        say(tables.sweep_line(row, options.compare))
+        say(tables.sweep_line(row, compares))
     for line in tables.sweep_footer(rows):
         say(line)
     files.save(options, {**context, "gaps": gaps}, rows)
@@ -100,6 +105,7 @@ def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
 
 def _train(options: Namespace, device: torch.device, peers: Peers) -> None:
     backend = "NCCL" if device.type == "cuda" else "Gloo"
+    our_group = peers.our_group() if options.torch_distributed else None
     try:
         group = peers.group(backend)
     except RefusalError as refusal:
@@ -111,7 +117,7 @@ def _train(options: Namespace, device: torch.device, peers: Peers) -> None:
         say(line)
     rows = []
     for model in options.models:
-        for row in training.race(model, options, device, group):
+        for row in training.race(model, options, device, group, our_group):
             rows.append(row)
             say(tables.training_line(row))
     files.save(options, context, rows)

@@ -78,6 +78,8 @@ def _roots(options: Namespace) -> list[int | None]:
 def plan(options: Namespace) -> Iterator[Case]:
     """The cases that the flags ask for. A size is rounded down to whole elements."""
     collective, ranks = options.command, hvd.size()
+    if collective == "sendrecv" and ranks == 1:
+        raise RefusalError("sendrecv needs two ranks or more. Start it with hvdrun -np 2.")
     datatypes = [name for name in flags.DATATYPES if options.datatype in (name, flags.ALL)]
 
     def cases_of(datatype: str, op: str | None, root: int | None) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from hvdcpp._bench.libraries import OURS
 
 _ABSENT = "N/A"
 _SWEEP = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}" + "  {:>9}  {:>6}  {:>6}  {:>6}" * 2
-_COMPARISON = "  {:>7}  {:>7}  {:>7}"
+_COMPARISON = "  {:>11}  {:>7}  {:>7}"
 _TRAINING = "{:>13}  {:>10}  {:>7}  {:<16}  {:>9}  {:>7}  {:>7}"
 
 
@@ -31,7 +31,7 @@ def sweep_header(compare: bool) -> list[str]:
     names = ["size", "count", "type", "redop", "root", *["time", "algbw", "busbw", "#wrong"] * 2]
     units = ["(B)", "(elements)", "", "", "", *["(us)", "(GB/s)", "(GB/s)", ""] * 2]
     return [
-        _comment(f"{'':54}{'out-of-place':^35}{'in-place':^35}{'time / hvdcpp' if compare else '':>24}"),
+        _comment(f"{'':54}{'out-of-place':^35}{'in-place':^35}{'time / hvdcpp' if compare else '':>28}"),
         _comment(layout.format(*names, "library", "out", "in")),
         _comment(layout.format(*units, "", "", "")),
     ]

@@ -19,7 +19,8 @@ from hvdcpp._bench.models import TASKS, Task
 from hvdcpp._bench.together import take_turns
 
 SHARDED, DDP, DDP_WITH_VIEWS, ALONE = "hvdcpp sharded", "DDP", "DDP bucket views", "no communication"
-ENGINES = (OURS, SHARDED, DDP, DDP_WITH_VIEWS, ALONE)
+DDP_ON_OURS = "DDP on hvdcpp"
+ENGINES = (OURS, SHARDED, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, ALONE)
 
 # So many steps let both libraries fix their buckets, and are too few for rounding errors to grow.
 _CHECKED_STEPS = 3
@@ -40,13 +41,13 @@ class Row:
 
 
 def _stepper(
-    engine: str, task: Task, model: nn.Module, batch: Tensor, group: dist.ProcessGroup
+    engine: str, task: Task, model: nn.Module, batch: Tensor, group: dist.ProcessGroup | None
 ) -> Callable[[], None]:
     optimizer = task.optimizer(model.parameters())
     if engine in (OURS, SHARDED):
         hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard=engine == SHARDED)
     elif engine != ALONE:
-        views = engine == DDP_WITH_VIEWS
+        views = engine != DDP
         model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=views)
 
     def step() -> None:
@@ -68,19 +69,31 @@ def _moved_alike(model: nn.Module, reference: nn.Module, start: nn.Module) -> bo
     )
 
 
-def race(name: str, options: Namespace, device: torch.device, group: dist.ProcessGroup) -> list[Row]:
+def race(
+    name: str,
+    options: Namespace,
+    device: torch.device,
+    group: dist.ProcessGroup,
+    our_group: dist.ProcessGroup | None,
+) -> list[Row]:
+    """`group` is Gloo's or NCCL's. With `our_group`, DDP runs on that too."""
     task = TASKS[name]
     torch.manual_seed(hvd.rank())
     batch = task.batch().to(device)
     start = task.model(max(1, round(task.layers * options.scale))).to(device)
     hvd.broadcast_parameters(start.state_dict(), root_rank=0)
-    models = {engine: copy.deepcopy(start) for engine in ENGINES}
-    steps = {engine: _stepper(engine, task, model, batch, group) for engine, model in models.items()}
+    models = {
+        engine: copy.deepcopy(start) for engine in ENGINES if engine != DDP_ON_OURS or our_group is not None
+    }
+    steps = {
+        engine: _stepper(engine, task, model, batch, our_group if engine == DDP_ON_OURS else group)
+        for engine, model in models.items()
+    }
 
     take_turns(steps, device, max, warm_ups=0, calls=_CHECKED_STEPS, rounds=1)
     same_weights = {
         engine: _moved_alike(models[engine], models[DDP], start)
-        for engine in ENGINES
+        for engine in models
         if engine not in (DDP, ALONE)
     }
     seconds = take_turns(steps, device, max, warm_ups=0, calls=1, rounds=options.iters)

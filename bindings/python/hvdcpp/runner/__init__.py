@@ -44,6 +44,8 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    *,
+    as_torchrun: bool = False,
 ) -> list[_Result]:
     """Call `func(*args, **kwargs)` in `np` new processes, and return the results in rank order.
 
@@ -76,6 +78,7 @@ def run(
         "--network-interfaces": network_interface or network_interfaces or None,
     }
     switches = {"--disable-cache": disable_cache, "--verbose": verbose, "--gloo": use_gloo, "--mpi": use_mpi}
+    switches["--as-torchrun"] = as_torchrun
     flags = [f"{name}={value}" for name, value in values.items() if value is not None]
     flags += [name for name, is_on in switches.items() if is_on]
     if cooldown_range is not None:
