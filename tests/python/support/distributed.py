@@ -18,6 +18,9 @@ import hvdcpp.torch as hvd
 from support import processes
 from support.job import Job, with_parameters
 
+# The oldest Gloo can hang if a group is freed right after a call, so groups are freed one world later.
+_last_groups: list[dist.ProcessGroup] = []
+
 
 @contextlib.contextmanager
 def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
@@ -29,6 +32,7 @@ def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
             yield
             hvd.barrier()
         finally:
+            _last_groups[:] = dist.distributed_c10d._world.pg_map
             dist.destroy_process_group()
 
 

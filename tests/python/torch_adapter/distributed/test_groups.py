@@ -2,6 +2,7 @@
 
 import inspect
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,27 @@ def test_a_backend_for_each_device(backend):
             assert dist.get_backend(group) == backend
             assert members(group) == list(range(hvd.size()))
             dist.barrier(group)
+
+
+@on_ranks
+def test_torchs_debug_mode():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        with world():
+            assert members(dist.new_group()) == members() == list(range(hvd.size()))
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+
+
+@in_world
+def test_destroying_a_group_fails_what_only_some_members_started():
+    group = dist.new_group()
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True) if dist.get_rank() == 0 else None
+    with mock.patch("hvdcpp.torch._distributed.communicator._SECONDS_TO_DRAIN", 0.1):
+        dist.destroy_process_group(group)
+    if work is not None:
+        with pytest.raises(RuntimeError, match=r"destroyed|removed"):
+            work.wait()
 
 
 @on_ranks

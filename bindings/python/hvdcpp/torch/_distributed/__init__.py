@@ -18,7 +18,7 @@ DEVICES = ("cpu", "cuda")
 
 def can_subclass_backend() -> bool:
     """Whether c10d's Backend has a constructor for Python. It came together with the overridable methods."""
-    constructor = torch._C._distributed_c10d.Backend.__init__
+    constructor: object = torch._C._distributed_c10d.Backend.__init__
     return type(constructor) is not type(object.__init__)
 
 

@@ -93,7 +93,7 @@ class Communicator:
         """
         self.collectives_called += 1
         reduces = kind in _REDUCTIONS
-        # An older torch lacks the flag in most options. Its callers mostly wait at once.
+        # An older torch lacks the flag in most options. Its C++ then mostly waits at once.
         is_async = getattr(options, "asyncOp", None)
         timeout = options.timeout
         limit = 0.0 if timeout.days < 0 else time_limit(timeout)

@@ -14,14 +14,14 @@ from hvdcpp.torch._distributed.errors import InvalidCallError
 AVERAGE, SUM, _MIN, _MAX, _PRODUCT, _BIT_AND, _BIT_OR, _BIT_XOR = 0, 1, 3, 4, 5, 6, 7, 8
 
 _OPS = {
-    int(ReduceOp.SUM): SUM,
-    int(ReduceOp.AVG): AVERAGE,
-    int(ReduceOp.MIN): _MIN,
-    int(ReduceOp.MAX): _MAX,
-    int(ReduceOp.PRODUCT): _PRODUCT,
-    int(ReduceOp.BAND): _BIT_AND,
-    int(ReduceOp.BOR): _BIT_OR,
-    int(ReduceOp.BXOR): _BIT_XOR,
+    ReduceOp.SUM.value: SUM,
+    ReduceOp.AVG.value: AVERAGE,
+    ReduceOp.MIN.value: _MIN,
+    ReduceOp.MAX.value: _MAX,
+    ReduceOp.PRODUCT.value: _PRODUCT,
+    ReduceOp.BAND.value: _BIT_AND,
+    ReduceOp.BOR.value: _BIT_OR,
+    ReduceOp.BXOR.value: _BIT_XOR,
 }
 
 

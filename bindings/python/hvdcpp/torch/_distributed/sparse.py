@@ -33,6 +33,8 @@ def allreduce_sparse(communicator: Communicator, tensor: Tensor, options: Any) -
         # Another thread than the caller's may run this, in other modes.
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(total / communicator.size if op == AVERAGE else total)
+        if tensor.is_cuda:  # The waiting thread may be on another stream.
+            torch.cuda.current_stream(tensor.device).synchronize()
 
     inputs, outputs = [own.indices().t(), own.values()], [*indices.split(counts), *values.split(counts)]
     return communicator.collective(ALLGATHER, inputs, outputs, options, results=[tensor], finish=add_up)

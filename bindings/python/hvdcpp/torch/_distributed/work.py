@@ -95,6 +95,9 @@ class Work(c10d.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
+        return self._tensors()
+
+    def _tensors(self) -> list[Tensor]:
         return [tensor for part in self._results for tensor in (part if isinstance(part, list) else [part])]
 
     def source_rank(self) -> int:
@@ -108,7 +111,7 @@ class Work(c10d.Work):
         with self._lock:
             if self._future is not None:
                 return self._future
-            devices = {t.device for t in self._results if isinstance(t, Tensor) and not t.is_cpu}
+            devices = {tensor.device for tensor in self._tensors() if not tensor.is_cpu}
             self._promise = Future(devices=list(devices))
             # To C++, an exception that Python has set looks like a value. That of a callback is an error.
             self._future = future = self._promise.then(lambda promise: promise.value())

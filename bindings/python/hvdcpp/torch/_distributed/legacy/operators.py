@@ -66,7 +66,7 @@ def install() -> torch.library.Library:
 def reducing_as_in(arguments: Iterable[Any]) -> Iterator[None]:
     """Notes the op among a method's arguments, since the oldest torch cannot read it in a kernel."""
     ops = (getattr(argument, "reduceOp", argument) for argument in arguments)
-    op = next((op for op in ops if isinstance(op, (ReduceOp, ReduceOp.RedOpType))), ReduceOp.SUM)
+    op: Any = next((op for op in ops if isinstance(op, (ReduceOp, ReduceOp.RedOpType))), ReduceOp.SUM)
     _current.op = op if type(op) is ReduceOp else ReduceOp(op)
     try:
         yield
@@ -89,7 +89,7 @@ def _kernel(operator: Any, method: str, keys: Any, *args: Any) -> Any:
     schema = operator._schema
     given = dict(zip((argument.name for argument in schema.arguments), args))
     tensors = args[: list(given).index("process_group")]
-    group = ProcessGroup.unbox(given["process_group"])
+    group: Any = ProcessGroup.unbox(given["process_group"])
     first = next((leaf for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor)), None)
     if first is None or first.device.type not in getattr(group, "hvdcpp_devices", ()):
         return operator.redispatch(keys.remove(_KEY), *args)

@@ -17,11 +17,12 @@ _c10d: Any = dist.distributed_c10d
 
 
 def install() -> None:
-    for name, wrapper in [
-        ("_new_process_group_helper", _create_group),
-        ("_shutdown_backend", _shut_down_group),
-        ("monitored_barrier", _monitored_barrier),
-    ]:
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_new_process_group_helper": _create_group,
+        "_shutdown_backend": _shut_down_group,
+        "monitored_barrier": _monitored_barrier,
+    }
+    for name, wrapper in wrappers.items():
         if hasattr(_c10d, name):
             wrapped = _wrap(getattr(_c10d, name), wrapper)
             for module in (_c10d, dist):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from hvdcpp.torch._distributed.communicator import Communicator
 from hvdcpp.torch._distributed.legacy import operators
 from hvdcpp.torch._distributed.work import Work
 
+_C10D_GLOBALS = vars(distributed_c10d)
 # This function came with the version in which C++ keeps a Python Work alive.
 _CPP_HOLDS_WORK = hasattr(c10d, "_get_work_registry_size")
 
@@ -31,21 +33,25 @@ def _method(name: str, target: str, arguments: int, options_class: Any, takes_li
     It leaves other overloads, tensor subclasses and the devices of other backends to ProcessGroup's own.
     """
     call = getattr(Collectives, target)
+    option_types = [] if options_class is None else [options_class]
 
     def method(self: HvdcppProcessGroup, *args: Any, **kwargs: Any) -> Any:
         options = [*args[arguments:], *kwargs.values()]
-        if options_class is not None and not options:
-            options = [options_class()]
+        if not options:
+            options = [kind() for kind in option_types]
         is_usual = (
             len(args) >= arguments
-            and [type(given) for given in options] == ([] if options_class is None else [options_class])
+            and list(map(type, options)) == option_types
             and not (takes_lists and any(isinstance(arg, Tensor) for arg in args))
         )
-        if is_usual and self._can_take(args, options):
-            work = call(self.collectives, *args[:arguments], *options)
+        if is_usual and self._can_take(args[:arguments], options):
             caller = sys._getframe().f_back
-            is_for_python = caller is not None and caller.f_globals is vars(distributed_c10d)
-            if isinstance(work, Work) and not (_CPP_HOLDS_WORK or is_for_python):
+            if caller is not None and caller.f_globals is _C10D_GLOBALS:
+                if options:
+                    options = [_with_async_flag(options[0], caller.f_locals.get("async_op"))]
+                return call(self.collectives, *args[:arguments], *options)
+            work = call(self.collectives, *args[:arguments], *options)
+            if isinstance(work, Work) and not _CPP_HOLDS_WORK:
                 work.hold_for_cpp(waits=len(args[0]) if name.endswith("coalesced") else 1)
             return work
         if any(
@@ -59,6 +65,18 @@ def _method(name: str, target: str, arguments: int, options_class: Any, takes_li
     method.__code__ = method.__code__.replace(co_name=name)
     method.__name__ = name
     return method
+
+
+def _with_async_flag(options: Any, async_op: object) -> Any:
+    """The oldest torch leaves the flag of most calls unset, so it comes from the calling function."""
+    if not isinstance(async_op, bool) or getattr(options, "asyncOp", None) is async_op:
+        return options
+    return SimpleNamespace(
+        asyncOp=async_op,
+        timeout=options.timeout,
+        reduceOp=getattr(options, "reduceOp", None),
+        rootRank=getattr(options, "rootRank", None),
+    )
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -79,7 +97,7 @@ class HvdcppProcessGroup(ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, communicator: Communicator) -> None:
-        super().__init__(communicator.rank, communicator.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(communicator.rank, communicator.size)
         self.collectives = Collectives(communicator)
         self.hvdcpp_devices = set(DEVICES)
         self._name = self._description = ""
@@ -107,7 +125,7 @@ class HvdcppProcessGroup(ProcessGroup):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         if "cpu" not in self.hvdcpp_devices:
-            ProcessGroup.monitored_barrier(self, timeout, wait_all_ranks)
+            super().monitored_barrier(timeout, wait_all_ranks)  # type: ignore[misc]
             return
         options = c10d.BarrierOptions()
         if timeout is not None:
