@@ -206,11 +206,7 @@ int Runtime::add_group(const std::string& key, std::vector<int> ranks, Duration 
 }
 
 void Runtime::remove_group(int set) {
-  if (set == kGlobalSet) return;
-  try {
-    coordinator().submit_detached({.kind = Kind::kRemoveSet, .set = set, .target = set});
-  } catch (const Error&) {  // The group has ended in another way.
-  }
+  if (set != kGlobalSet && !is_forked()) coordinator_->leave_group(set);
 }
 
 RankSet Runtime::members(int set) {

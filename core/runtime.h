@@ -65,7 +65,7 @@ class Runtime {
   /// `time_limit`, unless it is zero, holds for this call and for each operation of the group.
   int add_group(const std::string& key, std::vector<int> ranks, Duration time_limit,
                 const Check& interrupt = {});
-  /// Never blocks, and cannot fail. The group ends when all its members have called this.
+  /// Never blocks, and cannot fail. The group's operations that still need this rank fail, on all members.
   void remove_group(int set);
   /// Throws unless this rank is a member.
   RankSet members(int set);

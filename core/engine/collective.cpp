@@ -200,6 +200,7 @@ Handle prepare(Collective collective, const ProcessSet& set, int rank) {
                       (kind == Kind::kAllreduce || (kind == Kind::kAllgather && collective.tolerates_join));
   request->compression = collective.compression;
   request->flat = collective.flat;
+  if (collective.flat) request->members = set.members;
   if (!has_parts) request->tensors.reserve(operation->inputs.size());
   for (size_t i = 0; !has_parts && i < operation->inputs.size(); ++i) {
     request->tensors.push_back(

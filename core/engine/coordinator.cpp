@@ -52,14 +52,9 @@ Handle Coordinator::submit(Request request, Duration time_limit) {
   });
 }
 
-void Coordinator::submit_detached(Request request) {
-  // This makes no thread a caller for the deadlock check: a garbage collector may get here on any of them.
-  const Handle detached = pending_.admit(request.set, [&](const ProcessSet& /*set*/) {
-    Handle operation = operation_for(std::move(request));
-    operation->state = Operation::State::kDetached;
-    return operation;
-  });
-  start(*detached, Schedule::kNow);
+void Coordinator::leave_group(int set) {
+  pending_.leave_group(set);
+  placement_.size == 1 ? drive_alone() : background_.wake();
 }
 
 void Coordinator::start(Operation& operation, Schedule schedule) {

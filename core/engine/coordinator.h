@@ -36,8 +36,8 @@ class Coordinator {
   Handle submit(Collective collective, Schedule schedule);
   /// For the kinds that move no tensor. The caller is about to wait.
   Handle submit(Request request, Duration time_limit = {});
-  /// For such a kind, if nobody will wait for it.
-  void submit_detached(Request request);
+  /// Never blocks.
+  void leave_group(int set);
   /// Returns when the operation is done. If `interrupt` throws, the operation stays pending.
   void wait(Operation& operation, const Check& interrupt);
   /// Returns whether the operation is done within `timeout`. The background thread does the work meanwhile.

@@ -119,7 +119,8 @@ void DeviceExecutor::apply(const Decision& decision) {
   for (auto entry = routes_.begin(); entry != routes_.end();) {
     auto& [set, route] = *entry;
     const bool is_removed =
-        request.kind == Kind::kRemoveSet && decision.objection.empty() && request.target == set;
+        (request.kind == Kind::kRemoveSet && decision.objection.empty() && request.target == set) ||
+        (request.kind == Kind::kLeaveGroup && request.set == set);
     const bool is_left =
         request.kind == Kind::kLeave && route.members.contains(static_cast<int>(decision.value));
     if (is_removed || is_left) naming_culprit([this, entry] { close(entry->second); });

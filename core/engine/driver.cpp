@@ -115,6 +115,7 @@ void Driver::run(const FusedDecisions& decisions) {
   pending_.finish(first, running_);
   running_.clear();
   if (request.kind == Kind::kRemoveSet && first.objection.empty()) sets_.erase(request.target);
+  if (request.kind == Kind::kLeaveGroup) sets_.erase(request.set);
   seat_.notify_waiters();
 }
 

@@ -8,7 +8,8 @@ namespace hvd::core {
 std::optional<Error> PendingOperations::error_for(int set) const {
   if (closing_reason_) return closing_reason_;
   if (deadlock_) return deadlock_;
-  if (sets_.find(set) != nullptr) return std::nullopt;
+  const ProcessSet* found = sets_.find(set);
+  if (found != nullptr && !found->left.contains(rank_)) return std::nullopt;
   return Error(ErrorCode::kInvalidArgument,
                cat("process set ", set, " has been removed or was never added. Use add_process_set()."));
 }
@@ -20,6 +21,11 @@ std::optional<Error> PendingOperations::error_for(const Request& request) const 
   if (!timeout.empty()) return Error(ErrorCode::kTimeout, timeout);
   const int departed = sets_.lost_rank(request);
   if (departed < 0) return std::nullopt;
+  if (sets_.present().contains(departed)) {
+    return Error(ErrorCode::kPeerLost,
+                 cat("rank ", departed,
+                     " has destroyed this group. Make the same calls on all its members before that."));
+  }
   return Error::shutdown(
       ErrorCode::kPeerLost,
       cat("rank ", departed,
@@ -107,6 +113,13 @@ Handle PendingOperations::admit_leave() {
   Handle operation = operation_for({.kind = Kind::kLeave, .terms = departure_terms_});
   enqueue(operation);
   return operation;
+}
+
+void PendingOperations::leave_group(int set) {
+  const std::scoped_lock lock(mutex_);
+  if (error_for(set)) return;
+  announce(
+      {{std::make_shared<const Request>(Request{.kind = Kind::kLeaveGroup, .set = set})}, {rank_}, rank_});
 }
 
 void PendingOperations::release(Operation& operation) {
@@ -222,12 +235,14 @@ void PendingOperations::apply(const Decision& decision) {
     });
     ++join_count_;
   }
-  if (request.kind == Kind::kRemoveSet && decision.objection.empty()) {
-    std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == request.target; });
-    time_limits_.erase(request.target);
+  const bool has_left_group = request.kind == Kind::kLeaveGroup && decision.value == rank_;
+  if (has_left_group || (request.kind == Kind::kRemoveSet && decision.objection.empty())) {
+    const int set = has_left_group ? request.set : request.target;
+    std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == set; });
+    time_limits_.erase(set);
   }
   if (request.kind == Kind::kWaiting) deadlock_.emplace(decision.code, decision.objection);
-  if (request.kind == Kind::kRemoveSet || request.kind >= Kind::kLeave) {
+  if (request.kind == Kind::kRemoveSet || cancels_requests(request.kind)) {
     fail_open(
         [&](const Request& open) { return open.kind == Kind::kLeave ? std::nullopt : error_for(open); });
   }

@@ -42,6 +42,8 @@ class PendingOperations {
   }
   /// Queues this rank's departure, which a deadlock or a lost peer does not prevent. Null once closed.
   Handle admit_leave();
+  /// Does nothing if the group has ended in another way.
+  void leave_group(int set);
   void add_to_departure(Term term);
   bool is_open() const;
   /// Frees the operation's name, at once or when it is done. Its memory no longer counts as pending.

@@ -21,6 +21,8 @@ void Negotiator::receive(Announcement announcement, Batch& decided) {
   if (is_deadlocked_) return;
   if (request.kind == Kind::kWaiting) return record_blocked(announcement, decided);
   if (request.kind == Kind::kTimeout) return time_out(announcement, decided);
+  if (request.kind == Kind::kLeaveGroup)
+    return record({.key = announcement.key, .value = announcement.last}, decided);
   if (!sets_.can_complete(request)) return;
   if (is_point_to_point(request.kind)) return match(std::move(announcement), decided);
   if (request.kind == Kind::kJoin) return join(announcement, decided);
@@ -50,6 +52,7 @@ void Negotiator::leave(const Announcement& announcement, Batch& decided) {
 }
 
 void Negotiator::match(Announcement announcement, Batch& decided) {
+  if (sets_.find(announcement.key.request->set)->left.contains(announcement.last)) return;
   const auto match = messages_.add(std::move(announcement));
   if (!match) return;
   const std::string objection = find_message_mismatch(match->send, match->receive);
@@ -65,7 +68,12 @@ std::optional<Key> Negotiator::find_awaited(const Announcement& waiting) const {
   RankSet holders = awaited->request->kind == Kind::kJoin ? joined_ : RankSet();
   if (const auto entry = pending_.find(*awaited); entry != pending_.end()) {
     holders = entry->second.holders();
-    if (awaited->request->kind == Kind::kAddGroup) awaited = entry->first;
+    if (entry->first.request->flat || awaited->request->kind == Kind::kAddGroup) {
+      // Their labels need the members. Another rank may have made another kind of call.
+      Request request = *entry->first.request;
+      request.kind = awaited->request->kind;
+      awaited->request = std::make_shared<const Request>(std::move(request));
+    }
   } else if (const Announcement* message = messages_.find(*awaited)) {
     holders = message->ranks;
     awaited = message->key;
@@ -118,7 +126,8 @@ RankSet Negotiator::missing_from(const Key& key) const {
   const RankSet& members = *sets_.members_of(request);
   if (const Announcement* message = messages_.find(key)) {
     if (request.target != kAnySource) return {request.target};
-    return members.size() == 1 ? members : members.within(sets_.present()).without(message->ranks);
+    return members.size() == 1 ? members
+                               : sets_.remaining_in(*sets_.find(request.set)).without(message->ranks);
   }
   const auto entry = pending_.find(key);
   const RankSet missing = entry == pending_.end() ? members : members.without(entry->second.holders());
@@ -184,11 +193,12 @@ void Negotiator::record(Decision decision, Batch& decided) {
   // A departure fails every pending join(), so those ranks do not count as joined any more.
   if (kind == Kind::kLeave) joined_ = {};
   // A join() completes none of these kinds, so this erases no entry that `join` is looping over.
-  if (kind == Kind::kTimeout || kind == Kind::kLeave ||
-      (kind == Kind::kRemoveSet && decision.objection.empty())) {
+  if (cancels_requests(kind) || (kind == Kind::kRemoveSet && decision.objection.empty())) {
     std::erase_if(pending_, [&](const auto& entry) { return !sets_.can_complete(*entry.first.request); });
     messages_.drop_if([&](const Announcement& message) {
-      return !sets_.can_complete(*message.key.request) || !sets_.present().contains(message.last);
+      const Request& request = *message.key.request;
+      return !sets_.can_complete(request) ||
+             !sets_.remaining_in(*sets_.find(request.set)).contains(message.last);
     });
   }
   decided.push_back(std::move(decision));

@@ -14,6 +14,8 @@ struct ProcessSet {
   std::vector<int> order;
   /// If not empty, a request has passed its time limit, and all requests of the set fail with this text.
   std::string timeout;
+  /// The members that have left a group. It is removed when all have.
+  RankSet left;
 
   bool is_group() const { return !order.empty(); }
   /// A member's place in the set's order.
@@ -36,6 +38,7 @@ class ProcessSets {
     if (!decision.objection.empty()) return;
     if (adds_set(request.kind)) sets_.emplace(decision.value, ProcessSet{request.members, request.order});
     if (request.kind == Kind::kRemoveSet) sets_.erase(request.target);
+    if (request.kind == Kind::kLeaveGroup) leave_group(request.set, static_cast<int>(decision.value));
     if (request.kind == Kind::kLeave) departed_.push_back(static_cast<int>(decision.value));
   }
 
@@ -64,13 +67,21 @@ class ProcessSets {
     return set != nullptr && set->timeout.empty() && lost_rank(request) < 0;
   }
 
-  /// The first rank to leave of those that the request needs, or -1. The request's set must exist.
+  /// A rank that the request needs, and that has left the job or the group; or -1. The request's set must
+  /// exist.
   int lost_rank(const Request& request) const {
-    if (departed_.empty()) return -1;
-    const RankSet& members = *members_of(request);
-    if (!is_point_to_point(request.kind)) return first_to_leave(members);
-    if (request.target != kAnySource) return first_to_leave({request.target});
-    return members.within(present()).size() > 1 ? -1 : first_to_leave(members);
+    const ProcessSet& set = *find(request.set);
+    if (departed_.empty() && set.left.empty()) return -1;
+    RankSet needed = *members_of(request);
+    if (is_point_to_point(request.kind) && request.target != kAnySource) needed = {request.target};
+    if (request.target == kAnySource && remaining_in(set).size() > 1) return -1;
+    const RankSet left = set.left.within(needed);
+    const int departed = first_to_leave(needed);
+    return departed >= 0 || left.empty() ? departed : left.first();
+  }
+
+  RankSet remaining_in(const ProcessSet& set) const {
+    return set.members.within(present()).without(set.left);
   }
 
   const RankSet& everyone() const { return sets_.at(kGlobalSet).members; }
@@ -79,6 +90,13 @@ class ProcessSets {
   const std::map<int, ProcessSet>& all() const { return sets_; }
 
  private:
+  void leave_group(int id, int rank) {
+    const auto entry = sets_.find(id);
+    if (entry == sets_.end() || !entry->second.is_group()) return;
+    entry->second.left.add(rank);
+    if (remaining_in(entry->second).empty()) sets_.erase(entry);
+  }
+
   int first_to_leave(const RankSet& ranks) const {
     const auto first = std::ranges::find_if(departed_, [&](int rank) { return ranks.contains(rank); });
     return first == departed_.end() ? -1 : *first;

@@ -13,8 +13,9 @@ std::string_view name_of(Kind kind) {
                                                                   "recv",          "barrier",
                                                                   "agreement",     "add_process_set",
                                                                   "new_group",     "remove_process_set",
-                                                                  "join",          "shutdown",
-                                                                  "timeout",       "deadlock"});
+                                                                  "join",          "remove_group",
+                                                                  "shutdown",      "timeout",
+                                                                  "deadlock"});
   return kNames.at(static_cast<size_t>(kind));
 }
 
@@ -42,8 +43,9 @@ std::string Key::label() const {
   } else if (!request->name.empty()) {
     text += cat(" '", request->name, "'");
   } else if (moves_tensors(request->kind)) {
-    text += cat(" 'noname.", serial, "'");
+    text += request->flat ? cat(" number ", serial + 1) : cat(" 'noname.", serial, "'");
   }
+  if (request->flat) return cat(text, " in the group of ", request->members.to_string());
   return request->set == kGlobalSet ? text : cat(text, " on process set ", request->set);
 }
 

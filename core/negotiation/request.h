@@ -28,9 +28,10 @@ enum class Kind : uint8_t {
   kAddGroup,  ///< Adds a process set, and needs only that set's members.
   kRemoveSet,
   kJoin,
-  kLeave,    ///< Its `terms` are compared with those of the ranks that left before. See Negotiator::leave.
-  kTimeout,  ///< Announced by a rank whose request has passed its time limit. See waits.h.
-  kWaiting,  ///< Announced by a rank that is blocked, and decided only for a deadlock. See waits.h.
+  kLeaveGroup,  ///< As kLeave, but for one group. It is only announced, and is no operation.
+  kLeave,       ///< Its `terms` are compared with those of the ranks that left before. See Negotiator::leave.
+  kTimeout,     ///< Announced by a rank whose request has passed its time limit. See waits.h.
+  kWaiting,     ///< Announced by a rank that is blocked, and decided only for a deadlock. See waits.h.
 };
 
 /// Numbered as in Horovod, which ends at kProduct.
@@ -58,6 +59,9 @@ constexpr bool has_root(Kind kind) {
   return kind == Kind::kBroadcast || kind == Kind::kReduce || kind == Kind::kGather || kind == Kind::kScatter;
 }
 constexpr bool adds_set(Kind kind) { return kind == Kind::kAddSet || kind == Kind::kAddGroup; }
+/// Whether its decision leaves requests that can never complete. So does that of kRemoveSet, if nobody
+/// objects.
+constexpr bool cancels_requests(Kind kind) { return kind >= Kind::kLeaveGroup; }
 /// Whether a collective that does not keep the shape carries anything from one member to another.
 constexpr bool carries(Kind kind, int from, int to, int root) {
   return (kind != Kind::kGather || to == root) && (kind != Kind::kScatter || from == root);
@@ -102,7 +106,7 @@ struct Request {
   int target = 0;
   /// A send matches only a receive with the same tag.
   int tag = 0;
-  /// The ranks of the set that kAddSet or kAddGroup adds.
+  /// The ranks of the set that kAddSet or kAddGroup adds. Those of a flat request's set, for its label.
   RankSet members;
   /// The same ranks, in the order that kAddGroup gives them.
   std::vector<int> order;

@@ -92,8 +92,7 @@ void TreeNode::pass_down(Batch batch) {
     // A node with no member in its branch would not hear of the group's removal.
     if (request.kind != Kind::kAddGroup || !request.members.within(branch_).empty()) sets_.apply(decision);
     if (request.kind == Kind::kJoin) joined_ = {};
-    if (request.kind == Kind::kRemoveSet || request.kind == Kind::kLeave || request.kind == Kind::kTimeout)
-      release_all();
+    if (request.kind == Kind::kRemoveSet || cancels_requests(request.kind)) release_all();
   }
   for (size_t i = 0; i < is_concerned.size(); ++i) {
     const int child = position_.children[i].rank;

@@ -49,7 +49,8 @@ void add_tensor_fields(const Request& first, bool compares_shapes, std::string_v
 std::vector<Field> fields_of(const Request& first, bool compares_shapes) {
   std::vector<Field> fields = {
       {"the kind of operation", "Mismatched operations",
-       "Unnamed calls match by their order: make the same calls on every rank, or name them.",
+       first.flat ? "Make the same calls on every rank of the group, in the same order."
+                  : "Unnamed calls match by their order: make the same calls on every rank, or name them.",
        [](const Request& r) { return std::string(name_of(r.kind)); }},
       {"the number of tensors", "", kSameModel, [](const Request& r) { return cat(r.tensors.size()); }},
       {"the op", "Mismatched reduction operation", kSameArguments,
@@ -61,12 +62,12 @@ std::vector<Field> fields_of(const Request& first, bool compares_shapes) {
        [](const Request& r) { return cat(r.target); }},
       {"the compression", "", kSameArguments,
        [](const Request& r) { return std::string(name_of(r.compression)); }},
-      {"the members", "", kSameArguments, [](const Request& r) { return r.members.to_string(); }},
-      {"the order of the members", "", kSameArguments, [](const Request& r) { return bracketed(r.order); }},
       {"who made the request", "", "Names that start with 'hvdcpp.' are reserved.",
        [](const Request& r) {
          return cat("fusable ", r.fusable, ", joinable ", r.joinable, ", flat ", r.flat);
        }},
+      {"the members", "", kSameArguments, [](const Request& r) { return r.members.to_string(); }},
+      {"the order of the members", "", kSameArguments, [](const Request& r) { return bracketed(r.order); }},
   };
   add_tensor_fields(first, compares_shapes, kSameModel, fields);
   for (size_t i = 0; i < first.terms.size(); ++i) {

@@ -68,6 +68,23 @@ TEST(Groups, PartsFollowTheGroupsOrderAndMayLieInTheirInputs) {
   });
 }
 
+TEST(Groups, AMemberThatLeavesFailsOnlyTheCallsThatNeedIt) {
+  on_ranks(3, [](Runtime& runtime, int rank) {
+    const int set = runtime.add_group("short-lived", {0, 1, 2}, {});
+    if (rank == 2) runtime.remove_group(set);
+    if (rank != 2) {
+      Floats values{static_cast<float>(rank)};
+      EXPECT_TRUE(fails(ErrorCode::kPeerLost, "rank 2 has destroyed this group",
+                        [&] { sum_over_ranks(runtime, 1, "", set); }));
+      Collective message = message_of(rank == 1 ? Kind::kSend : Kind::kReceive, values, 1 - rank);
+      message.set = set;
+      perform(runtime, message);
+      EXPECT_EQ(values[0], 1);
+    }
+    EXPECT_EQ(sum_over_ranks(runtime, 1), 3);
+  });
+}
+
 TEST(Groups, AnOutputThatDoesNotFitFailsOnlyItsOwnRank) {
   on_ranks(2, [](Runtime& runtime, int rank) {
     Floats own{static_cast<float>(rank)};
