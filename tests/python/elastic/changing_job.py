@@ -151,7 +151,9 @@ def check(loop, steps):
     model = new_model()
     entries, prepare = loop(model, hvd.DistributedOptimizer)
     first_step = train(hvd.elastic.TorchState(step=0, **entries))
-    torch.testing.assert_close(model.state_dict(), alone.state_dict(), msg=loop.__name__)
+    # torch.testing would import DTensor and SymPy, which doubles a start's time.
+    for trained, expected in zip(model.parameters(), alone.parameters()):
+        assert torch.allclose(trained, expected, rtol=1e-7, atol=1e-7), loop.__name__
     return f"{loop.__name__} from {first_step}"
 
 

@@ -1,9 +1,12 @@
 """For scripts that the tests start many times."""
 
+import gc
 import sys
 import types
 
 import torch
+
+gc.freeze()  # Later collections, above all those at exit, need not go through torch's modules.
 
 
 def skip_dynamo():

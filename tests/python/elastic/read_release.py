@@ -31,7 +31,8 @@ def check_objects(found):
     assert model.reduce is hvd.allreduce
     # Rank 0's batch is all zeros and rank 1's all ones, so only their joint statistics give this.
     normalized = model[1](torch.full((2, 2), float(hvd.rank())))
-    torch.testing.assert_close(normalized, torch.full((2, 2), hvd.rank() / 2), atol=1e-4, rtol=0)
+    assert normalized.shape == (2, 2)
+    assert (normalized - hvd.rank() / 2).abs().max() <= 1e-4
 
     for name, momentum in [("optimizer", 1.5), ("sharded", 1.5), ("adasum", 1)]:
         assert type(found[name]) is torch.optim.SGD

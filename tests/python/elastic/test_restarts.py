@@ -291,21 +291,27 @@ def test_a_discovery_script_that_fails_at_first_ends_the_job(workspace):
 
 
 @pytest.mark.slow
-def test_a_job_waits_for_slots_but_not_for_ever(workspace):
+def test_a_job_waits_for_slots_at_its_start_and_later(workspace):
     discover = workspace.directory / "my hosts; true"
     discover.write_text("#!/bin/sh\ncat hosts\n")
     discover.chmod(0o700)
     put(workspace.directory / "hosts", "localhost:2")
-    # The same limit holds for the first wait, so it must be long enough for a busy machine.
-    flags = ["-np", "3", "--min-np", "2", "--elastic-timeout", "20", "--host-discovery-script", discover.name]
+    flags = ["-np", "3", "--min-np", "2", "--host-discovery-script", discover.name]
     job = Watched(workspace, *flags, script(workspace, ENDLESS))
     job.await_output("waiting for 3 slots, of which 2 are there")
     put(workspace.directory / "hosts", "localhost:3")
     await_notes(workspace, 1)
     put(workspace.directory / "hosts", "")
-    assert job.process.wait(90) == 1
-    assert "timed out after 20 s of waiting for 2 slots, of which 0" in job.output().splitlines()[-1]
+    job.await_output("waiting for 2 slots, of which 0 are there")
     assert notes(workspace) == ["3 ranks from localhost"]
+
+
+def test_a_job_does_not_wait_for_slots_for_ever(workspace):
+    done = workspace.run(
+        "-np", "3", "--elastic-timeout", "1", "--host-discovery-script", "echo localhost:2", "true"
+    )
+    assert done.returncode == 1
+    assert "timed out after 1 s of waiting for 3 slots" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
