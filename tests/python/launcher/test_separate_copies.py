@@ -55,11 +55,18 @@ def test_it_waits_for_a_rank_that_has_loaded_hvdcpp():
         notice.note(rank, "unaware")
     assert notice.while_running(3) is None
     notice.note(2, "arrived")
-    assert notice.after_success(3) is None
+    assert notice.at_end(3, has_failed=False) is None
 
 
-def test_a_failure_names_the_flag_only_if_a_variable_of_torchrun_is_missing(workspace):
-    for name, names_flag in [("LOCAL_RANK", True), ("DATA_FOLDER", False)]:
-        done = workspace.run("-np", "2", workspace.script(f"os.environ['{name}']"))
-        assert NOTICE not in done.stderr
-        assert ("add --as-torchrun" in last_line(done)) == names_flag
+@pytest.mark.parametrize(
+    ("body", "has_notice", "has_hint"),
+    [
+        ("os.environ['DATA_FOLDER']", True, False),
+        ("os.environ['DATA_FOLDER']; import hvdcpp.numpy", False, False),
+        ("os.environ['LOCAL_RANK']", False, True),
+    ],
+)
+def test_a_failure_stays_the_last_line(workspace, body, has_notice, has_hint):
+    done = workspace.run("-np", "2", workspace.script(body))
+    assert "exited with code 1" in last_line(done)
+    assert (NOTICE in done.stderr, "add --as-torchrun" in last_line(done)) == (has_notice, has_hint)

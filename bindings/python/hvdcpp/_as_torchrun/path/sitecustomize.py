@@ -63,9 +63,8 @@ class _Loader:
 
 def _serve_gloo() -> None:
     try:
-        from hvdcpp.torch._distributed.serve_gloo import serve_gloo
-
         from hvdcpp._as_torchrun.store import keep_store_open
+        from hvdcpp.torch._distributed.serve_gloo import serve_gloo
     except ImportError as error:
         print(
             f"hvdrun: {sys.executable} cannot import hvdcpp ({error}), so it uses torch's own Gloo; "

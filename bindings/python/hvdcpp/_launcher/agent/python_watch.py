@@ -1,15 +1,16 @@
 """Looks for Python among a rank's processes, which a shell script may have started.
 
-It reports `python` when it has found one. It reports `unaware` when that process has run on without loading
-hvdcpp, and so is not about to call init().
+It reports `python` when it has found one. It reports `unaware` when that process is through with its imports
+and hvdcpp was not among them, so that it is not about to call init().
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sched
-from collections.abc import Sequence
+import time
 from pathlib import Path
 from typing import Callable
 
@@ -17,6 +18,7 @@ from hvdcpp._launcher.agent.protocol import Reported
 from hvdcpp._launcher.base import processes
 
 _FIRST_LOOK_SECONDS = 0.25
+_LIBRARY = re.compile(rb"/.*\.so\b")
 
 
 class PythonWatch:
@@ -24,9 +26,11 @@ class PythonWatch:
         self._timers = timers
         self._send = send
         self._patience = 0.0
+        self._libraries: set[bytes] = set()
+        self._loaded_at = 0.0
 
     def start(self, patience: float) -> None:
-        """`patience` is how many seconds Python gets to load hvdcpp."""
+        """Python's imports count as done once it has loaded no library for `patience` seconds."""
         self._patience = patience
         self._look_after(_FIRST_LOOK_SECONDS)
 
@@ -39,34 +43,29 @@ class PythonWatch:
     def _look(self, waited: float) -> None:
         if not self._patience:
             return
-        if found := _pythons():
-            self._send(Reported("python", []))
-            self._timers.enter(self._patience, 0, self._look_again, (found, waited))
-        else:
+        libraries = _libraries_of_pythons()
+        if not libraries:
+            self._libraries.clear()
             self._look_after(2 * waited)
-
-    def _look_again(self, earlier: Sequence[int], waited: float) -> None:
-        if not self._patience:
             return
-        running = _pythons()
-        if set(earlier).isdisjoint(running):
-            self._look_after(waited)  # That was a short step of a script.
-        elif not any(map(_has_loaded_hvdcpp, running)):
+        if not self._libraries:
+            self._send(Reported("python", []))
+        if any(b"/hvdcpp/_native." in path or b"/libhvdcpp" in path for path in libraries):
+            return
+        if not libraries <= self._libraries:
+            self._libraries |= libraries
+            self._loaded_at = time.monotonic()
+        if time.monotonic() < self._loaded_at + self._patience:
+            self._look_after(self._patience / 4)
+        else:
             self._send(Reported("unaware", []))
 
 
-def _pythons() -> list[int]:
-    found = []
+def _libraries_of_pythons() -> set[bytes]:
+    """The shared libraries that the rank's Python processes have loaded."""
+    libraries = set()
     for pid in processes.descendants():
         with contextlib.suppress(OSError):
             if processes.is_python(os.readlink(f"/proc/{pid}/exe")):
-                found.append(pid)
-    return found
-
-
-def _has_loaded_hvdcpp(pid: int) -> bool:
-    try:
-        libraries = Path(f"/proc/{pid}/maps").read_bytes()
-    except OSError:
-        return False
-    return b"/hvdcpp/_native." in libraries or b"/libhvdcpp.so" in libraries
+                libraries.update(_LIBRARY.findall(Path(f"/proc/{pid}/maps").read_bytes()))
+    return libraries

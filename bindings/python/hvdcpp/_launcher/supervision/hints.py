@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from hvdcpp._limits import Limits, advice
 
+TORCHRUN_HINT = "; it lacks a variable that torchrun sets, so add --as-torchrun"
+
 # What Python, C++, the dynamic loader, OpenMP and BLAS print when they get no more memory.
 _OUT_OF_MEMORY = re.compile(
     rb"MemoryError|bad_alloc|allocate memory|out of memory|allocation.*failed|failed to map segment"
@@ -43,9 +45,7 @@ def limit_hint(exit_code: int, stderr_tail: Sequence[bytes], limits: Limits) -> 
 
 def torchrun_hint(stderr_tail: Sequence[bytes]) -> str:
     """The same, for a script that was written for torchrun."""
-    if not any(_NO_TORCHRUN.search(line) for line in stderr_tail):
-        return ""
-    return "; it lacks a variable that torchrun sets, so add --as-torchrun"
+    return TORCHRUN_HINT if any(_NO_TORCHRUN.search(line) for line in stderr_tail) else ""
 
 
 def input_hint(rank: int, stderr_tail: Sequence[bytes]) -> str:

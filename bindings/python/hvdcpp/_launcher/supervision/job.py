@@ -15,6 +15,7 @@ from hvdcpp._launcher.base import processes
 from hvdcpp._launcher.base.loop import Loop
 from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.supervision.console import Console, print_ending
+from hvdcpp._launcher.supervision.hints import TORCHRUN_HINT
 from hvdcpp._launcher.supervision.rank import Rank
 from hvdcpp._launcher.supervision.spec import JobSpec, Slot
 from hvdcpp._launcher.supervision.verdict import History, Vanished, Verdict, signal_name
@@ -99,10 +100,11 @@ class Job:
                 self._starter.finish()
                 self._close_links()
                 self.console.close()
-        verdict = self._verdict or self._judge()
-        unjoined = self._spec.unjoined
-        # A rank that has failed may only not have come as far as init().
-        if unjoined and verdict.exit_code == 0 and (notice := unjoined.after_success(len(self._ranks))):
+        if self._verdict:
+            return self._verdict
+        verdict, unjoined = self._judge(), self._spec.unjoined
+        notice = unjoined and unjoined.at_end(len(self._ranks), has_failed=verdict.exit_code != 0)
+        if notice and not verdict.summary.endswith(TORCHRUN_HINT):
             notify(notice)
         return verdict
 

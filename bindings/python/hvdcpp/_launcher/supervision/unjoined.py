@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
+import re
 import shutil
 from collections.abc import Sequence
 
 from hvdcpp._launcher.base.processes import is_python
 
-# How long a Python rank may run without loading hvdcpp before the notice comes. Imports can be slow.
-PATIENCE_SECONDS = 20.0
+# How long a Python rank may run on after its last import before the notice comes.
+PATIENCE_SECONDS = 15.0
 
+_SCRIPT_BYTES = 1 << 16
+_IMPORTS_HVDCPP = re.compile(rb"\b(import|from) +(hvdcpp|horovod)\b")
 _SEPARATE_COPIES = (
     "no rank has called hvd.init(), so the {size} ranks are separate copies of the program. If it uses "
     "torch.distributed, as DDP, Lightning, Accelerate and the Hugging Face Trainer do, add --as-torchrun"
@@ -26,8 +28,14 @@ class UnjoinedNotice:
     """Decides from the ranks' reports whether the notice is due. It is due once, whatever restarts follow."""
 
     def __init__(self, command: Sequence[str], search_path: str | None, expects_hook: bool) -> None:
-        self._is_python_command = _runs_python(command, search_path)
-        self._text = _LOST_HOOK if expects_hook else _SEPARATE_COPIES
+        program = _start_of(shutil.which(command[0], path=search_path) or command[0])
+        interpreter = os.fsdecode(program[2:].partition(b"\n")[0]).split() if program[:2] == b"#!" else []
+        # The agents find Python behind other programs.
+        self._is_python_command = any(map(is_python, [command[0], *interpreter]))
+        texts = [program, *(_start_of(word) for word in command[1:] if word.endswith(".py"))]
+        texts += map(os.fsencode, command)  # As with `python -c`.
+        self._means_to_join = not expects_hook and any(map(_IMPORTS_HVDCPP.search, texts))
+        self._expects_hook = expects_hook
         self._python_ranks: set[int] = set()
         self._unaware_ranks: set[int] = set()
         self._is_settled = False
@@ -37,7 +45,7 @@ class UnjoinedNotice:
         return None if self._is_settled else PATIENCE_SECONDS
 
     def note(self, rank: int, event: str) -> None:
-        if event == "arrived" or (event == "hooked" and self._text == _LOST_HOOK):
+        if event == "arrived" or (event == "hooked" and self._expects_hook):
             self._is_settled = True
         elif event == "python":
             self._python_ranks.add(rank)
@@ -45,26 +53,26 @@ class UnjoinedNotice:
             self._unaware_ranks.add(rank)
 
     def while_running(self, size: int) -> str | None:
-        # One rank that has loaded hvdcpp may be about to call init().
-        return self._take(size) if self._unaware_ranks == self._python_ranks and self._are_several() else None
+        are_all_unaware = len(self._unaware_ranks) > 1 and self._unaware_ranks == self._python_ranks
+        return self._take(size) if are_all_unaware and not self._means_to_join else None
 
-    def after_success(self, size: int) -> str | None:
-        return self._take(size) if self._is_python_command or self._are_several() else None
-
-    def _are_several(self) -> bool:
-        return len(self._python_ranks) > 1
+    def at_end(self, size: int, has_failed: bool) -> str | None:
+        if has_failed and (self._means_to_join or self._expects_hook):
+            return None  # The ranks may just not have come that far.
+        return self._take(size) if self._is_python_command or len(self._python_ranks) > 1 else None
 
     def _take(self, size: int) -> str | None:
         if self._is_settled:
             return None
         self._is_settled = True
-        return self._text.format(size=size)
+        return _LOST_HOOK if self._expects_hook else _SEPARATE_COPIES.format(size=size)
 
 
-def _runs_python(command: Sequence[str], search_path: str | None) -> bool:
-    """Whether the program is Python or has it in its `#!` line. The agents find it behind other programs."""
-    words = [command[0]]
-    with contextlib.suppress(OSError), open(shutil.which(command[0], path=search_path) or "", "rb") as file:
-        if file.read(2) == b"#!":
-            words = os.fsdecode(file.readline(256)).split()
-    return any(map(is_python, words))
+def _start_of(path: str) -> bytes:
+    if not os.path.isfile(path):  # Reading a pipe would take the data from the ranks.
+        return b""
+    try:
+        with open(path, "rb") as file:
+            return file.read(_SCRIPT_BYTES)
+    except OSError:
+        return b""
