@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
 
 #include "core/engine/collective.h"
 #include "core/engine/scratch.h"
+#include "ops/footprint.h"
 
 namespace hvd::core {
 namespace {
@@ -79,6 +81,33 @@ class Exchange {
   const Target& target_;
 };
 
+/// The inputs of a grouped call. They travel one after the other, so any that an earlier output would
+/// overwrite is copied first.
+class GroupInputs {
+ public:
+  GroupInputs(const Operation& operation, const Target& target)
+      : inputs_(operation.inputs), scratch_(target.memory) {
+    std::vector<ops::Footprint> written;
+    for (size_t i = 1; i < operation.outputs.size(); ++i) {
+      written.emplace_back(operation.outputs[i - 1]);
+      const ops::Footprint input(inputs_[i]);
+      const auto overwrites = [&](const ops::Footprint& output) { return may_overlap(input, output); };
+      if (std::ranges::any_of(written, overwrites)) copies_[i] = scratch_.copy(inputs_[i], {});
+    }
+  }
+
+  ConstBytes read(size_t index, Exchange& exchange) const {
+    const auto copy = copies_.find(index);
+    if (copy == copies_.end()) return exchange.read(inputs_[index]);
+    return {copy->second, inputs_[index].size_bytes()};
+  }
+
+ private:
+  std::span<const Tensor> inputs_;
+  Scratch scratch_;
+  std::map<size_t, const std::byte*> copies_;
+};
+
 /// Cuts a row-major tensor's memory into runs of `rows[m]` rows.
 template <class Span>
 void cut(Span whole, const TensorSpec& spec, std::span<const int64_t> rows, std::vector<Span>& parts) {
@@ -139,11 +168,11 @@ void gather_rows(const Task& task, const Target& target) {
   Operation& operation = joined ? *joined : *task.operation;
   const bool is_gather = request.kind == Kind::kGather;
   const bool receives = !is_gather || request.target == set.rank;
+  const GroupInputs inputs(operation, target);
   std::vector<int64_t> rows(members);
   for (size_t i = 0; i < tensors; ++i) {
     Exchange exchange(target);
-    if (!joined)
-      exchange.in[set.place_of(is_gather ? request.target : set.rank)] = exchange.read(operation.inputs[i]);
+    if (!joined) exchange.in[set.place_of(is_gather ? request.target : set.rank)] = inputs.read(i, exchange);
     for (size_t member = 0; receives && member < members; ++member)
       rows[member] = all_rows[member * tensors + i];
     if (receives || operation.outputs.empty()) {
@@ -169,11 +198,12 @@ void scatter_rows(Operation& operation, const Target& target) {
 
 void reducescatter_rows(Operation& operation, const Target& target) {
   const Request& request = *operation.key.request;
+  const GroupInputs inputs(operation, target);
   for (size_t i = 0; i < request.tensors.size(); ++i) {
     const TensorSpec& spec = request.tensors[i];
     const std::vector<int64_t> rows = share_rows(spec.shape[0], target.set.members.size());
     Exchange exchange(target);
-    cut(exchange.read(operation.inputs[i]), spec, rows, exchange.in);
+    cut(inputs.read(i, exchange), spec, rows, exchange.in);
     exchange.out[exchange.self()] = place_result(operation, i, rows[exchange.self()], exchange, target);
     exchange.run(request, spec.dtype);
   }
@@ -182,9 +212,10 @@ void reducescatter_rows(Operation& operation, const Target& target) {
 void reduce_to_root(const Operation& operation, const Target& target) {
   const Request& request = *operation.key.request;
   const int root = target.set.place_of(request.target);
+  const GroupInputs inputs(operation, target);
   for (size_t i = 0; i < request.tensors.size(); ++i) {
     Exchange exchange(target);
-    exchange.in[root] = exchange.read(operation.inputs[i]);
+    exchange.in[root] = inputs.read(i, exchange);
     if (!operation.only_reads) exchange.out[root] = exchange.write(operation.output(i));
     exchange.run(request, request.tensors[i].dtype);
   }
