@@ -50,7 +50,7 @@ class SubmitMethod {
   }
 
   static int read_int(PyObject* argument, const char* subject, const char* expected) {
-    if (PyLong_CheckExact(argument)) {
+    if (PyLong_Check(argument)) {
       int overflow = 0;
       const long value = PyLong_AsLongAndOverflow(argument, &overflow);
       if (overflow == 0 && std::in_range<int>(value)) return static_cast<int>(value);

@@ -148,7 +148,7 @@ class Adapter(abc.ABC, Generic[Array]):
 
         `root` is also the destination of a send, and the source of a receive, where None means any.
         """
-        if op == Adasum and kind == ALLREDUCE:
+        if kind == ALLREDUCE and op == Adasum:
             arrays = arrays if form & SINGLE else list(arrays)
             self.check_adasum(process_set, [arrays] if form & SINGLE else arrays)
         set_id = process_set.process_set_id  # A call of `id_of` would show in the time of a small collective.

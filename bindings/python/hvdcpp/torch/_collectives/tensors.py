@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 from torch.utils.dlpack import to_dlpack
 
 from hvdcpp import _native
@@ -90,12 +90,12 @@ class TensorCollectives(Collectives[Tensor]):
     @staticmethod
     def allocate(like: Tensor) -> tuple[Tensor, Any]:
         if like.dtype in _FLOAT8:
-            result = torch.empty_like(like)
+            result = empty_like(like)
             return result, to_dlpack(result.view(torch.uint8))
         if type(like) is Tensor and like.numel() >= _LARGE_RESULT and like.is_cpu and like.is_contiguous():
             result = _adopt_capsule(_native.allocate_like(to_dlpack(like)))
         else:
-            result = torch.empty_like(like)
+            result = empty_like(like)
         return result, to_dlpack(result)
 
     @staticmethod
@@ -105,7 +105,7 @@ class TensorCollectives(Collectives[Tensor]):
             # The runtime frees its memory in the order of the current stream. Only memory of torch's own is
             # safe to use on other streams.
             tensor = tensor.clone()
-        return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)
+        return tensor.view(like.dtype) if like.dtype in _FLOAT8 else tensor
 
     @staticmethod
     def check_output(output: Any, like: Any) -> None:
