@@ -30,8 +30,9 @@ _SECONDS_AFTER_FAILURE = 5
 class Job:
     """Starts its ranks at the first call, and again after a call in which they hung or died."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, worker: str = "support.worker") -> None:
         self.setup = setup
+        self._worker = worker
         # A socket with a path can be reached from other network namespaces; the path must be short.
         self._folder = tempfile.TemporaryDirectory(prefix="hvdcpp-")
         self._address = Path(self._folder.name, "socket")
@@ -82,7 +83,7 @@ class Job:
         self._stop()
         self._address.unlink(missing_ok=True)
         self._log_shown = 0
-        command = [*self.setup.launcher, sys.executable, "-m", "support.worker", str(self._address)]
+        command = [*self.setup.launcher, sys.executable, "-m", self._worker, str(self._address)]
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(self._address))
             listener.listen()

@@ -77,9 +77,9 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> World:
     if is_initialized() and not session().is_running:
         lifecycle.shutdown()  # It has failed, or belongs to the process that this one was forked from.
     _default_world = join_group(store, rank, range(size), timeout)
-    if is_initialized() and session() is not _default_world.session:
+    if is_initialized() and session().size == 1 < size:
         warnings.warn(
-            f"hvd.init() made a job of {session().size} before torch.distributed made one of {size}, so "
+            f"hvd.init() made a job of one rank before torch.distributed made one of {size}, so "
             "hvd's calls do not reach torch's ranks. Call hvd.init() after init_process_group().",
             stacklevel=1,
         )
