@@ -1,6 +1,7 @@
 """torch.distributed on a running job, and in Gloo's place."""
 
 import contextlib
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -19,7 +20,9 @@ from support.job import on_ranks
 
 @contextlib.contextmanager
 def process_group(*arguments, **options):
-    hvd.init_process_group(*arguments, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        hvd.init_process_group(*arguments, **options)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import socket
 import struct
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from hvdcpp._core import HorovodInternalError, allgather_object, broadcast_object, init
 from hvdcpp._core.session import session
 
+_LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 _CONNECT_SECONDS = 5
 
@@ -58,11 +60,11 @@ def _make_store(timeout: timedelta) -> dist.Store:
     with socket.socket() as listener:
         offer = None
         if job.rank == 0:
-            listener.bind(("127.0.0.1" if is_one_host else "", 0))
+            listener.bind((_LOOPBACK if is_one_host else "", 0))
             listener.listen(socket.SOMAXCONN)
-            offer = ["127.0.0.1"] if is_one_host else _own_addresses(), listener.getsockname()[1]
+            offer = [_LOOPBACK] if is_one_host else _own_addresses(), listener.getsockname()[1]
         addresses, port = broadcast_object(offer, name="init_process_group.offer")
-        address = "127.0.0.1" if is_one_host or job.rank == 0 else _first_reachable(addresses, port)
+        address = _LOOPBACK if is_one_host or job.rank == 0 else _first_reachable(addresses, port)
         reached = allgather_object(address is not None, name="init_process_group.reached")
         if address is None or not all(reached):
             raise HorovodInternalError(
@@ -72,14 +74,15 @@ def _make_store(timeout: timedelta) -> dist.Store:
             )
         if job.rank != 0:
             return dist.TCPStore(address, port, timeout=timeout)
-        # On the oldest torch, libuv's server cannot take over a socket.
+        return _serve_store(listener.detach(), port, timeout)
+
+
+def _serve_store(listener: int, port: int, timeout: timedelta) -> dist.Store:
+    # On the oldest torch, libuv's server cannot take over a socket. The newest has no other, and says so.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*libuv", FutureWarning)
         return dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=timeout,
-            master_listen_fd=listener.detach(),
-            use_libuv=False,
+            _LOOPBACK, port, is_master=True, timeout=timeout, master_listen_fd=listener, use_libuv=False
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import Backend, distributed_c10d
@@ -42,7 +43,7 @@ def _replace_plugin() -> None:
 
 def _wrap_group_creation() -> None:
     """For a torch that builds Gloo's groups itself, whatever is registered."""
-    create_group = distributed_c10d._new_process_group_helper
+    create_group: Callable[..., Any] = distributed_c10d._new_process_group_helper
 
     @functools.wraps(create_group)
     def create(*args: Any, **kwargs: Any) -> Any:
