@@ -99,7 +99,8 @@ def _mention_ignored_variables() -> None:
 def shutdown() -> None:
     """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it.
 
-    If torch.distributed uses the same runtime, that runs on until `destroy_process_group`.
+    If torch.distributed uses the same runtime, that runs on until `destroy_process_group`, and pending
+    calls stay pending.
     """
     _leave(sharing.release)
 
