@@ -22,6 +22,7 @@ add_library(hvdcpp_core STATIC
   monitor/watchdog.cpp
   negotiation/codec.cpp
   negotiation/fusion.cpp
+  negotiation/message_matcher.cpp
   negotiation/negotiator.cpp
   negotiation/request.cpp
   negotiation/tree.cpp

@@ -61,7 +61,11 @@ void Monitor::record(std::span<const Handle> operations, Clock::time_point began
 
 void Monitor::check() {
   timeline_.flush();
-  const Duration elapsed = watchdog_.advance(Clock::now());
+  // The background thread gets here after each transfer, and a review visits all open operations.
+  const Clock::time_point now = Clock::now();
+  if (now < next_review_) return send_notes();
+  next_review_ = now + kCheckInterval / 2;
+  const Duration elapsed = watchdog_.advance(now);
   const bool has_progressed = progress() != progress_at_check_;
   progress_at_check_ = progress();
   const std::optional<Overdue> overdue = pending_.age(elapsed, has_progressed);

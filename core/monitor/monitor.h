@@ -52,6 +52,7 @@ class Monitor {
   std::atomic<bool> has_notes_ = false;
   std::atomic<uint64_t> progress_ = 0;
   uint64_t progress_at_check_ = 0;
+  Clock::time_point next_review_;
   Watchdog watchdog_;
   Timeline timeline_;
   Usage usage_;

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <list>
 #include <map>
 #include <optional>
-#include <tuple>
 
 #include "core/negotiation/request.h"
 
@@ -19,52 +17,41 @@ class MessageMatcher {
   };
 
   /// Keeps the announcement, unless its partner is waiting.
-  std::optional<Match> add(Announcement announcement) {
-    const Request& request = *announcement.key.request;
-    const bool is_send = request.kind == Kind::kSend;
-    const int receiver = is_send ? request.target : announcement.last;
-    const auto entry = queues_.try_emplace({request.set, receiver, request.tag}).first;
-    Queue& queue = entry->second;
-    const auto partner = std::ranges::find_if(queue, [&](const Announcement& other) {
-      return is_send ? accepts(other, announcement) : accepts(announcement, other);
-    });
-    if (partner == queue.end()) {
-      queue.push_back(std::move(announcement));
-      return std::nullopt;
-    }
-    Match match{std::move(announcement), std::move(*partner)};
-    if (!is_send) std::swap(match.send, match.receive);
-    queue.erase(partner);
-    if (queue.empty()) queues_.erase(entry);
-    return match;
-  }
-
+  std::optional<Match> add(Announcement announcement);
   /// Null if it has been matched.
-  const Announcement* find(const Key& key) const {
-    for (const auto& [address, queue] : queues_) {
-      const auto found = std::ranges::find(queue, key, &Announcement::key);
-      if (found != queue.end()) return &*found;
-    }
-    return nullptr;
-  }
+  const Announcement* find(const Key& key) const;
 
   template <class Predicate>
   void drop_if(const Predicate& is_dropped) {
-    for (auto& [address, queue] : queues_) queue.remove_if(is_dropped);
-    std::erase_if(queues_, [](const auto& entry) { return entry.second.empty(); });
+    for (Table* table : {&sends_, &receives_}) {
+      std::erase_if(*table, [&](const auto& entry) { return is_dropped(entry.second.announcement); });
+    }
   }
 
  private:
-  using Queue = std::list<Announcement>;
+  struct Address {
+    int set = 0;
+    int receiver = 0;
+    int tag = 0;
+    int sender = 0;  // Or kAnySource.
 
-  static bool accepts(const Announcement& receive, const Announcement& send) {
-    const Request& request = *receive.key.request;
-    return request.kind == Kind::kReceive && send.key.request->kind == Kind::kSend &&
-           (request.target == kAnySource || request.target == send.last);
-  }
+    auto operator<=>(const Address&) const = default;
+  };
+  struct Waiting {
+    uint64_t arrival = 0;
+    Announcement announcement;
+  };
+  /// Entries with one address stay in the order of their arrival.
+  using Table = std::multimap<Address, Waiting>;
 
-  /// By process set, receiver and tag.
-  std::map<std::tuple<int, int, int>, Queue> queues_;
+  static Table::iterator oldest_at(Table& table, const Address& address);
+  static Table::iterator older(Table& table, Table::iterator first, Table::iterator second);
+  Table::iterator receive_for(Address send);
+  Table::iterator send_for(Address receive);
+
+  Table sends_;
+  Table receives_;
+  uint64_t arrivals_ = 0;
 };
 
 }  // namespace hvd::core

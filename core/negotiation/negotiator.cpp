@@ -52,7 +52,8 @@ void Negotiator::leave(const Announcement& announcement, Batch& decided) {
 }
 
 void Negotiator::match(Announcement announcement, Batch& decided) {
-  if (sets_.find(announcement.key.request->set)->left.contains(announcement.last)) return;
+  // Another thread of a rank may still submit while that rank is leaving.
+  if (sets_.has_left(announcement.last, announcement.key.request->set)) return;
   const auto match = messages_.add(std::move(announcement));
   if (!match) return;
   const std::string objection = find_message_mismatch(match->send, match->receive);
@@ -177,9 +178,10 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
   }
   if (request.flat) decision.objection = find_count_mismatch(pending.variants, *sets_.find(request.set));
   if (request.kind == Kind::kAgreement) decision.value = ++agreements_;
-  if (!adds_set(request.kind)) return;
+  if (request.kind == Kind::kAddGroup) decision.value = ++sets_added_;
+  if (request.kind != Kind::kAddSet) return;
   for (const auto& [id, set] : sets_.all()) {
-    if (request.kind == Kind::kAddGroup || set.is_group() || set.members != request.members) continue;
+    if (set.is_group() || set.members != request.members) continue;
     return object(ErrorCode::kInvalidArgument, "process set ", id, " already holds ", set.members.to_string(),
                   ". Use that one: a duplicate is not allowed.");
   }
@@ -197,8 +199,7 @@ void Negotiator::record(Decision decision, Batch& decided) {
     std::erase_if(pending_, [&](const auto& entry) { return !sets_.can_complete(*entry.first.request); });
     messages_.drop_if([&](const Announcement& message) {
       const Request& request = *message.key.request;
-      return !sets_.can_complete(request) ||
-             !sets_.remaining_in(*sets_.find(request.set)).contains(message.last);
+      return !sets_.can_complete(request) || sets_.has_left(message.last, request.set);
     });
   }
   decided.push_back(std::move(decision));

@@ -67,6 +67,11 @@ class ProcessSets {
     return set != nullptr && set->timeout.empty() && lost_rank(request) < 0;
   }
 
+  /// Whether the rank has left the job or that set, which must exist.
+  bool has_left(int rank, int set) const {
+    return std::ranges::find(departed_, rank) != departed_.end() || sets_.at(set).left.contains(rank);
+  }
+
   /// A rank that the request needs, and that has left the job or the group; or -1. The request's set must
   /// exist.
   int lost_rank(const Request& request) const {

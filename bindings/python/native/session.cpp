@@ -35,11 +35,15 @@ void Session::keep_alive(core::Handle operation, py::object tensors) {
 }
 
 void Session::release_orphans() {
-  if (orphans_.empty()) return;
-  // Releasing a tensor can run any Python code, so the list is not changed while that happens.
-  auto earlier = std::exchange(orphans_, {});
-  for (auto& orphan : earlier) {
-    if (uses_tensors(*orphan.first)) orphans_.push_back(std::move(orphan));
+  // Every wait gets here, and thousands of dropped sends may be pending. So those in use take turns.
+  constexpr size_t kMostInUse = 32;
+  for (size_t in_use = 0; in_use < std::min(orphans_.size(), kMostInUse);) {
+    // Releasing a tensor can run any Python code, so it leaves the queue first.
+    auto orphan = std::move(orphans_.front());
+    orphans_.pop_front();
+    if (!uses_tensors(*orphan.first)) continue;
+    orphans_.push_back(std::move(orphan));
+    ++in_use;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -39,7 +40,7 @@ class Session {
   }
 
  private:
-  std::vector<std::pair<core::Handle, py::object>> orphans_;
+  std::deque<std::pair<core::Handle, py::object>> orphans_;
   std::unique_ptr<core::Runtime> runtime_;
   std::weak_ptr<core::OptimizerRegistry> optimizers_;
 };

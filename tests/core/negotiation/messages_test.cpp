@@ -67,6 +67,15 @@ TEST_F(ThreeRanks, AReceiveTakesTheOldestSendWithItsTagAndSource) {
   EXPECT_EQ(receive(0, 1, /*tag=*/7).at(0).key.serial, 1U);
 }
 
+TEST_F(ThreeRanks, ASendTakesTheOldestReceiveThatAcceptsIt) {
+  receive(0, 2);
+  receive(0, kAnySource);
+  receive(0, 1);
+  receive(0, kAnySource);
+  for (const uint64_t serial : {2, 3, 4}) EXPECT_EQ(send(1, 0).at(1).key.serial, serial);
+  EXPECT_TRUE(send(1, 0).empty());
+}
+
 TEST_F(ThreeRanks, BothEndsOfAMessageLearnThatItDoesNotFit) {
   Request longer = message(Kind::kReceive, 0);
   longer.tensors[0].shape = {5};
@@ -81,6 +90,8 @@ TEST_F(ThreeRanks, ADepartureEndsOnlyTheMessagesOfThatRank) {
   send(1, 0);
   submit(2, {.kind = Kind::kLeave});
   EXPECT_EQ(receive(0, kAnySource).at(0).value, 1);
+  send(2, 0);
+  EXPECT_TRUE(receive(0, kAnySource).empty()) << "a thread has sent while its rank was leaving";
 }
 
 TEST_F(ThreeRanks, AReceiveFromAnyRankIsStuckOnlyOnceAllOthersAre) {
