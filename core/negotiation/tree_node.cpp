@@ -71,7 +71,8 @@ bool TreeNode::is_complete(const Key& key, const Held& held) const {
   if (sets_.departed_count() > 0) return true;
   // A new group may time out for some members and be made again, so there is no telling who has yet to come.
   if (key.request->kind == Kind::kAddGroup) return true;
-  return sets_.members_of(*key.request)->within(branch_).without(held.seen).without(joined_).empty();
+  const RankSet missing = sets_.members_of(*key.request)->within(branch_).without(held.seen);
+  return missing.empty() || (sets_.follows_join(*key.request) && missing.without(joined_).empty());
 }
 
 void TreeNode::release(Held& held) {

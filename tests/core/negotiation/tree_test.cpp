@@ -247,6 +247,19 @@ TEST(Tree, ATimeoutDoesNotBlameARankWhoseAnnouncementWasHeldBack) {
   EXPECT_THAT(tree.take_decisions(5).at(0).objection, HasSubstr("waiting for rank 4."));
 }
 
+TEST(Tree, AnotherThreadOfARankInJoinMayUseAGroup) {
+  SimulatedTree tree(equal_hosts(2, 2));
+  for (const int rank : {2, 3}) tree.announce(rank, test::new_group({2, 3}));
+  tree.announce(3, {.kind = Kind::kJoin});
+  tree.settle();
+  tree.drop_decisions();
+
+  for (const int rank : {2, 3}) tree.announce(rank, allreduce("x", 1));
+  tree.settle();
+
+  EXPECT_EQ(tree.take_decisions(3).size(), 1U);
+}
+
 TEST(Tree, ASetGoesOnAfterADepartureEndsTheJoinOfAMember) {
   SimulatedTree tree(equal_hosts(2, 3));
   tree.announce_on_all({.kind = Kind::kAddSet, .members = {1, 4, 5}});
