@@ -26,12 +26,13 @@ std::optional<Error> PendingOperations::error_for(const Request& request) const 
                  cat("rank ", departed,
                      " has destroyed this group. Make the same calls on all its members before that."));
   }
+  const char* advice =
+      sets_.follows_join(request)
+          ? "If it only ran out of data first, call join() at the end of the loop on every rank."
+          : "If not, it ended without making its part of this call, or without waiting for it.";
   return Error::shutdown(
       ErrorCode::kPeerLost,
-      cat("rank ", departed,
-          " has left the job. If it raised, its own output says why. If it only ran out of data "
-          "first, call join() at the end of the loop on every rank."),
-      departed);
+      cat("rank ", departed, " has left the job. If it raised, its own output says why. ", advice), departed);
 }
 
 void PendingOperations::require_possible(const Request& request) const {
@@ -235,17 +236,24 @@ void PendingOperations::apply(const Decision& decision) {
     });
     ++join_count_;
   }
-  const bool has_left_group = request.kind == Kind::kLeaveGroup && decision.value == rank_;
-  if (has_left_group || (request.kind == Kind::kRemoveSet && decision.objection.empty())) {
-    const int set = has_left_group ? request.set : request.target;
-    std::erase_if(serials_, [&](const auto& entry) { return entry.first.first == set; });
-    time_limits_.erase(set);
+  if (request.kind == Kind::kRemoveSet && decision.objection.empty()) forget_set(request.target);
+  if (request.kind == Kind::kLeaveGroup && decision.value == rank_) {
+    forget_set(request.set);
+    const Error reason(ErrorCode::kInvalidArgument,
+                       "this rank has destroyed the group while the call was pending. Wait for it first.");
+    fail_open(
+        [&](const Request& open) { return open.set == request.set ? std::optional(reason) : std::nullopt; });
   }
   if (request.kind == Kind::kWaiting) deadlock_.emplace(decision.code, decision.objection);
   if (request.kind == Kind::kRemoveSet || cancels_requests(request.kind)) {
     fail_open(
         [&](const Request& open) { return open.kind == Kind::kLeave ? std::nullopt : error_for(open); });
   }
+}
+
+void PendingOperations::forget_set(int set) {
+  serials_.erase(serials_.lower_bound({set, Kind()}), serials_.lower_bound({set + 1, Kind()}));
+  time_limits_.erase(set);
 }
 
 void PendingOperations::close(const Error& reason) {
@@ -271,11 +279,16 @@ std::vector<Handle> PendingOperations::open_operations() const {
 }
 
 void PendingOperations::use_up_time(Operation& operation, Duration elapsed) {
+  // The warning must come early, since this rank may have come only shortly before another's limit.
+  constexpr Duration kTimeToWarning = std::chrono::milliseconds(400);
   // Some of the first `elapsed` may have passed before the operation was submitted.
   const Duration before = operation.age.value_or(Duration());
   const Duration after = operation.age.emplace(operation.age ? before + elapsed : before);
   const auto passes = [&](Duration mark) { return before <= mark && mark < after; };
-  if (passes(operation.time_limit / 2)) announce(timeout_warning(rank_));
+  const bool has_warned =
+      !announcements_.empty() && announcements_.back().key.request->kind == Kind::kTimeout;
+  if (!has_warned && passes(std::min(operation.time_limit / 2, kTimeToWarning)))
+    announce(timeout_warning(rank_));
   if (passes(operation.time_limit))
     announce(timeout_announcement(rank_, operation.key, operation.time_limit));
 }
@@ -294,7 +307,10 @@ std::optional<Overdue> PendingOperations::age(Duration elapsed, bool has_progres
     // A rank in join() takes part in the others' all-reduces for as long as they train, which is no stall.
     const bool is_held_up = !has_progressed || (operation->waiters > 0 && key.request->kind != Kind::kJoin);
     operation->waited = is_held_up ? operation->waited + elapsed : Duration{};
-    const auto urgency = [](const Operation& open) { return std::pair(open.waited, open.waiters); };
+    const auto urgency = [](const Operation& open) {
+      const bool is_past_limit = open.time_limit > Duration() && open.waited > open.time_limit;
+      return std::tuple(is_past_limit, open.waited, open.waiters);
+    };
     if (longest == nullptr || urgency(*operation) > urgency(*longest)) longest = operation.get();
   }
   const RankSet* members = longest == nullptr ? nullptr : sets_.members_of(*longest->key.request);

@@ -90,9 +90,9 @@ class PendingOperations {
   // For the watchdog and the timeline.
 
   std::vector<Handle> open_operations() const;
-  /// Adds `elapsed` to the open operations' waits, and returns the longest. `has_progressed` says that this
-  /// rank has run something meanwhile; then only an operation on which a caller is blocked is held up.
-  /// Those that pass their time limit are announced.
+  /// Adds `elapsed` to the open operations' waits, and returns the longest, preferring those past their time
+  /// limit. `has_progressed` says that this rank has run something meanwhile; then only an operation on which
+  /// a caller is blocked is held up. Those that pass their time limit are announced.
   std::optional<Overdue> age(Duration elapsed, bool has_progressed);
   RequestStatus status_of(const Key& key) const;
 
@@ -111,6 +111,7 @@ class PendingOperations {
   std::vector<Handle> list_open() const;
   void complete(Operation& operation, std::optional<Error> error);
   void apply(const Decision& decision);
+  void forget_set(int set);
   template <class ErrorFor>
   void fail_open(const ErrorFor& error_of);
 

@@ -9,6 +9,7 @@ namespace hvd::test {
 namespace {
 
 using namespace core;
+using namespace std::chrono_literals;
 
 Handle admit(PendingOperations& pending, const Request& request) {
   return pending.admit(request.set, [&](const ProcessSet&) { return operation_for(request); });
@@ -86,6 +87,46 @@ TEST(PendingOperations, FailsOnlyWhatADepartureOrARemovalMakesImpossible) {
   EXPECT_FALSE(on_pair->is_done());
   decide(pending, {.kind = Kind::kRemoveSet, .target = 1});
   EXPECT_TRUE(is_error(on_pair->error, ErrorCode::kInvalidArgument, "process set 1 has been removed"));
+}
+
+TEST(PendingOperations, LeavingAGroupFailsItsPendingCallsAlone) {
+  PendingOperations pending(0, 2);
+  for (const int set : {1, 2}) decide(pending, new_group({0, 1}), set);
+  const Handle removed = admit(pending, allreduce("", 1));
+  const Handle kept = admit(pending, allreduce("", 2));
+  decide(pending, {.kind = Kind::kLeaveGroup, .set = 1});
+  EXPECT_TRUE(is_error(removed->error, ErrorCode::kInvalidArgument, "this rank has destroyed the group"));
+  EXPECT_FALSE(kept->is_done());
+  EXPECT_EQ(admit(pending, allreduce("", 2))->key.serial, 1U);
+}
+
+TEST(PendingOperations, AdvisesJoinOnlyWhereItWouldHelp) {
+  PendingOperations pending(0, 2);
+  const Handle sum = admit(pending, allreduce("a"));
+  const Handle receive = admit(pending, message(Kind::kReceive, 1));
+  decide(pending, {.kind = Kind::kLeave}, 1);
+  EXPECT_TRUE(is_error(sum->error, ErrorCode::kPeerLost, "call join()"));
+  EXPECT_TRUE(is_error(receive->error, ErrorCode::kPeerLost, "without making its part of this call"));
+}
+
+TEST(PendingOperations, AnOlderOperationDoesNotHideOneThatIsPastItsLimit) {
+  PendingOperations pending(0, 2);
+  admit(pending, allreduce("patient"))->time_limit = 1h;
+  pending.age(10s, /*has_progressed=*/false);
+  admit(pending, allreduce("urgent"))->time_limit = 3s;
+  EXPECT_EQ(pending.age(2s, /*has_progressed=*/false).value().key.request->name, "patient");
+  EXPECT_EQ(pending.age(2s, /*has_progressed=*/false).value().key.request->name, "urgent");
+}
+
+TEST(PendingOperations, WarnsOfTimeoutsEarlyAndOnceForManyOperations) {
+  PendingOperations pending(0, 2);
+  for (int i = 0; i < 3; ++i) admit(pending, allreduce(""))->time_limit = 1h;
+  std::vector<Announcement> announcements;
+  pending.take_announcements(announcements);
+  for (int tick = 0; tick < 20; ++tick) pending.age(50ms, /*has_progressed=*/false);
+  pending.take_announcements(announcements);
+  ASSERT_EQ(announcements.size(), 1U);
+  EXPECT_EQ(announcements[0].key.request->kind, Kind::kTimeout);
 }
 
 TEST(PendingOperations, RefusesASetThatThisRankIsNotIn) {
