@@ -18,14 +18,16 @@ import hvdcpp.torch as hvd
 from support import processes
 from support.job import Job, with_parameters
 
+_GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 # The oldest Gloo can hang if a group is freed right after a call, so groups are freed one world later.
 _last_groups: list[dist.ProcessGroup] = []
 
 
 @contextlib.contextmanager
 def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
-    """The default group, on all ranks of the running job. Gloo's groups use the loopback interface."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+    """The default group, on all ranks of the running job."""
+    # The test hosts share /tmp, but not $TMPDIR.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, mock.patch.dict(os.environ, _GLOO_ON_LOOPBACK):
         store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"), -1)
         dist.init_process_group(backend, store=store, rank=hvd.rank(), world_size=hvd.size(), **options)
         try:

@@ -2,7 +2,6 @@
 
 import inspect
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -103,10 +102,9 @@ def test_torchs_debug_mode():
 def test_destroying_a_group_fails_what_only_some_members_started():
     group = dist.new_group()
     work = dist.all_reduce(torch.ones(1), group=group, async_op=True) if dist.get_rank() == 0 else None
-    with mock.patch("hvdcpp.torch._distributed.communicator._SECONDS_TO_DRAIN", 0.1):
-        dist.destroy_process_group(group)
+    dist.destroy_process_group(group)
     if work is not None:
-        with pytest.raises(RuntimeError, match=r"destroyed|removed"):
+        with pytest.raises(RuntimeError, match="has destroyed this group"):
             work.wait()
 
 

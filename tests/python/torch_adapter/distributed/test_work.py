@@ -131,3 +131,7 @@ def test_a_time_limit_ends_the_group_alone(way):
     dist.barrier()
     with pytest.raises(RuntimeError, match="Timed out"):
         dist.barrier(group)
+    for work in (dist.barrier(group, async_op=True), dist.irecv(torch.ones(1), group=group)):
+        for wait in (work.get_future().wait, work.wait):
+            with pytest.raises(RuntimeError, match="Timed out"):
+                wait()

@@ -24,7 +24,7 @@ from hvdcpp.torch._collectives.tensors import collectives
 from hvdcpp.torch._distributed.errors import at_line
 from hvdcpp.torch._distributed.reductions import SUM
 from hvdcpp.torch._distributed.start import World
-from hvdcpp.torch._distributed.work import FINISHED, Work
+from hvdcpp.torch._distributed.work import FINISHED, AnyTransfer, FailedTransfer, Work
 
 _export = collectives.export
 _REDUCTIONS = (ALLREDUCE, REDUCE, REDUCESCATTER)
@@ -42,6 +42,14 @@ def time_limit(timeout: timedelta) -> float:
     return max(timeout.total_seconds(), _SHORTEST_TIME_LIMIT)
 
 
+def _start(begin: Callable[..., _native.Transfer], *arguments: object) -> AnyTransfer:
+    """A failure of the group goes to the Work, whether it came just before this call or just after."""
+    try:
+        return begin(*arguments)
+    except _native.HorovodInternalError as error:
+        return FailedTransfer(error)
+
+
 class Communicator:
     """`ranks` are the members' ranks in torch's world, and `rank` is this process's place among them."""
 
@@ -57,7 +65,7 @@ class Communicator:
         self._group = _native.Group(
             world.session, f"{key}/{_uses_of_key[key]}", world.ranks_of(ranks), time_limit(timeout)
         )
-        self._started: collections.deque[_native.Transfer] = collections.deque()
+        self._started: collections.deque[AnyTransfer] = collections.deque()
         self._lock = threading.Lock()
         # torch destroys its groups in any order, and each needs the runtime to its end.
         sharing.hold(world.session)
@@ -106,7 +114,7 @@ class Communicator:
                     finish()
                 return FINISHED
             begin = self._group.start if is_async else self._group.start_soon
-            transfer = begin(kind, sources, targets, op, 1.0, root, 0, splits, received_splits, limit)
+            transfer = _start(begin, kind, sources, targets, op, 1.0, root, 0, splits, received_splits, limit)
         except (ValueError, _native.HorovodInternalError) as error:
             raise at_line(error, self.global_rank, line_of_caller()) from None
         self._started.append(transfer)
@@ -122,7 +130,7 @@ class Communicator:
             if blocks:
                 self._group.run(kind, capsules, (), SUM, 1.0, peer, tag, None, None, limit)
                 return FINISHED
-            transfer = self._group.start(kind, capsules, (), SUM, 1.0, peer, tag, None, None, limit)
+            transfer = _start(self._group.start, kind, capsules, (), SUM, 1.0, peer, tag, None, None, limit)
         except (ValueError, _native.HorovodInternalError) as error:
             raise at_line(error, self.global_rank, line_of_caller()) from None
         return Work(self, transfer, [tensor])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Union
 
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -37,13 +38,31 @@ FINISHED = _finished_work()
 _held_for_cpp: dict[Work, int] = {}
 
 
+class FailedTransfer:
+    """Stands for a transfer that could not start."""
+
+    source = _native.ANY_SOURCE
+
+    def __init__(self, error: Exception) -> None:
+        self._error = copy.copy(error)  # A copy has no traceback, which would hold the tensors.
+
+    def poll(self) -> bool:
+        return True
+
+    def wait(self, timeout: float = 0) -> None:
+        raise copy.copy(self._error)
+
+
+AnyTransfer = Union[_native.Transfer, FailedTransfer]
+
+
 class Work(c10d.Work):
     """A call in flight. Whichever thread first finds it done runs `finish` and completes the future."""
 
     def __init__(
         self,
         communicator: Communicator,
-        transfer: _native.Transfer,
+        transfer: AnyTransfer,
         results: list[Any],
         finish: Callable[[], None] | None = None,
     ) -> None:
@@ -57,7 +76,7 @@ class Work(c10d.Work):
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
         if finish is not None:  # The outputs must be written even if nobody waits.
-            call_when_done(transfer, self._settle)
+            self._settle_when_done()
 
     def hold_for_cpp(self, waits: int) -> None:
         """Keeps this alive until it has been waited for that often, or has given its future."""
@@ -116,11 +135,14 @@ class Work(c10d.Work):
             # To C++, an exception that Python has set looks like a value. That of a callback is an error.
             self._future = future = self._promise.then(lambda promise: promise.value())
         ddp.schedule_wait(sys._getframe().f_back, self._wait_quietly)
-        if self._transfer.poll():
+        self._settle_when_done()
+        return future
+
+    def _settle_when_done(self) -> None:
+        if isinstance(self._transfer, FailedTransfer) or self._transfer.poll():
             self._settle()
         else:
             call_when_done(self._transfer, self._settle)
-        return future
 
     def _wait_quietly(self) -> None:
         with contextlib.suppress(ValueError, RuntimeError):  # The future gets the error.
