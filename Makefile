@@ -22,11 +22,11 @@ PYTEST := pytest -q --durations=5
 FIRST_TIER := -m 'not slow and not root'
 SECOND_TIER := -m 'slow or root'
 # These folders have targets of their own.
-JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp)
+JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients)
 
 # The longest first. Tests often wait, so three suites side by side keep two cores busy.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-api test-slow-torch test-oldest-torch test-threads test-emulated
+SECOND_SUITES := test-slow-jobs test-api test-clients test-slow-torch test-oldest-torch test-threads test-emulated
 LINTS := lint-programs lint-library lint-python lint-format
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
@@ -58,7 +58,7 @@ test-numpy: prepared build/stamps/no-torch ## hvdcpp.numpy, in an environment wi
 test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod's surface, hvdbench
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
 
-test-all: build-packages host-packages ## Runs all other tests, the next six targets; needs root for its test hosts
+test-all: build-packages host-packages ## Runs all other tests, the next seven targets; needs root for its test hosts
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SECOND_SUITES)
 
@@ -67,6 +67,9 @@ test-slow-jobs: prepared host-packages ## The jobs that are costly or need root:
 
 test-slow-torch: prepared host-packages ## The tests of hvdcpp.torch that are costly or need root
 	$(PYTEST) $(SECOND_TIER) tests/python/torch_adapter
+
+test-clients: prepared host-packages ## The libraries that train through torch.distributed, such as FSDP2 and DeepSpeed
+	$(PYTEST) tests/python/clients
 
 test-api: prepared ## C++ and LibTorch programs, built against the installed package and the released headers
 	$(PYTEST) tests/python/cpp
