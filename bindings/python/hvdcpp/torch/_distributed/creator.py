@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import Backend, distributed_c10d
 
 from hvdcpp.torch._distributed import NAME, can_subclass_backend, start
 from hvdcpp.torch._distributed.communicator import Communicator
+from hvdcpp.torch._distributed.dynamo import hide_from_dynamo
 
 
 def create_backend(options: Any, backend_options: object) -> Any:
     """The creator for torch's extended API. It blocks until all members have called it."""
     communicator = _connect(options)
     _skip_flight_recorder()
+    return _backend_class()(communicator)
+
+
+@functools.cache
+def _backend_class() -> Callable[[Communicator], object]:
+    chosen: Callable[[Communicator], object]
     if can_subclass_backend():
-        from hvdcpp.torch._distributed.backend import HvdcppBackend
-
-        return HvdcppBackend(communicator)
-    from hvdcpp.torch._distributed.legacy.process_group import HvdcppProcessGroup
-
-    return HvdcppProcessGroup(communicator)
+        from hvdcpp.torch._distributed.backend import HvdcppBackend as chosen
+    else:
+        from hvdcpp.torch._distributed.legacy.process_group import HvdcppProcessGroup as chosen
+    hide_from_dynamo()
+    return chosen
 
 
 def _connect(options: Any) -> Communicator:
