@@ -147,7 +147,7 @@ AUTOGRAD_THREAD_PREFIX = "pt_autograd"
 # The node that backward is running; None outside a node.
 current_autograd_node: Callable[[], Any] = _require("torch:_C._current_autograd_node")
 # Has the function called when the graph that backward is running ends.
-call_at_end_of_graph: Callable[[Callable[[], None]], None] = _require(
+call_at_end_of_graph: Callable[[Callable[[], object]], None] = _require(
     "torch:autograd.Variable._execution_engine.queue_callback"
 )
 _current_graph_task_id = _require("torch:_C._current_graph_task_id")

@@ -78,6 +78,10 @@ def test_views_and_odd_tensors():
     negative, parts = torch.complex(torch.zeros(4), of_rank(rank)).conj().imag, torch.empty(size, 4)
     dist.all_gather_into_tensor(parts, negative)
     assert torch.equal(parts, -everyone)
+    dist.scatter(parts[0], [negative] * size if rank == 0 else None)
+    assert torch.equal(parts[0], -everyone[0])
+    with pytest.raises(ValueError, match="negative view"):
+        dist.all_gather([negative] * size, parts[0])
 
     other_shape = of_rank(rank).reshape((4, 1) if rank else (4,))
     dist.all_reduce(other_shape)
@@ -99,6 +103,20 @@ def test_views_and_odd_tensors():
         torch.testing.assert_close([torch.stack(parts), sparse.to_dense()], [everyone, everyone.sum(0)])
 
     dist.all_reduce(torch.empty(0))
+
+
+@in_world
+def test_a_pending_call_keeps_the_memory_that_its_tensor_has_given_up():
+    rank, side = dist.get_rank(), dist.new_group()
+    tensor = torch.ones(9 << 20)  # So large that freeing it unmaps it.
+    if rank > 0:
+        dist.barrier(side)
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        tensor.data = torch.empty(0)
+        dist.barrier(side)
+    work.wait()
+    assert rank == 0 or tensor[-1] == dist.get_world_size()
 
 
 @in_world

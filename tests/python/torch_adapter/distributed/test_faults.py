@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import threading
 import time
 
 import pytest
@@ -39,9 +40,15 @@ def test_a_disagreement_names_the_ranks_and_the_line():
     dist.barrier()
 
 
-def deadlock_in_backward():
+def own_hook(_, bucket):
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda future: future.value()[0])
+
+
+def deadlock_in_backward(has_hook):
     with pytest.raises(RuntimeError, match="deadlock") as caught, world():  # noqa: PT012
         model, other = DistributedDataParallel(torch.nn.Linear(2, 2)), dist.new_group()
+        if has_hook:
+            model.register_comm_hook(None, own_hook)
         for _ in range(2):  # Completing these futures must leave the check on.
             model(torch.ones(2)).sum().backward()
             if hvd.rank() > 0:
@@ -52,11 +59,13 @@ def deadlock_in_backward():
         loss.backward() if hvd.rank() == 0 else dist.barrier(other)
     hvd.shutdown()
     hvd.init()
-    return line, str(caught.value)
+    return line, str(caught.value), isinstance(caught.value, hvd.HorovodInternalError)
 
 
-def test_a_deadlock_in_ddp_names_each_ranks_line(job):
-    for line, message in job.run(deadlock_in_backward):
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_deadlock_in_ddp_names_each_ranks_line(job, has_hook):
+    for line, message, is_our_error in job.run(deadlock_in_backward, {"has_hook": has_hook}):
+        assert is_our_error or has_hook
         assert "rank 0 waits in allreduce" in message
         assert message.count(f"at {line}, for") == 2
 
@@ -98,14 +107,29 @@ def test_a_dead_rank_fails_ddp_and_futures(launcher):
     assert "rank 1 ended with 3" in finished.output
 
 
+def listen(source):
+    try:
+        dist.recv(torch.ones(1), source, tag=1)
+    except RuntimeError:
+        time.sleep(0.1)  # Python would have finalised by now.
+        print("the listener has ended", flush=True)
+
+
 def exit_with_pending_work(rank):
     tensor = torch.ones(1)
+    if rank == 1:
+        threading.Thread(target=listen, args=[0], daemon=True).start()
+        time.sleep(0.1)
+        dist.isend(torch.full((1,), 7.0), 0, tag=2)
     dist.irecv(torch.ones(1), 1 - rank).get_future().then(lambda _: None)
     if rank == 1:
         dist.all_reduce(tensor, async_op=True).get_future().then(lambda _: time.sleep(0.1))
     else:
         time.sleep(0.5)  # Rank 1 is at its exit by now.
         dist.all_reduce(tensor)
+        time.sleep(0.1)
+        dist.recv(message := torch.zeros(1), 1, tag=2)
+        assert message == 7
         dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: dist.barrier())
         print("sum", tensor.item())
 
@@ -114,5 +138,6 @@ def exit_with_pending_work(rank):
 def test_an_exit_with_pending_work_is_clean(launcher):
     finished = run_script(launcher, in_two_forks, exit_with_pending_work)
     assert finished.exit_code == 0
-    assert "sum 2.0\nrank 1 ended with 0" in finished.output
+    for text in ("sum 2.0", "the listener has ended", "rank 1 ended with 0"):
+        assert text in finished.output
     assert "Traceback" not in finished.output

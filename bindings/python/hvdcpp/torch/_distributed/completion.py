@@ -17,6 +17,7 @@ from collections.abc import Callable
 from hvdcpp import _native
 from hvdcpp._core import call_sites
 
+THREAD_NAME = "hvdcpp-futures"
 _MOST_IDLE_THREADS = 4
 _SECONDS_TO_STOP = 5.0
 
@@ -41,7 +42,7 @@ class _Completers:
         self._queue.watch(transfer, token)
 
     def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name="hvdcpp-futures", daemon=True)
+        thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         thread.start()
         self._threads.add(thread)
         self._idle += 1

@@ -6,9 +6,13 @@ to drive the collectives, and the deadlock check knows that the rank is blocked,
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import traceback
 from collections.abc import Callable
 from types import FrameType
+
+from torch.distributed import GradBucket
 
 from hvdcpp.torch import _compat
 
@@ -16,17 +20,31 @@ _ENTERS_ENGINE = "_engine_run_backward"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 
 
-def schedule_wait(caller: FrameType | None, wait: Callable[[], None]) -> None:
-    """`caller` has asked for a future. If it is DDP or one of torch's hooks, `wait` is called in time."""
+def schedule_wait(caller: FrameType | None, wait: Callable[[], object]) -> None:
+    """`caller` has asked for a future. If it is DDP or a communication hook, `wait` is called in time."""
     if caller is None:
         return
     module = caller.f_globals.get("__name__", "")
     if module == _HOOKS + "powerSGD_hook":
         # Its callbacks start collectives. On another thread they would race with those of the next bucket,
         # and the ranks would disagree on the order.
+        _wait_quietly(wait)
+        return
+    if not _compat.is_in_backward():
+        return
+    stack = [frame for frame, _ in traceback.walk_stack(caller)]
+    passes = [depth for depth, frame in enumerate(stack) if frame.f_code.co_name == _ENTERS_ENGINE]
+    if len(passes) != 1:
+        return  # A nested pass, as in checkpointing, ends long before DDP needs the result.
+    if passes == [0]:
+        # So backward() raises our own error, and not the future's, which has a stack in its text.
+        _compat.call_at_end_of_graph(wait)
+    elif any(isinstance(value, GradBucket) for value in stack[passes[0] - 1].f_locals.values()):
+        _compat.call_at_end_of_graph(functools.partial(_wait_quietly, wait))
+
+
+def _wait_quietly(wait: Callable[[], object]) -> None:
+    with contextlib.suppress(
+        ValueError, RuntimeError
+    ):  # The hook gets it from the future, and may handle it.
         wait()
-    elif module == _HOOKS + "default_hooks" or caller.f_code.co_name == _ENTERS_ENGINE:
-        passes = sum(frame.f_code.co_name == _ENTERS_ENGINE for frame, _ in traceback.walk_stack(caller))
-        # A nested pass, as in checkpointing, ends long before DDP needs the result.
-        if passes == 1 and _compat.is_in_backward():
-            _compat.call_at_end_of_graph(wait)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import sys
 import threading
@@ -134,7 +133,7 @@ class Work(c10d.Work):
             self._promise = Future(devices=list(devices))
             # To C++, an exception that Python has set looks like a value. That of a callback is an error.
             self._future = future = self._promise.then(lambda promise: promise.value())
-        ddp.schedule_wait(sys._getframe().f_back, self._wait_quietly)
+        ddp.schedule_wait(sys._getframe().f_back, self.wait)
         self._settle_when_done()
         return future
 
@@ -143,10 +142,6 @@ class Work(c10d.Work):
             self._settle()
         else:
             call_when_done(self._transfer, self._settle)
-
-    def _wait_quietly(self) -> None:
-        with contextlib.suppress(ValueError, RuntimeError):  # The future gets the error.
-            self.wait()
 
     def _settle(self) -> None:
         """The transfer must be done."""
@@ -160,7 +155,7 @@ class Work(c10d.Work):
                     self._error = error.with_traceback(None)
                 self._is_settled, self._finish = True, None
             promise, self._promise = self._promise, None
-        self._communicator.forget_finished()
+        self._communicator.forget_finished(self._transfer)
         if promise is None:
             return
         if self._error is None:
