@@ -40,6 +40,22 @@ def test_a_disagreement_names_the_ranks_and_the_line():
     dist.barrier()
 
 
+@in_world
+def test_ddp_trains_on_after_a_disagreement():
+    model = DistributedDataParallel(torch.nn.Linear(2, 1))
+
+    def step():
+        model.zero_grad()
+        model(torch.ones(2)).sum().backward()
+
+    for _ in range(2):  # The second one rebuilds the buckets.
+        step()
+    with pytest.raises(hvd.HorovodInternalError, match="disagree on the kind"):
+        step() if dist.get_rank() == 0 else dist.barrier()
+    step()
+    torch.testing.assert_close(model.module.bias.grad, torch.ones(1))
+
+
 def own_hook(_, bucket):
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda future: future.value()[0])
 

@@ -20,27 +20,39 @@ _ENTERS_ENGINE = "_engine_run_backward"
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 
 
-def schedule_wait(caller: FrameType | None, wait: Callable[[], object]) -> None:
-    """`caller` has asked for a future. If it is DDP or a communication hook, `wait` is called in time."""
+def schedule_wait(caller: FrameType | None, wait: Callable[[], object]) -> bool:
+    """`caller` has asked for a future. If it is DDP or a communication hook, `wait` is called in time.
+
+    Returns whether backward() will raise the error of `wait`, so that the future need not.
+    """
     if caller is None:
-        return
+        return False
     module = caller.f_globals.get("__name__", "")
     if module == _HOOKS + "powerSGD_hook":
         # Its callbacks start collectives. On another thread they would race with those of the next bucket,
         # and the ranks would disagree on the order.
         _wait_quietly(wait)
-        return
+        return False
     if not _compat.is_in_backward():
-        return
+        return False
     stack = [frame for frame, _ in traceback.walk_stack(caller)]
     passes = [depth for depth, frame in enumerate(stack) if frame.f_code.co_name == _ENTERS_ENGINE]
     if len(passes) != 1:
-        return  # A nested pass, as in checkpointing, ends long before DDP needs the result.
-    if passes == [0]:
-        # So backward() raises our own error, and not the future's, which has a stack in its text.
-        _compat.call_at_end_of_graph(wait)
-    elif any(isinstance(value, GradBucket) for value in stack[passes[0] - 1].f_locals.values()):
+        return False  # A nested pass, as in checkpointing, ends long before DDP needs the result.
+    if passes == [0]:  # DDP's own C++ has asked.
+        _compat.call_at_end_of_graph(functools.partial(_wait_and_raise_last, wait))
+        return True
+    if any(isinstance(value, GradBucket) for value in stack[passes[0] - 1].f_locals.values()):
         _compat.call_at_end_of_graph(functools.partial(_wait_quietly, wait))
+    return False
+
+
+def _wait_and_raise_last(wait: Callable[[], object]) -> None:
+    """A future's error would lose its type and gain a stack in its text. DDP must first end its step."""
+    try:
+        wait()
+    except (ValueError, RuntimeError):
+        _compat.call_at_end_of_graph(wait)
 
 
 def _wait_quietly(wait: Callable[[], object]) -> None:

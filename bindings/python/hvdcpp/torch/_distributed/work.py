@@ -70,7 +70,7 @@ class Work(c10d.Work):
         self._results, self._finish = results, finish
         self._line = line_of_caller()
         self._lock = threading.Lock()
-        self._is_settled = False
+        self._is_settled = self._backward_raises = False
         self._error: Exception | None = None
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
@@ -133,7 +133,7 @@ class Work(c10d.Work):
             self._promise = Future(devices=list(devices))
             # To C++, an exception that Python has set looks like a value. That of a callback is an error.
             self._future = future = self._promise.then(lambda promise: promise.value())
-        ddp.schedule_wait(sys._getframe().f_back, self.wait)
+        self._backward_raises = ddp.schedule_wait(sys._getframe().f_back, self.wait)
         self._settle_when_done()
         return future
 
@@ -158,7 +158,7 @@ class Work(c10d.Work):
         self._communicator.forget_finished(self._transfer)
         if promise is None:
             return
-        if self._error is None:
+        if self._error is None or self._backward_raises:
             promise.set_result(self._results)
         else:
             promise.set_exception(self._at_line(self._error))
