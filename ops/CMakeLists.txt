@@ -6,6 +6,7 @@ add_library(hvdcpp_ops STATIC
   base/limits.cpp
   base/processes.cpp
   base/text.cpp
+  base/waiter.cpp
   cpu/adasum.cpp
   cpu/checksum.cpp
   cpu/cores.cpp

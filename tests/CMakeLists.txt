@@ -48,6 +48,7 @@ hvdcpp_add_tests(threaded
   core/runtime_test.cpp
   core/transport/host_transport_test.cpp
   ops/base/buffer_test.cpp
+  ops/base/waiter_test.cpp
   ops/shm/message_ring_test.cpp
   ops/shm/rendezvous_test.cpp
   ops/shm/shm_backend_test.cpp

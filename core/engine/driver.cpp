@@ -34,6 +34,7 @@ Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& sea
 
 void Driver::run_for(const Operation& operation, const Check& interrupt) try {
   interrupt_ = &interrupt;
+  waiter_.set_in_background(false);
   const auto has_work = [this] { return this->has_work(); };
   std::optional<Clock::time_point> check_at;  // Set late, so that a quick call never reads the clock.
   for (bool has_spun = false; !operation.is_done();) {
@@ -54,6 +55,7 @@ void Driver::run_for(const Operation& operation, const Check& interrupt) try {
 
 void Driver::run_until_idle() try {
   interrupt_ = nullptr;
+  waiter_.set_in_background(true);
   while (step()) continue;
   if (needs_checks()) check_health();
 } catch (...) {

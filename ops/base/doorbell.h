@@ -34,6 +34,12 @@ class alignas(64) Doorbell {
 
   bool has_awake_driver() const { return (state_.load() & (kHasDriver | kAsleep)) == kHasDriver; }
 
+  /// The core on which the rank's own work last waited, or -1. It is only a hint.
+  int core() const { return core_plus_one_.load(std::memory_order_relaxed) - 1; }
+  void set_core(int index) {
+    if (index != core()) core_plus_one_.store(index + 1, std::memory_order_relaxed);
+  }
+
   void enter() { state_.store(kHasDriver); }
   /// Returns whether it has rung since `enter`. If so, a message may still be unread.
   [[nodiscard]] bool leave() { return (state_.exchange(0) & kRung) != 0; }
@@ -57,6 +63,7 @@ class alignas(64) Doorbell {
 
   std::atomic<uint32_t> state_{0};
   std::atomic<uint32_t> background_is_due_{0};
+  std::atomic<int> core_plus_one_{0};
 };
 
 }  // namespace hvd::ops

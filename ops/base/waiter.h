@@ -6,6 +6,7 @@
 #include <functional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "ops/base/doorbell.h"
 
@@ -25,6 +26,11 @@ class Waiter {
   Doorbell& doorbell() const { return doorbell_; }
   void set_check(Check check) { check_ = std::move(check); }
 
+  /// The doorbells of the host's other ranks, whose cores a spinning caller keeps away from.
+  void set_neighbours(std::vector<const Doorbell*> neighbours) { neighbours_ = std::move(neighbours); }
+  /// Whether the driver is the background thread. The core of a rank that waits is a good place for that.
+  void set_in_background(bool is_in_background) { is_in_background_ = is_in_background; }
+
   /// For ranks that look for messages by calling MPI. That is too slow to spin on, and the peers that are
   /// awaited may need these very cores.
   void never_spin() { crowded_ = true; }
@@ -38,9 +44,13 @@ class Waiter {
   /// true.
   template <class Ready>
   bool spin_briefly(const Ready& ready) const {
-    for (int spins = crowded_ ? 0 : kSpins; spins > 0; --spins) {
-      if (ready()) return true;
-      relax();
+    if (!crowded_) {
+      doorbell_.set_core(is_in_background_ ? -1 : sched_getcpu());
+      for (int spins = kSpins; spins > 0; --spins) {
+        if (ready()) return true;
+        relax();
+      }
+      leave_shared_core();
     }
     for (const auto end = Clock::now() + kYieldTime; !ready(); sched_yield()) {
       if (Clock::now() > end) return false;
@@ -81,6 +91,10 @@ class Waiter {
 #endif
   }
 
+  /// Linux often wakes a rank on the core of the one that woke it. Two that yield to each other then stay
+  /// there for milliseconds, at a fraction of their speed, while another core is idle.
+  void leave_shared_core() const;
+
   void check_if_due(Clock::time_point& due) const {
     if (Clock::now() < due) return;
     if (check_) check_();
@@ -89,6 +103,8 @@ class Waiter {
 
   Doorbell& doorbell_;
   bool crowded_;
+  bool is_in_background_ = false;
+  std::vector<const Doorbell*> neighbours_;
   Check check_;
 };
 

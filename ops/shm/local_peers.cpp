@@ -18,6 +18,11 @@ LocalPeers::LocalPeers(const RendezvousOptions& options, int threads)
   share_cores();
   workers_.emplace(threads_);
   waiter_.emplace(member(self_).doorbell, crowded());
+  std::vector<const Doorbell*> neighbours;
+  for (size_t position = 0; position < ranks_.size(); ++position) {
+    if (position != self_) neighbours.push_back(&member(position).doorbell);
+  }
+  waiter_->set_neighbours(std::move(neighbours));
 }
 
 /// Reads only shared memory, so that all ranks reach the same numbers.
