@@ -190,7 +190,7 @@ int Runtime::add_group(const std::string& key, std::vector<int> ranks, Duration 
                        const Check& interrupt) {
   const bool are_ranks =
       std::ranges::all_of(ranks, [&](int rank) { return rank >= 0 && rank < placement_.size; });
-  RankSet members = are_ranks ? RankSet(ranks) : RankSet();
+  const RankSet members = are_ranks ? RankSet(ranks) : RankSet();
   if (!members.contains(placement_.rank) || members.size() != std::ssize(ranks)) {
     fail(ErrorCode::kInvalidArgument, "a group needs different ranks from 0 to ", placement_.size - 1,
          ", and only they make it. But rank ", placement_.rank, " has passed ", bracketed(ranks), ".");
@@ -198,7 +198,7 @@ int Runtime::add_group(const std::string& key, std::vector<int> ranks, Duration 
   // Groups with different members may have one key, and be made at the same time.
   Request request{.kind = Kind::kAddGroup,
                   .name = cat(key, " of ", members.to_string()),
-                  .members = std::move(members),
+                  .members = members,
                   .order = std::move(ranks)};
   const auto set = static_cast<int>(perform(std::move(request), interrupt, time_limit));
   coordinator().pending().set_time_limit(set, time_limit);

@@ -119,8 +119,8 @@ Handle PendingOperations::admit_leave() {
 void PendingOperations::leave_group(int set) {
   const std::scoped_lock lock(mutex_);
   if (error_for(set)) return;
-  announce(
-      {{std::make_shared<const Request>(Request{.kind = Kind::kLeaveGroup, .set = set})}, {rank_}, rank_});
+  const Key key{std::make_shared<const Request>(Request{.kind = Kind::kLeaveGroup, .set = set})};
+  announce({key, {rank_}, rank_});
 }
 
 void PendingOperations::release(Operation& operation) {

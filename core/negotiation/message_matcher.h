@@ -35,7 +35,7 @@ class MessageMatcher {
     int tag = 0;
     int sender = 0;  // Or kAnySource.
 
-    auto operator<=>(const Address&) const = default;
+    auto operator<=>(const Address&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
   };
   struct Waiting {
     uint64_t arrival = 0;

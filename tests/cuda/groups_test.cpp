@@ -43,12 +43,14 @@ class Rotated {
   /// One tensor for each member, each in an allocation of its own.
   std::vector<Tensor> apart(const std::vector<Floats>& parts) const {
     std::vector<Tensor> tensors;
+    tensors.reserve(parts.size());
     for (const Floats& part : parts) tensors.push_back(self_.upload(part));
     return tensors;
   }
 
   std::vector<Floats> read(const std::vector<Tensor>& tensors) const {
     std::vector<Floats> parts;
+    parts.reserve(tensors.size());
     for (const Tensor& tensor : tensors) parts.push_back(self_.read(tensor));
     return parts;
   }
