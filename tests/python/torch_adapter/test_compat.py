@@ -31,7 +31,10 @@ def private_uses(path, private):
 
 def test_only_compat_uses_private_names_of_torch():
     private = private_names_of_torch()
-    uses = {path.name: found for path in PACKAGE.rglob("*.py") if (found := [*private_uses(path, private)])}
+    # The backend implements private interfaces of torch, so all but its registration is imported late.
+    backend = PACKAGE / "torch" / "_distributed"
+    paths = {*PACKAGE.rglob("*.py")} - {*backend.rglob("*.py")} | {backend / "__init__.py"}
+    uses = {path.name: found for path in paths if (found := [*private_uses(path, private)])}
     assert list(uses) == ["_compat.py"], uses
 
 
@@ -45,6 +48,7 @@ def import_while_the_names_are_missing():
     # After a real rename, torch's own code would still work.
     vars(torch._C).update(hidden)
     sys.modules[dispatch.__name__] = dispatch
+    assert "hvdcpp.torch._distributed.creator" not in sys.modules
     hvd.init()
     assert hvd.allgather(hvd.allreduce_(torch.ones(1), op=hvd.Sum)).tolist() == [2, 2]
     weight = torch.ones(1, requires_grad=True)

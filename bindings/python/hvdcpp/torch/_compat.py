@@ -1,7 +1,8 @@
-"""Every private name of torch that hvdcpp uses, and what differs between torch's versions.
+"""The private names of torch that hvdcpp uses, and what differs between torch's versions.
 
 Importing this file never fails because torch has renamed something. A name that only saves time gives way to
-a public one. Any other raises when it is first needed.
+a public one. Any other raises when it is first needed. Only the torch.distributed backend, which is
+imported when a process group asks for it, has private names of its own.
 """
 
 from __future__ import annotations
@@ -295,3 +296,11 @@ def allow_in_checkpoints(classes: Sequence[tuple[Any, str]]) -> None:
     """Lets `torch.load(weights_only=True)` find these classes under these names, from torch 2.6 on."""
     if torch.__version__ >= "2.6":
         torch.serialization.add_safe_globals(list(classes))
+
+
+# torch.distributed
+
+
+def c10d_backend() -> Any:
+    """The base class of torch.distributed's backends, or None."""
+    return _find("torch:_C._distributed_c10d.Backend", None)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 import torch.distributed as dist
+
+from hvdcpp.torch import _compat
 
 NAME = "hvdcpp"
 DEVICES = ("cpu", "cuda")
