@@ -19,8 +19,9 @@ DEVICES = ("cpu", "cuda")
 
 def can_subclass_backend() -> bool:
     """Whether c10d's Backend has a constructor for Python. It came together with the overridable methods."""
-    constructor: object = torch._C._distributed_c10d.Backend.__init__
-    return type(constructor) is not type(object.__init__)
+    backend = _compat.c10d_backend()
+    # A torch that has renamed the class is newer than every one without the constructor.
+    return backend is None or type(backend.__init__) is not type(object.__init__)
 
 
 def _create_backend(options: Any, backend_options: object) -> Any:
