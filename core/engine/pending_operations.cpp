@@ -3,6 +3,14 @@
 #include "core/negotiation/waits.h"
 
 namespace hvd::core {
+namespace {
+
+Error removed_set_error(int set) {
+  return {ErrorCode::kInvalidArgument,
+          cat("process set ", set, " has been removed or was never added. Use add_process_set().")};
+}
+
+}  // namespace
 
 /// Why the set cannot be used at all, if that is so.
 std::optional<Error> PendingOperations::error_for(int set) const {
@@ -10,8 +18,7 @@ std::optional<Error> PendingOperations::error_for(int set) const {
   if (deadlock_) return deadlock_;
   const ProcessSet* found = sets_.find(set);
   if (found != nullptr && !found->left.contains(rank_)) return std::nullopt;
-  return Error(ErrorCode::kInvalidArgument,
-               cat("process set ", set, " has been removed or was never added. Use add_process_set()."));
+  return removed_set_error(set);
 }
 
 /// Why the request can never complete, if that is so.
@@ -43,6 +50,7 @@ void PendingOperations::require_possible(const Request& request) const {
 
 const ProcessSet& PendingOperations::usable_set(int set) const {
   if (const auto error = error_for(set)) throw Error(*error);
+  if (leaving_.contains(set)) throw removed_set_error(set);
   const ProcessSet& found = *sets_.find(set);
   if (found.members.contains(rank_)) return found;
   fail(ErrorCode::kInvalidArgument, "rank ", rank_, " is not a member of the provided process set (",
@@ -118,7 +126,7 @@ Handle PendingOperations::admit_leave() {
 
 void PendingOperations::leave_group(int set) {
   const std::scoped_lock lock(mutex_);
-  if (error_for(set)) return;
+  if (error_for(set) || !leaving_.insert(set).second) return;
   const Key key{std::make_shared<const Request>(Request{.kind = Kind::kLeaveGroup, .set = set})};
   announce({key, {rank_}, rank_});
 }
@@ -254,6 +262,7 @@ void PendingOperations::apply(const Decision& decision) {
 void PendingOperations::forget_set(int set) {
   serials_.erase(serials_.lower_bound({set, Kind()}), serials_.lower_bound({set + 1, Kind()}));
   time_limits_.erase(set);
+  leaving_.erase(set);
 }
 
 void PendingOperations::close(const Error& reason) {

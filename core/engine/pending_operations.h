@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -42,7 +43,7 @@ class PendingOperations {
   }
   /// Queues this rank's departure, which a deadlock or a lost peer does not prevent. Null once closed.
   Handle admit_leave();
-  /// Does nothing if the group has ended in another way.
+  /// Refuses the group's later calls at once. Does nothing if the group has ended in another way.
   void leave_group(int set);
   void add_to_departure(Term term);
   bool is_open() const;
@@ -125,6 +126,8 @@ class PendingOperations {
   const Operation* blocked_on_ = nullptr;
   std::map<std::pair<int, Kind>, uint64_t> serials_;
   std::map<int, Duration> time_limits_;
+  /// The groups that this rank has left, until that is decided. Their earlier calls may still complete.
+  std::set<int> leaving_;
   std::vector<std::function<void()>> due_callbacks_;
   std::optional<Error> deadlock_;
   std::optional<Error> closing_reason_;

@@ -64,7 +64,7 @@ TEST(Groups, PartsFollowTheGroupsOrderAndMayLieInTheirInputs) {
             {.kind = Kind::kAllgather, .inputs = {view_of(own)}, .outputs = {view_of(whole)}, .set = set});
     EXPECT_THAT(whole, ElementsAre(0, 10, 11, 20, 21, 22));
     runtime.remove_group(set);
-    EXPECT_TRUE(eventually([&] { return error_of([&] { runtime.members(set); }).has_value(); }));
+    EXPECT_TRUE(fails(ErrorCode::kInvalidArgument, "has been removed", [&] { runtime.members(set); }));
   });
 }
 
