@@ -36,9 +36,10 @@ def reduce_with_ops_of_mpi4py():
     import hvdcpp.numpy as hvd
 
     hvd.init(MPI.COMM_WORLD)
-    results = [int(hvd.allreduce(2 + hvd.rank(), op=op)) for op in (MPI.SUM, MPI.MIN, MPI.MAX, MPI.PROD)]
+    ops = (MPI.SUM, MPI.MIN, MPI.MAX, MPI.PROD, MPI.BAND, MPI.BOR, MPI.BXOR)
+    results = [int(hvd.allreduce(5 + hvd.rank(), op=op)) for op in ops]
     with pytest.raises(ValueError, match="op is"):
-        hvd.allreduce(1, op=MPI.BXOR)
+        hvd.allreduce(1, op=MPI.LXOR)
     with pytest.raises(ValueError, match="True or False"):
         hvd.allreduce(1, MPI.SUM)
     say(*results)
@@ -47,7 +48,7 @@ def reduce_with_ops_of_mpi4py():
 @pytest.mark.slow
 def test_an_op_of_mpi4py_gives_the_reduction_that_it_names():
     command = mpirun("mpich", 2, MPI4PY_LIBMPI=library("mpich"))
-    assert succeeds(command, reduce_with_ops_of_mpi4py) == ["5 2 3 6"] * 2
+    assert succeeds(command, reduce_with_ops_of_mpi4py) == ["11 5 6 30 4 7 3"] * 2
 
 
 def test_each_part_of_a_split_communicator_becomes_a_set():
