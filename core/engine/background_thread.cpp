@@ -45,7 +45,9 @@ BackgroundThread::BackgroundThread(Transport& transport, const PendingOperations
       seat_(seat),
       driver_(driver),
       doorbell_(transport.waiter().doorbell()) {
-  if (transport.placement().size > 1) thread_ = ops::start_thread("hvd-coordinator", [this] { run(); });
+  if (transport.placement().size == 1) return;
+  thread_ =
+      ops::start_thread("hvd-coordinator", [this, limit = transport.sleep_limit(false)] { run(limit); });
 }
 
 void BackgroundThread::wake() {
@@ -69,7 +71,7 @@ void BackgroundThread::wake_soon() {
   doorbell_.wake_driver();
 }
 
-void BackgroundThread::run() {
+void BackgroundThread::run(Duration limit) {
   IdleMeter meter;
   uint64_t metered = kNotDeferred;
   for (Duration sleep = 0s; !driver_.shutdown().is_closed(); doorbell_.sleep_in_background(sleep)) {
@@ -78,8 +80,10 @@ void BackgroundThread::run() {
     if (std::exchange(metered, deferral) != deferral) meter = {};
     if (deferral != kNotDeferred && !meter.has_idled()) {
       sleep = IdleMeter::kWindow;
+    } else if (seat_.try_take()) {
+      sleep = limit = drive();
     } else {
-      sleep = seat_.try_take() ? drive() : std::clamp<Duration>(sleep, 5ms, kCheckInterval);
+      sleep = std::clamp<Duration>(limit, 5ms, kCheckInterval);
     }
     if (short_sleeps_ > 0) {
       --short_sleeps_;

@@ -36,7 +36,8 @@ class BackgroundThread {
  private:
   static constexpr uint64_t kNotDeferred = 0;
 
-  void run();
+  /// `limit` is how long it may sleep until it has driven for the first time.
+  void run(Duration limit);
   /// Drives, and returns how long this thread may sleep afterwards.
   Duration drive();
   bool has_work_left(bool was_rung);

@@ -97,7 +97,7 @@ bool Coordinator::wait_for(const Operation& operation, Duration timeout, const C
 void Coordinator::wait(Operation& operation, const Check& interrupt) {
   std::optional<DeadlockCheck::LongWait> long_wait;
   while (!operation.is_done()) {
-    if (seat_.take_for(operation, kCheckInterval)) drive_for(operation, interrupt);
+    if (seat_.take_for(operation, kCheckInterval)) drive_for(operation, interrupt, long_wait.has_value());
     if (operation.is_done()) return;
     if (!long_wait) long_wait.emplace(deadlock_check_, operation);
     if (interrupt) interrupt();
@@ -105,10 +105,10 @@ void Coordinator::wait(Operation& operation, const Check& interrupt) {
   }
 }
 
-void Coordinator::drive_for(const Operation& operation, const Check& interrupt) {
+void Coordinator::drive_for(const Operation& operation, const Check& interrupt, bool has_spun) {
   background_.on_caller_driving();
   try {
-    driver_.run_for(operation, interrupt);
+    driver_.run_for(operation, interrupt, has_spun);
   } catch (...) {
     background_.take_over();
     throw;

@@ -32,12 +32,12 @@ Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& sea
   waiter_.set_check([this] { check_in_transfer(); });
 }
 
-void Driver::run_for(const Operation& operation, const Check& interrupt) try {
+void Driver::run_for(const Operation& operation, const Check& interrupt, bool has_spun) try {
   interrupt_ = &interrupt;
   waiter_.set_in_background(false);
   const auto has_work = [this] { return this->has_work(); };
   std::optional<Clock::time_point> check_at;  // Set late, so that a quick call never reads the clock.
-  for (bool has_spun = false; !operation.is_done();) {
+  while (!operation.is_done()) {
     const bool is_busy = step() || (!has_spun && waiter_.spin_briefly(has_work));
     if (operation.is_done()) return;
     has_spun = !is_busy;

@@ -25,7 +25,8 @@ class Driver {
   bool uses_nccl() const { return device_.needs_watching(); }
 
   /// Works until the operation is done, or for about one check interval. Throws only what `interrupt` does.
-  void run_for(const Operation& operation, const Check& interrupt);
+  /// `has_spun`: the caller has waited long already, so it goes to sleep without spinning first.
+  void run_for(const Operation& operation, const Check& interrupt, bool has_spun);
   /// Does all that can be done without waiting for another rank to submit.
   void run_until_idle();
 
