@@ -26,6 +26,9 @@ inline void copy(const std::byte* in, std::byte* out, size_t size) {
   if (in != out && size > 0) std::memcpy(out, in, size);
 }
 
+/// As `copy`, with non-temporal stores. They do not read `out` first, and do not leave it in the cache.
+void copy_streaming(const std::byte* in, std::byte* out, size_t size);
+
 /// Fills `out` with the value that leaves a reduction unchanged.
 void fill_identity(DType dtype, Combine combine, std::byte* out, size_t size);
 

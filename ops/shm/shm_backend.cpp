@@ -20,6 +20,16 @@ constexpr size_t kSmallestSwap = 32 * kKiB;
 /// What is read and then overwritten goes in blocks of this size, while it is still in the first-level cache.
 constexpr size_t kBlock = 8 * kKiB;
 
+/// A gathered result of this size would not stay in the cache anyway.
+constexpr size_t kSmallestStreamed = 16 * kKiB * kKiB;
+
+/// The function that writes into the parts of this result.
+auto* copy_for(std::span<const Bytes> out) {
+  size_t size = 0;
+  for (const Bytes part : out) size += part.size();
+  return size >= kSmallestStreamed ? cpu::copy_streaming : cpu::copy;
+}
+
 size_t chunk_size_for(const LocalPeers& host) {
   if (host.threads() > 1) return static_cast<size_t>(host.threads()) * cpu::Workers::kGrain;
   // Where ranks take turns on the cores, each step costs a round of context switches.
@@ -199,9 +209,9 @@ void ShmBackend::allreduce_in_shares(const PieceStream& stream, const Reduction&
 
 /// As in `allreduce_pair`, a buffer carries data both ways: the first half of a chunk goes out in it, and the
 /// second half of the peer's chunk comes back.
-template <class Take>
+template <class Take, class Keep>
 void ShmBackend::swap(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
-                      Piece kept) {
+                      size_t kept, const Keep& keep) {
   const size_t peer = 1 - channel_.self();
   channel_.use_few_slots();
   const auto half = [&](size_t size, size_t step, size_t which) {
@@ -210,7 +220,6 @@ void ShmBackend::swap(ConstBytes sent, const Reduction& reduction, size_t receiv
   const auto put = [&](Extent part, std::byte* buffer) {
     cpu::scale(reduction.dtype, sent.data() + part.offset, buffer, part.size, reduction.prescale);
   };
-  const auto keep = [&](Extent part) { cpu::copy(kept.in + part.offset, kept.out + part.offset, part.size); };
   const auto trade = [&](std::byte* buffer, Extent taken, Extent answer) {
     in_blocks({0, std::max(taken.size, answer.size)}, [&](Extent block) {
       take(buffer + block.offset, taken.within(block));
@@ -222,24 +231,23 @@ void ShmBackend::swap(ConstBytes sent, const Reduction& reduction, size_t receiv
     if (step < count) {
       put(half(sent.size(), step, 0), channel_.acquire(step));
       channel_.publish(step);
-      keep(half(kept.size, step, 0));
+      keep(half(kept, step, 0));
     }
     if (step >= 1 && step <= count) {
       trade(channel_.await(peer, step - 1), half(received, step - 1, 0), half(sent.size(), step - 1, 1));
       channel_.release(peer, step - 1);
-      keep(half(kept.size, step - 1, 1));
+      keep(half(kept, step - 1, 1));
     }
     if (step >= 2) trade(channel_.acquire(step - 2), half(received, step - 2, 1), {});
   }
-  keep(Extent{0, kept.size}.within({count * 2 * chunk_size_, kept.size}));
+  keep(Extent{0, kept}.within({count * 2 * chunk_size_, kept}));
 }
 
 /// Each chunk goes one way in a buffer of its own, so the sender need not wait for an answer.
-template <class Take>
+template <class Take, class Keep>
 void ShmBackend::pass(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
-                      Piece kept) {
+                      size_t kept, const Keep& keep) {
   const size_t peer = 1 - channel_.self();
-  const auto keep = [&](Extent part) { cpu::copy(kept.in + part.offset, kept.out + part.offset, part.size); };
   const auto send = [&](size_t step) {
     if (const ConstBytes chunk = chunk_of(sent, step, chunk_size_); !chunk.empty()) {
       std::byte* buffer = channel_.acquire(step);
@@ -249,7 +257,7 @@ void ShmBackend::pass(ConstBytes sent, const Reduction& reduction, size_t receiv
       });
       channel_.publish(step);
     }
-    keep(Extent{0, kept.size}.chunk(step, chunk_size_));
+    keep(Extent{0, kept}.chunk(step, chunk_size_));
   };
   const auto receive = [&](size_t step) {
     const Extent chunk = Extent{0, received}.chunk(step, chunk_size_);
@@ -261,32 +269,38 @@ void ShmBackend::pass(ConstBytes sent, const Reduction& reduction, size_t receiv
     });
     channel_.release(peer, step);
   };
-  pipeline(Extent{0, std::max({sent.size(), received, kept.size})}.chunk_count(chunk_size_), send, receive);
+  pipeline(Extent{0, std::max({sent.size(), received, kept})}.chunk_count(chunk_size_), send, receive);
 }
 
-template <class Take>
+template <class Take, class Keep>
 void ShmBackend::exchange(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
-                          Piece kept) {
+                          size_t kept, const Keep& keep) {
   channel_.next_operation(std::max(sent.size(), received));
-  if (std::min(sent.size(), received) >= kSmallestSwap) return swap(sent, reduction, received, take, kept);
-  pass(sent, reduction, received, take, kept);
+  if (std::min(sent.size(), received) >= kSmallestSwap)
+    return swap(sent, reduction, received, take, kept, keep);
+  pass(sent, reduction, received, take, kept, keep);
 }
 
 void ShmBackend::copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
   const Bytes received = out[1 - channel_.self()];
+  const auto copy = copy_for(out);
   const auto take = [&](const std::byte* buffer, Extent part) {
-    cpu::copy(buffer, received.data() + part.offset, part.size);
+    copy(buffer, received.data() + part.offset, part.size);
   };
-  exchange(sent, {}, received.size(), take, {kept.data(), out[channel_.self()].data(), kept.size()});
+  const auto keep = [&](Extent part) {
+    copy(kept.data() + part.offset, out[channel_.self()].data() + part.offset, part.size);
+  };
+  exchange(sent, {}, received.size(), take, kept.size(), keep);
 }
 
 void ShmBackend::reducescatter_pair(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
   const size_t self = channel_.self();
-  exchange(in[1 - self], reduction, out.size(), [&](const std::byte* theirs, Extent part) {
+  const auto take = [&](const std::byte* theirs, Extent part) {
     std::array sources{theirs, theirs};
     sources[self] = own_operand(in[self].data() + part.offset, part.of(out.data()), reduction);
     cpu::reduce(reduction, sources, 0, out.data() + part.offset, part.size);
-  });
+  };
+  exchange(in[1 - self], reduction, out.size(), take, 0, [](Extent) {});
 }
 
 void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
@@ -310,16 +324,17 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
   const size_t self = channel_.self();
   if (out.size() == 2) return copy_pair(in[1 - self], in[self], out);
   channel_.next_operation();
+  const auto copy = copy_for(out);
   const auto send = [&](size_t step) {
     stage_parts(step, in, {});
     const ConstBytes own = chunk_of(in[self], step, part_size_);
-    cpu::copy(own.data(), chunk_of(out[self], step, part_size_).data(), own.size());
+    copy(own.data(), chunk_of(out[self], step, part_size_).data(), own.size());
   };
   const auto receive = [&](size_t step) {
     channel_.for_each_peer([&](size_t peer) {
       const Bytes part = chunk_of(out[peer], step, part_size_);
       if (part.empty()) return;
-      cpu::copy(channel_.await(peer, step) + self * part_size_, part.data(), part.size());
+      copy(channel_.await(peer, step) + self * part_size_, part.data(), part.size());
       channel_.release(peer, step);
     });
   };
@@ -330,18 +345,19 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
 void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
   if (out.size() == 2) return copy_pair(in, in, out);
   channel_.next_operation(longest(out).size);
+  const auto copy = copy_for(out);
   const auto send = [&](size_t step) {
     const ConstBytes chunk = chunk_of(in, step, chunk_size_);
     if (chunk.empty()) return;
     cpu::copy(chunk.data(), channel_.acquire(step), chunk.size());
     channel_.publish(step);
-    cpu::copy(chunk.data(), chunk_of(out[channel_.self()], step, chunk_size_).data(), chunk.size());
+    copy(chunk.data(), chunk_of(out[channel_.self()], step, chunk_size_).data(), chunk.size());
   };
   const auto receive = [&](size_t step) {
     channel_.for_each_peer([&](size_t peer) {
       const Bytes chunk = chunk_of(out[peer], step, chunk_size_);
       if (chunk.empty()) return;
-      cpu::copy(channel_.await(peer, step), chunk.data(), chunk.size());
+      copy(channel_.await(peer, step), chunk.data(), chunk.size());
       channel_.release(peer, step);
     });
   };

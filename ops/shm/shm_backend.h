@@ -28,15 +28,18 @@ class ShmBackend final : public Backend {
   /// For two members. The peer's `out` gets `sent`, and this member's gets `kept`.
   void copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out);
   /// For two members. Gives the peer `sent`, prescaled, and calls `take(buffer, extent)` for each block of
-  /// the `received` bytes that come back. It copies `kept` while it would otherwise wait.
-  template <class Take>
-  void exchange(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take,
-                Piece kept = {});
+  /// the `received` bytes that come back. While it would otherwise wait, it calls `keep(extent)` for the
+  /// `kept` bytes that stay with this member.
+  template <class Take, class Keep>
+  void exchange(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, size_t kept,
+                const Keep& keep);
   /// The two ways to `exchange`: for much data in both directions, and for the rest.
-  template <class Take>
-  void swap(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, Piece kept);
-  template <class Take>
-  void pass(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, Piece kept);
+  template <class Take, class Keep>
+  void swap(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, size_t kept,
+            const Keep& keep);
+  template <class Take, class Keep>
+  void pass(ConstBytes sent, const Reduction& reduction, size_t received, const Take& take, size_t kept,
+            const Keep& keep);
 
   /// Publishes the prescaled `chunk` of the stream to all.
   void stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction);

@@ -184,6 +184,20 @@ TEST(Kernels, EveryInstructionSetGivesTheSameBitsWhereResultsAreRounded) {
   });
 }
 
+TEST(Kernels, AStreamingCopyWritesItsRangeAndNoMoreAtAnyAlignment) {
+  Memory in;
+  for (int value = 1; value < 256; ++value) push(in, static_cast<uint8_t>(value));
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (size_t size = 0; size < in.size(); ++size) {
+      Memory out(in.size() + 128);
+      Memory expected = out;
+      std::copy_n(in.data() + 1, size, expected.data() + offset);
+      ops::cpu::copy_streaming(in.data() + 1, out.data() + offset, size);
+      ASSERT_EQ(out, expected) << offset << " " << size;
+    }
+  }
+}
+
 TEST(Kernels, TheIdentityChangesNothing) {
   for_each_reduction([&](const Reduction& reduction) {
     const Memory values = stored(reduction.dtype, {{-100, 3}, {1, -2}, {0, 1}, {100, 5}});

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "tests/support/random.h"
 #include "tests/support/ranks.h"
@@ -164,6 +165,27 @@ TEST_P(Collectives, AlltoallsUnevenLengths) {
         EXPECT_TRUE(same_bits(received[peer], parcel(peer, rank))) << round << " " << peer;
     }
   });
+}
+
+TEST(ShmBackend, GathersResultsLargeEnoughForStreamingStores) {
+  for (const int ranks : {2, 3}) {
+    // An odd length, so that the parts start at different places in a cache line.
+    const size_t length = (size_t{4} << 20) / ranks + 3;
+    Floats whole(length * ranks);
+    std::iota(whole.begin(), whole.end(), 1.0F);
+    on_hosts(ranks, [&](LocalPeers& host, int rank) {
+      ShmBackend backend(host, RankSet::range(0, ranks), 0);
+      const ConstBytes own = std::as_bytes(FloatSpan(whole).subspan(rank * length, length));
+      for (const bool is_alltoall : {false, true}) {
+        Floats received(whole.size());
+        std::vector<Bytes> out(ranks);
+        for (int peer = 0; peer < ranks; ++peer)
+          out[peer] = bytes_of(received).subspan(peer * own.size(), own.size());
+        is_alltoall ? backend.alltoall(std::vector(ranks, own), out) : backend.allgather(own, out);
+        EXPECT_TRUE(same_bits(received, whole)) << ranks << " " << is_alltoall;
+      }
+    });
+  }
 }
 
 TEST(Pair, SwapsLargePartsWhicheverIsLongest) {
