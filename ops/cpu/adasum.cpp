@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <utility>
 
 #include "ops/cpu/half.h"
 #include "ops/cpu/kernels.h"
