@@ -1,4 +1,4 @@
-"""A rename in torch cannot break the import, because one module holds all of torch's private names."""
+"""A rename in torch cannot break the import, because two modules hold all of torch's private names."""
 
 import ast
 import re
@@ -34,8 +34,11 @@ def test_only_compat_uses_private_names_of_torch():
     # The backend implements private interfaces of torch, so all but its registration is imported late.
     backend = PACKAGE / "torch" / "_distributed"
     paths = {*PACKAGE.rglob("*.py")} - {*backend.rglob("*.py")} | {backend / "__init__.py"}
-    uses = {path.name: found for path in paths if (found := [*private_uses(path, private)])}
-    assert list(uses) == ["_compat.py"], uses
+    uses = {
+        str(path.relative_to(PACKAGE)): found for path in paths if (found := [*private_uses(path, private)])
+    }
+    assert set(uses) <= {"torch/_compat.py", "torch/_compile/_compat.py"}, uses
+    assert "torch/_compat.py" in uses
 
 
 def import_while_the_names_are_missing():

@@ -160,6 +160,13 @@ def id_of(process_set: ProcessSet) -> int:
     return number
 
 
+def process_set_with_id(number: int) -> ProcessSet:
+    for known in (global_process_set, *_registered):
+        if known.process_set_id == number:
+            return known
+    raise ValueError(f"process set {number} has been removed. Pass it to hvd.add_process_set() again.")
+
+
 def registered_twin(process_set: ProcessSet) -> ProcessSet:
     """The registered set with the same ranks. One that comes from a pickle has the id of an earlier job."""
     if process_set in _registered:

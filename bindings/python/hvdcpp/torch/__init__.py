@@ -70,6 +70,7 @@ from hvdcpp.torch._collectives.differentiable import (
     grouped_reducescatter,
     reducescatter,
 )
+from hvdcpp.torch._collectives.in_place import allreduce_, broadcast_, grouped_allreduce_
 from hvdcpp.torch._collectives.rooted import gather, reduce, scatter
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives as _tensors
@@ -85,16 +86,13 @@ from hvdcpp.torch.compression import Compression
 
 # These forms have no gradient, so they are the same for every framework.
 allgather_async = _publish(_tensors.allgather_async, __name__)
-allreduce_ = _publish(_tensors.allreduce_, __name__)
 allreduce_async = _publish(_tensors.allreduce_async, __name__)
 allreduce_async_ = _publish(_tensors.allreduce_async_, __name__)
 alltoall_async = _publish(_tensors.alltoall_async, __name__)
-broadcast_ = _publish(_tensors.broadcast_, __name__)
 broadcast_async = _publish(_tensors.broadcast_async, __name__)
 broadcast_async_ = _publish(_tensors.broadcast_async_, __name__)
 gather_async = _publish(_tensors.gather_async, __name__)
 grouped_allgather_async = _publish(_tensors.grouped_allgather_async, __name__)
-grouped_allreduce_ = _publish(_tensors.grouped_allreduce_, __name__)
 grouped_allreduce_async = _publish(_tensors.grouped_allreduce_async, __name__)
 grouped_allreduce_async_ = _publish(_tensors.grouped_allreduce_async_, __name__)
 grouped_reducescatter_async = _publish(_tensors.grouped_reducescatter_async, __name__)

@@ -2,15 +2,17 @@
 
 The function for one tensor skips the wrappers for autograd and compression if it needs neither, since they
 would cost more than a small collective does. With `out` there is no gradient, as in torch's own functions.
+Under torch.compile and torch.func, each call goes to `traced` before it touches a tensor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
 from hvdcpp._core.ops import Op, op_from, read_op
@@ -25,6 +27,8 @@ from hvdcpp.torch._collectives.autograd import (
     tensors_only,
 )
 from hvdcpp.torch._collectives.tensors import collectives, submit
+from hvdcpp.torch._compile import traced
+from hvdcpp.torch._compile._compat import is_transforming
 from hvdcpp.torch.compression import Compression, Compressor, NoneCompressor
 
 
@@ -44,7 +48,7 @@ def _allreduce_with_gradient(
         # The result for a number has no gradient.
         given = [gradient for gradient in gradients if gradient is not None]
         results = iter(
-            _allreduce_with_gradient(NoneCompressor, given, None, process_set, op, prescale, postscale)
+            grouped_allreduce(given, None, None, NoneCompressor, op, prescale, postscale, process_set)
         )
         return [None if gradient is None else next(results) for gradient in gradients]
 
@@ -70,7 +74,8 @@ def allreduce(
     """
     if average is not None or type(op) is not Op:
         op = op_from(average, op, depth=1)
-    if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
+    is_traced = is_dynamo_compiling() or is_transforming()
+    if is_traced or compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
         outputs = None if out is None else [out]
         return grouped_allreduce(
             [tensor], None, name, compression, op, prescale_factor, postscale_factor, process_set, out=outputs
@@ -95,6 +100,10 @@ def grouped_allreduce(
 ) -> list[Value]:
     """`allreduce` of several tensors as one operation. They may differ in dtype."""
     op = op_from(average, op, depth=1)
+    if is_dynamo_compiling() or is_transforming():
+        return traced.allreduce(
+            tensors, name, compression, op, prescale_factor, postscale_factor, process_set, out
+        )
     if out is not None:
         outputs: list[Any] = collectives.grouped_allreduce(
             refuse_gradient(tensors),
@@ -136,6 +145,8 @@ def broadcast(
 
     The gradient is the ranks' average on the root, and zeros elsewhere.
     """
+    if is_dynamo_compiling() or is_transforming():
+        return cast(Value, traced.broadcast(tensor, root_rank, name, process_set, out))
     if out is not None:
         refuse_gradient([tensor])
     elif getattr(tensor, "requires_grad", False):
@@ -158,6 +169,10 @@ def allgather(
     The gradient is this rank's rows of the ranks' average, as in Horovod. A loss over the gathered rows, such
     as a contrastive one, needs `gradient_op=Sum` to train as one process does.
     """
+    if is_dynamo_compiling() or is_transforming():
+        return grouped_allgather(
+            [tensor], name, process_set, gradient_op, out=None if out is None else [out]
+        )[0]
     if out is not None:
         refuse_gradient([tensor])
     elif getattr(tensor, "requires_grad", False):
@@ -178,6 +193,8 @@ def grouped_allgather(
     gradient_op = read_op(gradient_op)
     if gradient_op not in (Average, Sum):
         raise ValueError(f"allgather: gradient_op is {gradient_op!r}. Use hvd.Average or hvd.Sum.")
+    if is_dynamo_compiling() or is_transforming():
+        return traced.allgather(tensors, name, process_set, gradient_op, out)
     if out is not None:
         return collectives.grouped_allgather(refuse_gradient(tensors), name, process_set, out=out)
     values: list[Any] = list(tensors)
@@ -214,7 +231,8 @@ def reducescatter(
 
     The gradient is the allgather of the ranks' gradients times both factors, and times the size for Sum.
     """
-    if compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
+    is_traced = is_dynamo_compiling() or is_transforming()
+    if is_traced or compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
         outputs = None if out is None else [out]
         return grouped_reducescatter(
             [tensor], name, compression, op, process_set, prescale_factor, postscale_factor, out=outputs
@@ -239,6 +257,10 @@ def grouped_reducescatter(
 ) -> list[Tensor]:
     """`reducescatter` of several tensors as one operation."""
     op = read_op(op)
+    if is_dynamo_compiling() or is_transforming():
+        return traced.reducescatter(
+            tensors, name, compression, op, prescale_factor, postscale_factor, process_set, out
+        )
     if out is not None:
         return collectives.grouped_reducescatter(
             refuse_gradient(tensors),
@@ -312,6 +334,8 @@ def alltoall(
 
     With `splits`, it also returns how many rows came from each member.
     """
+    if is_dynamo_compiling() or is_transforming():
+        return traced.alltoall(tensor, splits, name, process_set, out)
     counts = None if splits is None else collectives.splits_to_list(splits)
     if out is not None:
         refuse_gradient([tensor])
