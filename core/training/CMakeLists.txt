@@ -1,5 +1,7 @@
 target_sources(hvdcpp_core PRIVATE
+  arrival_order.cpp
   bucket_sender.cpp
+  buckets.cpp
   gradient_reducer.cpp
   gradient_states.cpp
   loop_check.cpp

@@ -5,20 +5,12 @@
 
 namespace hvd::core {
 
-/// Groups parameters of the given sizes into buckets of at most `capacity` bytes; a larger one is alone.
-/// Buckets run from the last parameter to the first, which is roughly how backward produces gradients.
-inline std::vector<std::vector<size_t>> plan_buckets(std::span<const size_t> sizes, size_t capacity) {
-  std::vector<std::vector<size_t>> buckets;
-  size_t filled = 0;
-  for (size_t parameter = sizes.size(); parameter-- > 0;) {
-    if (buckets.empty() || filled + sizes[parameter] > capacity) {
-      buckets.emplace_back();
-      filled = 0;
-    }
-    buckets.back().push_back(parameter);
-    filled += sizes[parameter];
-  }
-  return buckets;
-}
+/// Cuts a list of parameters, in the order in which their gradients arrive, into buckets. `sizes` has the
+/// bytes of every parameter. No bucket exceeds `limit` or 25 MiB, unless it holds a single parameter.
+///
+/// The first bucket is small, so that the transfer starts early. So is the last, because no computing is left
+/// to hide it. Those in between grow to a sixteenth of the model, since each costs a negotiation.
+std::vector<std::vector<size_t>> plan_buckets(std::span<const size_t> order, std::span<const size_t> sizes,
+                                              size_t limit);
 
 }  // namespace hvd::core

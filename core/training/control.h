@@ -78,18 +78,19 @@ class Tally {
     kBucketFields,
   };
 
-  enum OfLastResult : size_t {
+  enum OfRank : size_t {
     kKept,       ///< The gradients still hold the last round's result, which no step has used.
     kDiscarded,  ///< That result was cleared instead.
-    kResultFields,
+    kReordered,  ///< The gradients arrive in another order than the buckets were made for.
+    kRankFields,
   };
 
   Tally(size_t parameters, size_t buckets)
-      : bucket_base_(kResultFields + parameters * kParameterFields),
+      : bucket_base_(kRankFields + parameters * kParameterFields),
         values_(bucket_base_ + buckets * kBucketFields) {}
 
-  void set(OfLastResult field, bool value) { values_[field] = value ? 1 : 0; }
-  bool has(OfLastResult field) const { return values_[field] != 0; }
+  void set(OfRank field, bool value) { values_[field] = value ? 1 : 0; }
+  bool has(OfRank field) const { return values_[field] != 0; }
 
   void set(size_t parameter, OfParameter field, int value = 1) { values_[at(parameter, field)] = value; }
   void set(size_t bucket, OfBucket field) { values_[at(bucket, field)] = 1; }
@@ -105,7 +106,7 @@ class Tally {
 
  private:
   static size_t at(size_t parameter, OfParameter field) {
-    return kResultFields + parameter * kParameterFields + field;
+    return kRankFields + parameter * kParameterFields + field;
   }
   size_t at(size_t bucket, OfBucket field) const { return bucket_base_ + bucket * kBucketFields + field; }
 

@@ -8,10 +8,14 @@
 namespace hvd::core {
 namespace {
 
-constexpr size_t kBucketBytes = size_t{25} << 20;
-
 using BucketState = BucketAllreduce::State;
 using SendMode = BucketSender::Mode;
+
+std::vector<size_t> chosen_among(Indices parameters, const std::vector<bool>& is_chosen) {
+  std::vector<size_t> chosen;
+  std::ranges::copy_if(parameters, std::back_inserter(chosen), [&](size_t i) { return is_chosen[i]; });
+  return chosen;
+}
 
 }  // namespace
 
@@ -22,6 +26,7 @@ GradientReducer::GradientReducer(const TrainingContext& context, int64_t id, std
       id_(id),
       prefix_(cat("hvdcpp.optimizer.", id, ".")),
       names_(std::move(names)),
+      sizes_(sizes.begin(), sizes.end()),
       options_(options),
       gradients_(std::move(gradients)),
       passes_(options.passes_per_step),
@@ -31,12 +36,10 @@ GradientReducer::GradientReducer(const TrainingContext& context, int64_t id, std
       streams_(context.runtime.streams()),
       sender_(context, options_, names_, *gradients_, streams_),
       replicas_(context, id, names_, *gradients_),
-      parameters_(sizes.size()) {
-  const size_t capacity = std::min(kBucketBytes, context.runtime.options().fusion_threshold);
-  for (auto& members : plan_buckets(sizes, capacity)) {
-    for (const size_t parameter : members) parameters_[parameter].bucket = buckets_.size();
-    buckets_.push_back({.parameters = std::move(members)});
-  }
+      arrivals_(sizes.size()),
+      parameters_(sizes.size()),
+      joins_(context.runtime.join_count()) {
+  make_first_buckets();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): better to end than to free gradients that are being written.
@@ -59,14 +62,40 @@ void GradientReducer::set_owned(Indices parameters) {
   gradients_->hook(parameters);
 }
 
+/// No bucket may be in flight. Nothing is sent during a pass until the next round has ended.
+void GradientReducer::make_buckets(const ArrivalOrder::Agreed& order) {
+  buckets_.clear();
+  for (const Indices list : {Indices(order.reported), Indices(order.unreported)}) {
+    for (auto& members : plan_buckets(list, sizes_, context_.runtime.options().fusion_threshold)) {
+      for (const size_t parameter : members) parameters_[parameter] = {.bucket = buckets_.size()};
+      buckets_.push_back({.parameters = std::move(members)});
+    }
+    if (!list.empty()) buckets_.back().is_last = true;
+  }
+}
+
+/// Until a pass has shown better: from the last parameter to the first, roughly as backward goes.
+void GradientReducer::make_first_buckets() {
+  std::vector<size_t> backwards(parameters_.size());
+  std::iota(backwards.rbegin(), backwards.rend(), 0);
+  make_buckets({.unreported = std::move(backwards)});
+  arrivals_.forget_plan();
+}
+
+/// A rank in join() has missed rounds, so the ranks' buckets may differ, and all start afresh. It has also
+/// matched the abandoned all-reduces on behalf of the other ranks.
+void GradientReducer::follow_join() {
+  const uint64_t joins = context_.runtime.join_count();
+  if (joins == joins_) return;
+  for (Bucket& bucket : buckets_) sender_.abandon(bucket.allreduce);
+  make_first_buckets();
+  joins_ = joins;
+}
+
 void GradientReducer::begin_pass() {
   loop_check_.on_autograd_write();
+  follow_join();
   passes_.begin(/*may_reduce=*/!is_retired_);
-  // A rank in join() has missed rounds, so the ranks' plans may differ. The next round makes a common one.
-  if (context_.runtime.join_count() != joins_at_plan_) {
-    for (Parameter& parameter : parameters_) parameter.is_early = false;
-    for (Bucket& bucket : buckets_) bucket.early.clear();
-  }
   for (Parameter& parameter : parameters_) parameter.reports = Reports::kNone;
   for (Bucket& bucket : buckets_) bucket.missing = bucket.early.size();
 }
@@ -95,6 +124,7 @@ void GradientReducer::on_ready(size_t parameter) {
   streams_.note();
   Parameter& entry = parameters_.at(parameter);
   states_.mark_local(parameter);
+  arrivals_.record(parameter);
   entry.reports = entry.reports == Reports::kNone ? Reports::kOnce : Reports::kRepeated;
   Bucket& bucket = buckets_[entry.bucket];
   if (entry.reports == Reports::kRepeated || !entry.is_early || --bucket.missing > 0) return;
@@ -114,6 +144,7 @@ BucketAllreduce GradientReducer::send(Indices parameters, const std::string& wha
 
 bool GradientReducer::end_pass() {
   if (!passes_.is_running()) return false;
+  arrivals_.end_pass();
   replicas_.on_pass(passes_.is_syncing());
   const bool is_due = passes_.end();
   if (!is_due) loop_check_.on_local_pass(owned_);
@@ -122,6 +153,7 @@ bool GradientReducer::end_pass() {
 
 void GradientReducer::abandon_pass() {
   if (passes_.is_running()) passes_.abandon();
+  arrivals_.abandon_pass();
   for (Bucket& bucket : buckets_) {
     if (bucket.allreduce.has_failed()) {
       // It has failed on every rank, so there is nothing left to match.
@@ -130,7 +162,6 @@ void GradientReducer::abandon_pass() {
     } else if (bucket.allreduce.state() == BucketState::kInFlight) {
       sender_.abandon(bucket.allreduce);
       passes_.abandon();
-      joins_at_abandon_ = context_.runtime.join_count();
     }
   }
   for (BucketAllreduce& allreduce : late_) sender_.abandon(allreduce);
@@ -157,10 +188,14 @@ bool GradientReducer::needs_round() {
 
 void GradientReducer::run_round() {
   passes_.on_round_begin();
+  arrivals_.abandon_pass();
   const Tally tally = exchange_tally();
+  const std::vector<bool> is_late = find_late(tally);
   finish_early_buckets(tally);
-  reduce_late(tally, /*second_parts=*/false);
-  reduce_late(tally, /*second_parts=*/true);
+  // Already this round uses the new buckets, so a job that restarts sends the same ones as one that goes on.
+  if (tally.has(Tally::kReordered)) make_buckets(arrivals_.agree(context_, prefix_ + "order", tally));
+  reduce_late(is_late);
+  reduce_second_parts(tally);
   for (size_t i = 0; i < parameters_.size(); ++i) {
     states_.put_back(i);
     if (tally.has(i, Tally::kSparseDims) && !tally.has(i, Tally::kDense)) {
@@ -172,13 +207,10 @@ void GradientReducer::run_round() {
 }
 
 Tally GradientReducer::exchange_tally() {
+  follow_join();
   Tally tally(parameters_.size(), buckets_.size());
   for (size_t b = 0; b < buckets_.size(); ++b) {
-    BucketAllreduce& allreduce = buckets_[b].allreduce;
-    // A join() since then has matched an abandoned all-reduce on behalf of the other ranks.
-    if (allreduce.state() == BucketState::kAbandoned && context_.runtime.join_count() != joins_at_abandon_) {
-      allreduce = {};
-    }
+    const BucketAllreduce& allreduce = buckets_[b].allreduce;
     if (allreduce.state() == BucketState::kInFlight) tally.set(b, Tally::kSent);
     if (allreduce.state() == BucketState::kAbandoned) tally.set(b, Tally::kAbandoned);
   }
@@ -201,6 +233,7 @@ Tally GradientReducer::exchange_tally() {
   loop_check_.before_pass();
   tally.set(Tally::kKept, loop_check_.has_kept());
   tally.set(Tally::kDiscarded, loop_check_.has_discarded());
+  tally.set(Tally::kReordered, arrivals_.has_changed());
   tally.exchange(context_, prefix_ + "tally");
   if (tally.has(Tally::kKept) && tally.has(Tally::kDiscarded)) loop_check_.on_disagreement();
   return tally;
@@ -225,21 +258,32 @@ void GradientReducer::finish_early_buckets(const Tally& tally) {
        "this batch on every rank: call zero_grad() and go on with the next.");
 }
 
-/// Reduces the dense gradients that were not sent during the pass or, with `second_parts`, what autograd has
-/// accumulated for a parameter after its bucket was sent.
-void GradientReducer::reduce_late(const Tally& tally, bool second_parts) {
-  std::vector<size_t> chosen;
-  for (size_t b = 0; b < buckets_.size(); ++b, chosen.clear()) {
-    for (const size_t i : buckets_[b].parameters) {
-      const bool was_sent = parameters_[i].is_early && tally.has(b, Tally::kSent);
-      if (second_parts ? tally.has(i, Tally::kSecondPart) : tally.has(i, Tally::kDense) && !was_sent) {
-        chosen.push_back(i);
-        if (second_parts) states_.set_aside(i);
-      }
-    }
+/// For each parameter, whether it has a dense gradient that no rank has sent during the pass.
+std::vector<bool> GradientReducer::find_late(const Tally& tally) const {
+  std::vector<bool> is_late(parameters_.size());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const bool was_sent = parameters_[i].is_early && tally.has(parameters_[i].bucket, Tally::kSent);
+    is_late[i] = tally.has(i, Tally::kDense) && !was_sent;
+  }
+  return is_late;
+}
+
+void GradientReducer::reduce_late(const std::vector<bool>& is_chosen) {
+  for (size_t b = 0; b < buckets_.size(); ++b) {
+    const std::vector<size_t> chosen = chosen_among(buckets_[b].parameters, is_chosen);
     if (!chosen.empty()) late_.push_back(send(chosen, cat("rest.", b), SendMode::kAfterPass));
   }
   wait_for_late();
+}
+
+/// Reduces what autograd has accumulated for a parameter after its bucket was sent.
+void GradientReducer::reduce_second_parts(const Tally& tally) {
+  std::vector<bool> has_second_part(parameters_.size());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    has_second_part[i] = tally.has(i, Tally::kSecondPart);
+    if (has_second_part[i]) states_.set_aside(i);
+  }
+  reduce_late(has_second_part);
 }
 
 void GradientReducer::reduce_sparse(size_t parameter, int sparse_dims) {
@@ -260,15 +304,14 @@ void GradientReducer::wait_for_late() {
 }
 
 void GradientReducer::plan_next_pass(const Tally& tally) {
-  joins_at_plan_ = context_.runtime.join_count();
+  arrivals_.on_round();
   std::vector<size_t> reduced;
   std::vector<size_t> newly_early;
   for (Bucket& bucket : buckets_) {
     bucket.early.clear();
     for (const size_t i : bucket.parameters) {
       if (tally.has(i, Tally::kDense) || tally.has(i, Tally::kSparseDims)) reduced.push_back(i);
-      // The last bucket is full only when the pass ends, so sending it early would not repay the extra hooks.
-      const bool is_early = &bucket != &buckets_.back() && tally.has(i, Tally::kDense) &&
+      const bool is_early = !bucket.is_last && tally.has(i, Tally::kDense) &&
                             !tally.has(i, Tally::kSparseDims) && !tally.has(i, Tally::kRepeated);
       if (is_early && !parameters_[i].is_early) newly_early.push_back(i);
       if (is_early) bucket.early.push_back(i);

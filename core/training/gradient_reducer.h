@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/training/arrival_order.h"
 #include "core/training/bucket_sender.h"
 #include "core/training/gradient_states.h"
 #include "core/training/loop_check.h"
@@ -71,18 +72,25 @@ class GradientReducer {
 
   struct Bucket {
     std::vector<size_t> parameters;
+    /// The last one is full only when the pass ends, so sending it early would not repay the extra hooks.
+    bool is_last = false;
     /// Those that are sent during the pass, and how many of them this pass has yet to report.
     std::vector<size_t> early;
     size_t missing = 0;
     BucketAllreduce allreduce;
   };
 
+  void make_buckets(const ArrivalOrder::Agreed& order);
+  void make_first_buckets();
+  void follow_join();
   void begin_pass();
   bool is_in_flight(size_t parameter) const;
   BucketAllreduce send(Indices parameters, const std::string& what, BucketSender::Mode mode);
   Tally exchange_tally();
   void finish_early_buckets(const Tally& tally);
-  void reduce_late(const Tally& tally, bool second_parts);
+  std::vector<bool> find_late(const Tally& tally) const;
+  void reduce_late(const std::vector<bool>& is_chosen);
+  void reduce_second_parts(const Tally& tally);
   void reduce_sparse(size_t parameter, int sparse_dims);
   void wait_for_late();
   void plan_next_pass(const Tally& tally);
@@ -91,6 +99,7 @@ class GradientReducer {
   const int64_t id_;
   const std::string prefix_;
   const std::vector<std::string> names_;
+  const std::vector<size_t> sizes_;
   const ReducerOptions options_;
   const std::unique_ptr<Gradients> gradients_;
 
@@ -101,6 +110,7 @@ class GradientReducer {
   GradientStreams streams_;
   BucketSender sender_;
   ReplicaComparison replicas_;
+  ArrivalOrder arrivals_;
 
   std::vector<Parameter> parameters_;
   std::vector<size_t> owned_;
@@ -108,9 +118,8 @@ class GradientReducer {
   /// What the round under way has sent after the pass.
   std::vector<BucketAllreduce> late_;
   bool is_retired_ = false;
-  /// Runtime::join_count at the time when a bucket was last abandoned, and when the early ones were chosen.
-  uint64_t joins_at_abandon_ = 0;
-  uint64_t joins_at_plan_ = 0;
+  /// Runtime::join_count, as `follow_join` last saw it.
+  uint64_t joins_ = 0;
 };
 
 }  // namespace hvd::core

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "core/negotiation/fusion.h"
 #include "core/training/buckets.h"
 #include "tests/support/requests.h"
@@ -61,12 +63,38 @@ TEST(Fusion, NothingMovesAcrossABarrierOrAChangeOfTheSets) {
   }
 }
 
-TEST(Buckets, RunBackwardsAndLeaveALargeParameterAlone) {
+TEST(Buckets, KeepTheOrderAndTheLimitAndLeaveALargeParameterAlone) {
   using Plan = std::vector<std::vector<size_t>>;
   const std::vector<size_t> sizes{4, 4, 100, 2, 0, 8};
-  EXPECT_EQ(plan_buckets(sizes, 10), Plan({{5, 4, 3}, {2}, {1, 0}}));
-  EXPECT_EQ(plan_buckets(sizes, 9), Plan({{5, 4}, {3}, {2}, {1, 0}}));
-  EXPECT_EQ(plan_buckets({}, 10), Plan());
+  const std::vector<size_t> order{5, 3, 4, 2, 0, 1};
+  EXPECT_EQ(plan_buckets(order, sizes, 10), Plan({{5, 3, 4}, {2}, {0, 1}}));
+  EXPECT_EQ(plan_buckets(order, sizes, 9), Plan({{5}, {3, 4}, {2}, {0, 1}}));
+  EXPECT_EQ(plan_buckets({}, sizes, 10), Plan());
+}
+
+/// How many parameters each bucket has, for parameters of these sizes in KiB.
+std::vector<size_t> bucket_lengths(std::vector<size_t> sizes) {
+  for (size_t& size : sizes) size <<= 10;
+  std::vector<size_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<size_t> lengths;
+  for (const auto& bucket : plan_buckets(order, sizes, SIZE_MAX)) lengths.push_back(bucket.size());
+  return lengths;
+}
+
+TEST(Buckets, AreSmallAtBothEndsAndGrowWithTheModel) {
+  for (const size_t mebibytes : {4, 64, 160, 4000}) {
+    const std::vector<size_t> lengths = bucket_lengths(std::vector<size_t>(mebibytes, 1024));
+    EXPECT_EQ(lengths.front(), 1);
+    EXPECT_EQ(lengths.back(), 1);
+    EXPECT_EQ(std::ranges::max(lengths), std::clamp<size_t>(mebibytes / 16, 1, 25));
+  }
+}
+
+TEST(Buckets, AreNotMadeForAFewBytes) {
+  using Lengths = std::vector<size_t>;
+  EXPECT_EQ(bucket_lengths(Lengths(100, 16)), Lengths{100});
+  EXPECT_EQ(bucket_lengths({8, 16384, 8, 16384, 8}), Lengths({2, 2, 1}));
 }
 
 }  // namespace
