@@ -195,6 +195,7 @@ Handle prepare(Collective collective, const ProcessSet& set, int rank) {
   request->postscale = collective.postscale;
   request->target = has_root(kind) || is_point_to_point(kind) ? collective.root : 0;
   request->tag = is_point_to_point(kind) ? collective.tag : 0;
+  request->terms = std::move(collective.terms);
   request->fusable = collective.fusable && !collective.flat;
   request->joinable = !collective.flat &&
                       (kind == Kind::kAllreduce || (kind == Kind::kAllgather && collective.tolerates_join));

@@ -35,6 +35,8 @@ struct Collective {
   bool mixes_devices = false;
   /// For the CUDA tensors of an all-reduce.
   Compression compression = Compression::kNone;
+  /// Unless all members pass the same, nothing runs, and all get a mismatch.
+  std::vector<Term> terms;
   /// None, or a name for each input, which then gets a row of its own in the timeline.
   std::vector<std::string> labels;
   /// If it is not decided by then, it fails, and so does all else on its process set. Zero stands for the

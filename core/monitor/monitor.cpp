@@ -52,6 +52,8 @@ void Monitor::send_notes() {
 void Monitor::record(std::span<const Handle> operations, Clock::time_point began, bool has_failed) {
   const auto own = std::ranges::find_if(operations, [](const Handle& operation) { return bool{operation}; });
   if (own == operations.end()) return;
+  // Nothing has failed for the user: the ranks only find out that they need a control round.
+  if (has_failed && (*own)->key.request->name == kControlRound) return;
   if (reports_ && !has_failed && moves_tensors((*own)->key.request->kind))
     usage_.add_transfer(operations, began);
   if (!timeline_.is_on()) return;

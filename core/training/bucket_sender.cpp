@@ -2,7 +2,8 @@
 
 namespace hvd::core {
 
-BucketAllreduce BucketSender::start(Indices parameters, std::string name, Mode mode) {
+BucketAllreduce BucketSender::start(Indices parameters, std::string name, Mode mode,
+                                    std::vector<Term> terms) {
   std::unique_ptr<Loan> loan = gradients_.lend(parameters, mode == Mode::kDuringPass);
   std::vector<std::string> labels;
   if (context_.runtime.has_timeline()) {
@@ -19,6 +20,7 @@ BucketAllreduce BucketSender::start(Indices parameters, std::string name, Mode m
                                               .detached = mode == Mode::kPlaceholder,
                                               .mixes_devices = true,
                                               .compression = options_.compression,
+                                              .terms = std::move(terms),
                                               .labels = std::move(labels)},
                                              schedule);
   return {std::move(operation), mode == Mode::kPlaceholder ? nullptr : std::move(loan)};

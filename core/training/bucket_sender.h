@@ -49,7 +49,8 @@ class BucketSender {
   };
 
   /// The current stream must already wait for all streams that wrote these gradients.
-  BucketAllreduce start(Indices parameters, std::string name, Mode mode);
+  /// `terms` are as in Collective.
+  BucketAllreduce start(Indices parameters, std::string name, Mode mode, std::vector<Term> terms = {});
   /// Returns once the gradients hold the result. The all-reduce is idle afterwards, unless this throws.
   void wait(BucketAllreduce& allreduce);
   /// Returns once the gradients are no longer in use, without waiting for a rank that has not sent its own.

@@ -49,6 +49,17 @@ int allreduce_max(const TrainingContext& context, std::string name, std::span<T>
   return context.members.size() - operation->absent;
 }
 
+/// Calls `exchange`, which waits for one request. Returns false if the members' requests differed, so that
+/// nothing ran. All of them then get that answer.
+template <class Exchange>
+bool unless_ranks_differ(const Exchange& exchange) try {
+  exchange();
+  return true;
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::kMismatch) throw;
+  return false;
+}
+
 /// The members that pass true. It is meant for error messages, since its cost grows with the set.
 inline RankSet ranks_where(const TrainingContext& context, bool condition) {
   const std::vector<int> ranks = context.members.to_vector();
@@ -101,6 +112,9 @@ class Tally {
   void exchange(const TrainingContext& context, std::string name) {
     active_ranks_ = allreduce_max(context, std::move(name), std::span(values_));
   }
+  /// Takes the place of `exchange` where the members are known to have said the same.
+  void set_active_ranks(int count) { active_ranks_ = count; }
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(values_.data()), values_.size()}; }
   /// How many members were not in join().
   int active_ranks() const { return active_ranks_; }
 

@@ -134,11 +134,13 @@ void GradientReducer::on_ready(size_t parameter) {
   }
 }
 
-BucketAllreduce GradientReducer::send(Indices parameters, const std::string& what, SendMode mode) {
+void GradientReducer::prepare_to_send(Indices parameters) {
   streams_.gather();
-  if (mode != SendMode::kPlaceholder) {
-    for (const size_t parameter : parameters) states_.rescale(parameter);
-  }
+  for (const size_t parameter : parameters) states_.rescale(parameter);
+}
+
+BucketAllreduce GradientReducer::send(Indices parameters, const std::string& what, SendMode mode) {
+  prepare_to_send(mode == SendMode::kPlaceholder ? Indices() : parameters);
   return sender_.start(parameters, prefix_ + what, mode);
 }
 
@@ -164,8 +166,7 @@ void GradientReducer::abandon_pass() {
       passes_.abandon();
     }
   }
-  for (BucketAllreduce& allreduce : late_) sender_.abandon(allreduce);
-  late_.clear();
+  abandon_late();
   for (size_t i = 0; i < parameters_.size(); ++i) states_.put_back(i);
 }
 
@@ -189,8 +190,36 @@ bool GradientReducer::needs_round() {
 void GradientReducer::run_round() {
   passes_.on_round_begin();
   arrivals_.abandon_pass();
-  const Tally tally = exchange_tally();
+  Tally tally = own_tally();
+  tally.exchange(context_, prefix_ + "tally");
+  if (tally.has(Tally::kKept) && tally.has(Tally::kDiscarded)) loop_check_.on_disagreement();
+  run_round(tally);
+}
+
+bool GradientReducer::has_late(const Tally& tally) const {
   const std::vector<bool> is_late = find_late(tally);
+  return std::find(is_late.begin(), is_late.end(), true) != is_late.end();
+}
+
+std::optional<int> GradientReducer::try_round(Tally tally, Term condition) {
+  std::vector<bool> is_late = find_late(tally);
+  std::vector<size_t> first;
+  for (size_t b = 0; first.empty(); ++b) first = chosen_among(buckets_.at(b).parameters, is_late);
+  prepare_to_send(first);
+  late_.push_back(
+      sender_.start(first, std::string(kControlRound), SendMode::kAfterPass, {std::move(condition)}));
+  const Handle operation = late_.back().operation;
+  if (!unless_ranks_differ([&] { wait_for_late(); })) {
+    abandon_late();
+    return std::nullopt;
+  }
+  for (const size_t parameter : first) is_late[parameter] = false;
+  tally.set_active_ranks(context_.members.size() - operation->absent);
+  complete_round(tally, is_late);
+  return tally.active_ranks();
+}
+
+void GradientReducer::complete_round(const Tally& tally, const std::vector<bool>& is_late) {
   finish_early_buckets(tally);
   // Already this round uses the new buckets, so a job that restarts sends the same ones as one that goes on.
   if (tally.has(Tally::kReordered)) make_buckets(arrivals_.agree(context_, prefix_ + "order", tally));
@@ -206,7 +235,7 @@ void GradientReducer::run_round() {
   plan_next_pass(tally);
 }
 
-Tally GradientReducer::exchange_tally() {
+Tally GradientReducer::own_tally() {
   follow_join();
   Tally tally(parameters_.size(), buckets_.size());
   for (size_t b = 0; b < buckets_.size(); ++b) {
@@ -234,8 +263,6 @@ Tally GradientReducer::exchange_tally() {
   tally.set(Tally::kKept, loop_check_.has_kept());
   tally.set(Tally::kDiscarded, loop_check_.has_discarded());
   tally.set(Tally::kReordered, arrivals_.has_changed());
-  tally.exchange(context_, prefix_ + "tally");
-  if (tally.has(Tally::kKept) && tally.has(Tally::kDiscarded)) loop_check_.on_disagreement();
   return tally;
 }
 
@@ -300,6 +327,11 @@ void GradientReducer::reduce_sparse(size_t parameter, int sparse_dims) {
 
 void GradientReducer::wait_for_late() {
   for (BucketAllreduce& allreduce : late_) sender_.wait(allreduce);
+  late_.clear();
+}
+
+void GradientReducer::abandon_late() {
+  for (BucketAllreduce& allreduce : late_) sender_.abandon(allreduce);
   late_.clear();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,18 @@ class GradientReducer {
   bool needs_round();
   /// All members call it together.
   void run_round();
+
+  // These four run a round with no exchange of tallies. RoundScheduler says how.
+
+  Tally own_tally();
+  /// Whether this tally leaves a dense gradient to be sent after the pass.
+  bool has_late(const Tally& tally) const;
+  /// Sends the first of those under the control round's name. If all members do so with the same `condition`,
+  /// it runs the round and returns how many were not in join(). Otherwise no gradient has been touched.
+  std::optional<int> try_round(Tally tally, Term condition);
+  /// All members call it together, with the same tally.
+  void run_round(const Tally& tally) { complete_round(tally, find_late(tally)); }
+
   void watch_for_edits();
 
   /// Another rank has dropped this optimizer, so passes only accumulate from now on.
@@ -86,13 +99,15 @@ class GradientReducer {
   void begin_pass();
   bool is_in_flight(size_t parameter) const;
   BucketAllreduce send(Indices parameters, const std::string& what, BucketSender::Mode mode);
-  Tally exchange_tally();
+  void prepare_to_send(Indices parameters);
+  void complete_round(const Tally& tally, const std::vector<bool>& is_late);
   void finish_early_buckets(const Tally& tally);
   std::vector<bool> find_late(const Tally& tally) const;
   void reduce_late(const std::vector<bool>& is_chosen);
   void reduce_second_parts(const Tally& tally);
   void reduce_sparse(size_t parameter, int sparse_dims);
   void wait_for_late();
+  void abandon_late();
   void plan_next_pass(const Tally& tally);
 
   const TrainingContext& context_;

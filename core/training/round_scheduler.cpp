@@ -15,6 +15,8 @@ int64_t due_for_comparison(std::span<GradientReducer* const> reducers) {
   return found == reducers.end() ? 0 : (*found)->id();
 }
 
+bool was_edited(GradientReducer* reducer) { return reducer->edits().was_edited(); }
+
 }  // namespace
 
 /// What all members together have said in a control round.
@@ -114,6 +116,10 @@ void RoundScheduler::synchronize(TrainingPhase phase, GradientReducer& own,
 
 /// At the end of a pass, `reducers` are those that are due. Otherwise the first is the one that was called.
 RoundScheduler::ControlResult RoundScheduler::run_rounds(TrainingPhase phase, Reducers reducers) try {
+  if (phase == TrainingPhase::kEndOfPass && try_without_control_round(reducers)) {
+    reset_edits();
+    return {};
+  }
   std::vector<int64_t> due;
   for (GradientReducer* reducer : reducers) {
     if (phase == TrainingPhase::kEndOfPass || (!reducer->is_retired() && reducer->needs_round())) {
@@ -143,15 +149,49 @@ RoundScheduler::ControlResult RoundScheduler::run_rounds(TrainingPhase phase, Re
   } while (!result.may_leave(phase));
 
   if (result.all_may_leave()) {
-    for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
+    reset_edits();
   } else {
     for (GradientReducer* reducer : reduced) reducer->watch_for_edits();
   }
   return result;
 } catch (...) {
-  for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
+  reset_edits();
   abandon_all();
   throw;
+}
+
+void RoundScheduler::reset_edits() {
+  for (const auto& [id, reducer] : reducers_) reducer->edits().reset();
+}
+
+/// Returns true if all members have ended a pass alike, and the rounds have run.
+bool RoundScheduler::try_without_control_round(Reducers due) {
+  next_try_.count_step();
+  const bool has_news =
+      !dropped_.empty() || due_for_comparison(due) != 0 || std::ranges::any_of(due, was_edited);
+  if (has_news || !next_try_.is_due()) return false;
+  std::vector<Tally> tallies;
+  std::string said;
+  std::optional<size_t> carrier;
+  for (GradientReducer* reducer : due) {
+    const Tally& tally = tallies.emplace_back(reducer->own_tally());
+    if (tally.has(Tally::kReordered)) return false;
+    if (!carrier && reducer->has_late(tally)) carrier = tallies.size() - 1;
+    said += cat(reducer->id(), ":", tally.bytes());
+  }
+  if (!carrier) return false;
+  const std::optional<int> active_ranks =
+      due[*carrier]->try_round(tallies[*carrier], {"the tallies", cat(std::hash<std::string>()(said))});
+  if (!active_ranks) {
+    next_try_.start_gap();
+    return false;
+  }
+  next_try_ = {};
+  for (size_t i = 0; i < due.size(); ++i) {
+    tallies[i].set_active_ranks(*active_ranks);
+    if (i != carrier) due[i]->run_round(tallies[i]);
+  }
+  return true;
 }
 
 RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase, Reducers reducers,
@@ -177,7 +217,6 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   constexpr int64_t kNoValue = std::numeric_limits<int64_t>::min();
   const int64_t stepping = phase == TrainingPhase::kStep ? reducers[0]->id() : 0;
   // synchronize() and step() end the watch over every optimizer's gradients, so they report on them all.
-  const auto was_edited = [](GradientReducer* reducer) { return reducer->edits().was_edited(); };
   const bool edited =
       phase == TrainingPhase::kEndOfPass
           ? std::ranges::any_of(reducers, was_edited)
@@ -202,7 +241,11 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   } else if (phase == TrainingPhase::kEndOfPass) {
     values[kCompareInPass] = due_for_comparison(reducers);
   }
-  allreduce_max(context_, std::string(kControlRound), std::span<int64_t>(values));
+  const auto exchange = [&] {
+    allreduce_max(context_, std::string(kControlRound), std::span<int64_t>(values));
+  };
+  // Ranks that tried to do without a control round come for the second time.
+  if (!unless_ranks_differ(exchange)) exchange();
 
   if (values[kEdited] != 0) {
     const RankSet editors = ranks_where(context_, edited);

@@ -18,6 +18,10 @@ enum class TrainingPhase : uint8_t { kEndOfPass, kSynchronize, kStep };
 /// Ranks may differ in which optimizers a pass reaches, and in how many passes they run. So whenever a pass
 /// ends or a step begins, they hold a *control round*: an all-reduce that names a reducer whose round is due
 /// on some rank. Every rank then runs that round, and this repeats until none is due.
+///
+/// At the end of an ordinary pass all ranks have the same to say, and negotiation can prove that for free. A
+/// rank then sends its last bucket under the control round's name, with a hash of its tallies as a term. If
+/// any other rank differs, or is in a real control round, all get a mismatch, and hold a real one.
 class RoundScheduler {
  public:
   RoundScheduler(Runtime& runtime, const Blocking& blocking, const Warn& warn, int set)
@@ -49,11 +53,13 @@ class RoundScheduler {
   using Reducers = std::span<GradientReducer* const>;
 
   ControlResult run_rounds(TrainingPhase phase, Reducers reducers);
+  bool try_without_control_round(Reducers due);
   void show_warnings();
   ControlResult control_round(TrainingPhase phase, Reducers reducers, std::span<const int64_t> due,
                               bool has_reduced);
   GradientReducer& find(int64_t id);
   void retire(int64_t id);
+  void reset_edits();
   void abandon_all();
 
   const TrainingContext context_;
@@ -65,6 +71,8 @@ class RoundScheduler {
   /// Reducers that this rank has dropped, and the others have yet to hear of. Garbage collection drops an
   /// optimizer at a different time on each rank.
   std::set<int64_t> dropped_;
+  /// When to try again to do without a control round, in a loop whose ranks keep differing.
+  Backoff next_try_;
 };
 
 }  // namespace hvd::core

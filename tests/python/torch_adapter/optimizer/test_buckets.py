@@ -45,7 +45,9 @@ class Chain:
 
     def transfers(self, work):
         """This rank's all-reduces during `work`, in order: a bucket's letters, or the last word of a name."""
+        hvd.barrier()  # All have read the last trace.
         hvd.start_timeline(self.path)
+        hvd.barrier()
         work()
         hvd.barrier()
         hvd.stop_timeline()
@@ -91,3 +93,59 @@ def test_ranks_find_the_order_again_after_one_has_missed_it_in_join(tmp_path):
         chain.optimizer.step()
     hvd.join()
     assert chain.buckets("bdac") == ["b", "d", "a", "c"]
+
+
+def settled(chain, order):
+    """Runs the first steps, in which the ranks agree on the order and compare their weights."""
+    for _ in range(2):
+        chain.step(order)
+    return chain
+
+
+@pytest.mark.parametrize(("size", "buckets"), [(MIB, ["b", "d", "a", "c"]), (1, ["bdac"])])
+@on_ranks
+def test_a_steady_step_has_one_control_round(tmp_path, size, buckets):
+    chain = settled(Chain(tmp_path / "trace.json", size=size), "bdac")
+    for _ in range(2):
+        assert chain.transfers(lambda: chain.step("bdac")) == [*buckets, "control_round"]
+
+
+@on_ranks
+def test_a_pass_through_two_optimizers_needs_no_control_round(tmp_path):
+    chain = Chain(tmp_path / "trace.json", size=1)
+    del chain.optimizer
+    optimizers = [chain.wrap("ab"), chain.wrap("cd")]
+    chain.backward("abcd")
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    assert chain.transfers(lambda: chain.backward("abcd")) == ["ab", "cd"]
+    chain.assert_averaged("abcd")
+
+
+@pytest.mark.parametrize("order_of_rank_1", ["abc", "bcd", ""])
+@on_ranks
+def test_a_step_in_which_one_rank_differs_is_tallied_and_the_next_is_not(tmp_path, order_of_rank_1):
+    chain = settled(Chain(tmp_path / "trace.json"), "abcd")
+
+    def uneven_step():
+        chain.optimizer.zero_grad()
+        if order := order_of_rank_1 if hvd.rank() == 1 else "abcd":
+            chain.backward(order)
+        chain.optimizer.step()
+
+    assert chain.transfers(uneven_step).count("tally") == 1
+    assert "failed" not in chain.path.read_text()
+    for name, weight in chain.weights.items():
+        ranks = [rank for rank in range(hvd.size()) if rank != 1 or name in order_of_rank_1]
+        assert weight.grad[0].item() == pytest.approx(sum(ord(name) + 2 * r for r in ranks) / hvd.size())
+    assert chain.transfers(lambda: chain.step("abcd")) == [*"abcd", "control_round"]
+
+
+@on_ranks
+def test_gradients_of_one_shape_are_not_mixed_up_when_ranks_use_different_ones(tmp_path):
+    chain = settled(Chain(tmp_path / "trace.json", size=1), "abcd")
+    chain.optimizer.zero_grad()
+    chain.backward("a" if hvd.rank() == 0 else "b")
+    assert chain.weights["a"].grad.item() == pytest.approx(ord("a") / hvd.size())
+    assert chain.weights["c"].grad is None
