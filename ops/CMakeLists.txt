@@ -14,6 +14,7 @@ add_library(hvdcpp_ops STATIC
   cpu/memory.cpp
   cpu/solo_backend.cpp
   cpu/workers.cpp
+  cpu/zero_blocks.cpp
   cuda/fallback_backends.cpp
   cuda/convert.cpp
   cuda/driver.cpp

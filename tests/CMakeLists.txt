@@ -36,6 +36,7 @@ hvdcpp_add_tests(pure
   fuzz/negotiation_fuzz_test.cpp
   ops/cpu/cores_test.cpp
   ops/cpu/kernels_test.cpp
+  ops/cpu/zero_blocks_test.cpp
   ops/footprint_test.cpp
   ops/rank_set_test.cpp
   ops/tensor_test.cpp)

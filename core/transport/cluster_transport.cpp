@@ -77,7 +77,8 @@ class ClusterTransport final : public Transport {
       if (RankSet there = host.within(members); !there.empty()) hosts.push_back(std::move(there));
     }
     if (uses_mpi_alone_ || std::ssize(hosts) == members.size()) {
-      return std::make_unique<ops::mpi::MpiBackend>(context_, members.to_vector());
+      return std::make_unique<ops::mpi::MpiBackend>(context_, members.to_vector(),
+                                                    /*spans_hosts=*/hosts.size() > 1);
     }
     const RankSet here = cluster_.neighbours().within(members);
     auto local = here.size() == 1 ? ops::make_solo_backend()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 /// The parts of the two MPI ABIs that are used. Tests compare each declaration with the real headers.
@@ -29,9 +30,11 @@ inline constexpr int kThreadSerialized = 2;
 inline constexpr int kThreadMultiple = 3;
 /// Room for the version string and the error string of either.
 inline constexpr int kLongestText = 8192;
+/// Room for an MPI_Status of either. Only MPI reads it.
+using Status = std::array<uint64_t, 4>;
 
 /// Calls `X(name, parameters)` for each function, without its `MPI_` prefix. All return an int. `H` is the
-/// type of every handle, and a status is only ever ignored.
+/// type of every handle, and a status is opaque.
 #define HVDCPP_MPI_FUNCTIONS(X)                                              \
   X(Get_library_version, (char*, int*))                                      \
   X(Error_string, (int, char*, int*))                                        \
@@ -55,6 +58,7 @@ inline constexpr int kLongestText = 8192;
   X(Irecv, (void*, int, H, int, int, H, H*))                                 \
   X(Iallgather, (const void*, int, H, void*, int, H, H, H*))                 \
   X(Test, (H*, int*, void*))                                                 \
+  X(Get_count, (const void*, H, int*))                                       \
   X(Cancel, (H*))                                                            \
   X(Request_free, (H*))
 

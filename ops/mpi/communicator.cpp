@@ -1,5 +1,7 @@
 #include "ops/mpi/communicator.h"
 
+#include "ops/cpu/zero_blocks.h"
+
 namespace hvd::ops::mpi {
 
 Communicator Communicator::duplicate(Library& library, Comm parent, const Waiter& waiter) {
@@ -9,6 +11,13 @@ Communicator Communicator::duplicate(Library& library, Comm parent, const Waiter
   const Comm handle = *std::unique_ptr<Comm>(copy);
   library.return_errors(handle);
   return {&library, handle, library.rank(handle), library.size(handle)};
+}
+
+bool Transfers::try_to_finish(const Pending& pending) const {
+  if (pending.to_restore.empty()) return comm_.library->test(pending.transfer);
+  const std::optional<size_t> length = comm_.library->test_receive(pending.transfer);
+  if (length) cpu::restore_zero_blocks(pending.to_restore, *length);
+  return length.has_value();
 }
 
 }  // namespace hvd::ops::mpi

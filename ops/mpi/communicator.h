@@ -44,16 +44,21 @@ class Transfers {
   /// Empty data makes no message, on either side.
   void send(int peer, Tag tag, ConstBytes data) {
     if (!data.empty())
-      pending_.push_back(comm_.library->send(comm_.handle, peer, static_cast<int>(tag), data));
+      pending_.push_back({comm_.library->send(comm_.handle, peer, static_cast<int>(tag), data)});
   }
   void receive(int peer, Tag tag, Bytes data) {
     if (!data.empty())
-      pending_.push_back(comm_.library->receive(comm_.handle, peer, static_cast<int>(tag), data));
+      pending_.push_back({comm_.library->receive(comm_.handle, peer, static_cast<int>(tag), data)});
+  }
+  /// For what `cpu::drop_zero_blocks` has returned. The message's length tells whether any were dropped.
+  void receive_restoring_zeros(int peer, Tag tag, Bytes data) {
+    receive(peer, tag, data);
+    if (!data.empty()) pending_.back().to_restore = data;
   }
 
   /// How many are still pending, counted from the oldest that is. Moves all on.
   size_t progress() {
-    while (!pending_.empty() && comm_.library->test(pending_.front())) pending_.pop_front();
+    while (!pending_.empty() && try_to_finish(pending_.front())) pending_.pop_front();
     return pending_.size();
   }
 
@@ -63,12 +68,19 @@ class Transfers {
   }
 
   void cancel() {
-    for (; !pending_.empty(); pending_.pop_front()) comm_.library->cancel(pending_.front());
+    for (; !pending_.empty(); pending_.pop_front()) comm_.library->cancel(pending_.front().transfer);
   }
 
  private:
+  struct Pending {
+    Transfer transfer;
+    Bytes to_restore{};
+  };
+
+  bool try_to_finish(const Pending& pending) const;
+
   Communicator comm_;
-  std::deque<Transfer> pending_;
+  std::deque<Pending> pending_;
 };
 
 }  // namespace hvd::ops::mpi

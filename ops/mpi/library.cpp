@@ -112,6 +112,15 @@ class BoundLibrary final : public Library {
     return done != 0;
   }
 
+  std::optional<size_t> test_receive(Transfer transfer) override {
+    H handle = unwrap(transfer);
+    int done = 0;
+    Status status{};
+    check(api_.Test(&handle, &done, &status));
+    if (done == 0) return std::nullopt;
+    return ask(api_.Get_count, &status, byte_);
+  }
+
   void cancel(Transfer transfer) override {
     H handle = unwrap(transfer);
     api_.Cancel(&handle);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -55,6 +56,8 @@ class Library {
   virtual Transfer allgather(Comm comm, ConstBytes own, Bytes all) = 0;
   /// Moves all transfers on. Once it has said true, `transfer` is spent.
   virtual bool test(Transfer transfer) = 0;
+  /// Likewise. Once the message has come, it returns its length, which may be less than there was room for.
+  virtual std::optional<size_t> test_receive(Transfer transfer) = 0;
   /// Gives up a send or a receive. Never throws.
   virtual void cancel(Transfer transfer) = 0;
 };

@@ -1,39 +1,15 @@
 #include "ops/mpi/mpi_backend.h"
 
-#include <array>
-#include <optional>
-
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/zero_blocks.h"
 
 namespace hvd::ops::mpi {
 namespace {
 
-constexpr size_t kKiB = 1024;
-
 /// Up to this size latency dominates, so an all-reduce sends more bytes in order to need fewer rounds.
-constexpr size_t kSmall = 8 * kKiB;
+constexpr size_t kSmall = size_t{8} << 10;
 /// How many peers a rank exchanges small messages with at once.
 constexpr size_t kFan = 8;
-
-constexpr size_t kLongestWindow = 2 * std::max(kOverNetwork.lag, kWithinHost.lag) + 1;
-
-/// What one step carries to each member. It shrinks as they grow, to bound the memory in flight.
-size_t part_size(Pipelining pipelining, size_t members) {
-  return std::clamp(4096 * kKiB / members / 64 * 64, 4 * kKiB, pipelining.message_size);
-}
-
-/// Takes each of `count` segments through the stages, `pipelining.lag` steps apart.
-template <class... Function>
-void pipeline(Pipelining pipelining, size_t count, const Function&... stages) {
-  for (size_t step = 0; step < count + (sizeof...(stages) - 1) * pipelining.lag; ++step) {
-    size_t delay = 0;
-    (((step >= delay && step - delay < count ? stages(step - delay) : void()), delay += pipelining.lag), ...);
-  }
-}
-
-void call(const Stage& stage, Extent extent) {
-  if (stage) stage(extent);
-}
 
 /// The prescaled bytes of `extent` as one block: the tensor's own memory if possible, else a copy in `spare`.
 const std::byte* gather(const PieceStream& stream, Extent extent, const Reduction& reduction,
@@ -62,53 +38,17 @@ void scatter(const std::byte* block, const PieceStream& stream, Extent extent) {
 
 }  // namespace
 
-/// What a segment needs while it is under way.
-struct MpiBackend::Segment {
-  explicit Segment(const Communicator& comm) : transfers(comm) {}
-
-  Transfers transfers;
-  std::byte* spare = nullptr;
-  std::byte* inbox = nullptr;
-  const std::byte* in = nullptr;
-  std::byte* out = nullptr;
-};
-
-/// The segments that are under way, each with two scratch blocks of `length` bytes.
-class MpiBackend::Window {
- public:
-  Window(Context& context, size_t length)
-      : context_(context), width_(2 * context.pipelining.lag + 1), length_((length + 63) / 64 * 64) {
-    if (context.scratch.size() < 2 * width_ * length_) context.scratch = Buffer(2 * width_ * length_);
-  }
-
-  Segment& operator[](size_t index) {
-    std::optional<Segment>& segment = segments_[index % width_];
-    if (!segment) {
-      segment.emplace(context_.comm).spare = context_.scratch.data() + 2 * (index % width_) * length_;
-      segment->inbox = segment->spare + length_;
-    }
-    return *segment;
-  }
-
-  /// That segment, once its transfers are done.
-  Segment& settled(size_t index) {
-    (*this)[index].transfers.wait(*context_.waiter);
-    return (*this)[index];
-  }
-
- private:
-  Context& context_;
-  size_t width_;
-  size_t length_;
-  std::array<std::optional<Segment>, kLongestWindow> segments_;
-};
-
-MpiBackend::MpiBackend(Context& context, std::vector<int> ranks)
+MpiBackend::MpiBackend(Context& context, std::vector<int> ranks, bool spans_hosts)
     : context_(context),
       pipelining_(context.pipelining),
       ranks_(std::move(ranks)),
       self_(std::ranges::find(ranks_, context.comm.rank) - ranks_.begin()),
+      spans_hosts_(spans_hosts),
       sources_(ranks_.size()) {}
+
+ConstBytes MpiBackend::message_for(ConstBytes data, std::byte* spare) const {
+  return spans_hosts_ ? cpu::drop_zero_blocks(data, spare) : data;
+}
 
 template <class Visit>
 void MpiBackend::for_each_peer(const Visit& visit) const {
@@ -130,7 +70,7 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
     members <= kFan ? allreduce_small(stream, reduction) : allreduce_by_tree(stream, reduction);
     return call(stages.after, whole);
   }
-  const size_t part = part_size(pipelining_, members);
+  const size_t part = pipelining_.part_size(members);
   Window window(context_, part * members);
   const auto extent = [&](size_t index) { return whole.chunk(index, part * members); };
   const auto share = [&](size_t index, size_t member) {
@@ -142,9 +82,10 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
     Segment& segment = window[index];
     segment.in = gather(stream, extent(index), reduction, segment.spare);
     for_each_peer([&](size_t peer) {
-      segment.transfers.receive(ranks_[peer], Tag::kScatter,
-                                {segment.inbox + peer * part, share(index, self_).size});
-      segment.transfers.send(ranks_[peer], Tag::kScatter, share(index, peer).of(segment.in));
+      segment.transfers.receive_restoring_zeros(ranks_[peer], Tag::kScatter,
+                                                {segment.inbox + peer * part, share(index, self_).size});
+      segment.transfers.send(ranks_[peer], Tag::kScatter,
+                             message_for(share(index, peer).of(segment.in), segment.outbox + peer * part));
     });
   };
   const auto reduce_share = [&](size_t index) {
@@ -154,9 +95,11 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
     for_each_peer([&](size_t peer) { sources_[peer] = segment.inbox + peer * part; });
     sources_[self_] = segment.in + share(index, self_).offset;
     cpu::reduce(reduction, sources_, 0, own.data(), own.size());
+    const ConstBytes message = message_for(own, segment.outbox);
     for_each_peer([&](size_t peer) {
-      segment.transfers.receive(ranks_[peer], Tag::kGather, share(index, peer).of(segment.out));
-      segment.transfers.send(ranks_[peer], Tag::kGather, own);
+      segment.transfers.receive_restoring_zeros(ranks_[peer], Tag::kGather,
+                                                share(index, peer).of(segment.out));
+      segment.transfers.send(ranks_[peer], Tag::kGather, message);
     });
   };
   const auto finish = [&](size_t index) {
@@ -167,7 +110,7 @@ void MpiBackend::allreduce(const PieceStream& stream, const Reduction& reduction
 }
 
 void MpiBackend::follow_allreduce(Extent whole, const Stages& stages) const {
-  const size_t length = part_size(pipelining_, ranks_.size()) * ranks_.size();
+  const size_t length = pipelining_.part_size(ranks_.size()) * ranks_.size();
   pipeline(
       pipelining_, whole.chunk_count(length),
       [&](size_t index) { stages.before(whole.chunk(index, length)); }, [](size_t) {},
@@ -264,7 +207,7 @@ void MpiBackend::follow_broadcast(Extent whole, const Stage& after) const {
 }
 
 void MpiBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
-  const size_t part = part_size(pipelining_, ranks_.size());
+  const size_t part = pipelining_.part_size(ranks_.size());
   Window window(context_, part * ranks_.size());
   const auto prescaled = [&](size_t index, size_t member) {
     const ConstBytes chunk = chunk_of(in[member], index, part);
@@ -276,9 +219,10 @@ void MpiBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
   const auto exchange = [&](size_t index) {
     Segment& segment = window[index];
     for_each_peer([&](size_t peer) {
-      segment.transfers.receive(ranks_[peer], Tag::kScatter,
-                                {segment.inbox + peer * part, chunk_of(out, index, part).size()});
-      segment.transfers.send(ranks_[peer], Tag::kScatter, prescaled(index, peer));
+      segment.transfers.receive_restoring_zeros(
+          ranks_[peer], Tag::kScatter, {segment.inbox + peer * part, chunk_of(out, index, part).size()});
+      segment.transfers.send(ranks_[peer], Tag::kScatter,
+                             message_for(prescaled(index, peer), segment.outbox + peer * part));
     });
   };
   const auto reduce = [&](size_t index) {

@@ -40,6 +40,8 @@ struct Erase<T*> : std::type_identity<H> {
 };
 template <>
 struct Erase<MPI_Status> : std::type_identity<void> {};
+template <>
+struct Erase<const MPI_Status> : std::type_identity<const void> {};
 template <class Result, class... Parameters>
 struct Erase<Result(Parameters...)> : std::type_identity<Result(Erased<Parameters>...)> {};
 
@@ -48,6 +50,7 @@ struct Erase<Result(Parameters...)> : std::type_identity<Result(Erased<Parameter
 HVDCPP_MPI_FUNCTIONS(CHECK_SIGNATURE)
 
 static_assert(MPI_SUCCESS == 0);
+static_assert(sizeof(Status) >= sizeof(MPI_Status) && alignof(Status) >= alignof(MPI_Status));
 static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
 static_assert(kThreadMultiple == MPI_THREAD_MULTIPLE);
 static_assert(kLongestText >= MPI_MAX_LIBRARY_VERSION_STRING && kLongestText >= MPI_MAX_ERROR_STRING);

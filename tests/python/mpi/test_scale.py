@@ -1,5 +1,6 @@
 """More ranks than one level of a tree holds, hosts of unequal size, huge counts, and bytes on the wire."""
 
+import functools
 import socket
 from pathlib import Path
 
@@ -106,20 +107,40 @@ def test_a_count_past_two_to_the_31():
     assert succeeds(mpirun("openmpi", 2, HVDCPP_BACKEND="mpi"), move_more_than_an_int_counts) == ["True"] * 2
 
 
-def tell_the_bytes_sent():
-    hvd.init()
+def share_sent(array):
+    """All-reduces `array` in place, and returns the bytes that this host has sent as a share of its size."""
     counter = Path("/sys/class/net/eth0/statistics/tx_bytes")
-    array = np.ones(4 << 20, np.float32)
     before = int(counter.read_text())
     hvd.barrier()
-    assert (allreduce(array) == 4).all()
+    allreduce(array)
     hvd.barrier()
-    say((int(counter.read_text()) - before) / array.nbytes)
+    return (int(counter.read_text()) - before) / array.nbytes
+
+
+def embedding_gradient(rank):
+    """Of 8,191 rows, 64 have values on each rank. Another 64 are -0.0 on all ranks, and so in the sum."""
+    gradient = np.zeros((8191, 383), np.float32)
+    random = np.random.default_rng(rank)
+    gradient[random.choice(len(gradient), 64)] = random.integers(-99, 99, (64, 383))
+    gradient[5::128] = -0.0
+    gradient[-1, -1] = rank
+    return gradient
+
+
+def tell_the_bytes_sent():
+    hvd.init()
+    dense, sparse = np.ones(4 << 20, np.float32), embedding_gradient(hvd.rank())
+    expected = functools.reduce(np.add, map(embedding_gradient, range(4)))
+    assert np.signbit(expected[5]).all()
+    assert reducescatter(sparse).tobytes() == np.array_split(expected, 4)[hvd.rank()].tobytes()
+    say(share_sent(dense), share_sent(sparse))
+    assert (dense == 4).all()
+    assert sparse.tobytes() == expected.tobytes()
 
 
 @either_abi
 @pytest.mark.root
-def test_a_host_sends_each_byte_of_an_allreduce_once(kind):
-    ratios = [float(line.split()[1]) for line in succeeds(two_hosts(kind), tell_the_bytes_sent)]
-    assert len(ratios) == 4
-    assert all(1 <= ratio <= 1.1 for ratio in ratios), ratios
+def test_a_host_sends_each_byte_of_an_allreduce_once_and_no_zero_block(kind):
+    shares = [list(map(float, line.split()[1:])) for line in succeeds(two_hosts(kind), tell_the_bytes_sent)]
+    assert len(shares) == 4
+    assert all(1 <= dense <= 1.1 and sparse <= 0.06 for dense, sparse in shares), shares
