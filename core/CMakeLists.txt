@@ -1,5 +1,6 @@
 add_library(hvdcpp_core STATIC
   check_build.cpp
+  engine/all_broadcast.cpp
   engine/background_thread.cpp
   engine/collective.cpp
   engine/coordinator.cpp

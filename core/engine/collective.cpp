@@ -108,6 +108,15 @@ std::vector<int64_t> checked_splits(const Collective& collective, int members, b
                     " counts, none negative, that sum to at most the tensor's ", rows, " rows.");
 }
 
+std::vector<int64_t> checked_roots(const Collective& collective, const std::vector<int64_t>& splits,
+                                   int members) {
+  int64_t left = std::ssize(collective.inputs);
+  const auto fits = [&](int64_t split) { return split >= 0 && (left -= split) >= 0; };
+  if (std::ssize(splits) == members && std::ranges::all_of(splits, fits) && left == 0) return splits;
+  collective.refuse(ErrorCode::kInvalidArgument, "splits is ", bracketed(splits), ", but it needs ", members,
+                    " counts, none negative, that sum to the ", collective.inputs.size(), " tensors.");
+}
+
 TensorSpec spec_of(const Tensor& tensor, const Request& request) {
   if (request.flat) return {tensor.dtype, tensor.device, {ops::element_count(tensor.shape)}};
   const Kind kind = request.kind;
@@ -179,6 +188,9 @@ Handle prepare(Collective collective, const ProcessSet& set, int rank) {
     request->tensors = plan_parts(collective, set, rank, *operation);
   } else if (kind == Kind::kAlltoall || kind == Kind::kScatter) {
     operation->splits = checked_splits(collective, set.members.size(), is_root);
+  } else if (kind == Kind::kBroadcast && collective.splits) {
+    operation->splits = checked_roots(collective, *collective.splits, set.members.size());
+    collective.fusable = false;
   }
   if (collective.detached && kind == Kind::kAllreduce) operation->state = Operation::State::kDetached;
   operation->inputs = std::move(collective.inputs);

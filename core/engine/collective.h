@@ -25,6 +25,8 @@ struct Collective {
   int root = 0;
   int tag = 0;
   /// For an alltoall and for a scatter's root: the rows for each member; none for equal parts.
+  /// For a broadcast: of how many tensors each member is the root, by rank. The caller makes sure that all
+  /// members pass the same, and that tensors which overlap have one root.
   std::optional<std::vector<int64_t>> splits;
   bool fusable = true;
   /// Lets ranks in join() take part in an allgather, with no rows.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "core/engine/all_broadcast.h"
 #include "core/engine/overlapping_tensors.h"
 #include "core/engine/part_executor.h"
 #include "core/engine/scratch.h"
@@ -81,6 +82,28 @@ void broadcast(std::span<const Task> tasks, const Target& target) {
   overlapping.write_back();
 }
 
+/// A broadcast with splits, in which each member is the root of some of the tensors.
+void broadcast_by_splits(const Task& task, const Target& target) {
+  const OverlappingTensors none(target.memory);  // Tensors that overlap have one root, and so one result.
+  Scratch scratch(target.memory);
+  const std::vector<int64_t>& splits = task.operation->splits;
+  std::vector<std::vector<Piece>> pieces(splits.size());
+  for (size_t root = 0, i = 0; root < splits.size(); ++root) {
+    for (const size_t end = i + static_cast<size_t>(splits[root]); i < end; ++i) {
+      if (target.holds(task.request().tensors[i])) pieces[root].push_back(piece_of(task, i, scratch, none));
+    }
+  }
+  const auto roots = std::ranges::count_if(pieces, [](const auto& own) { return !own.empty(); });
+  if (target.device == Device::kCpu && roots > 1) {
+    broadcast_from_all(pieces, target.set.members.position_of(target.set.rank), target.backend);
+  } else {
+    for (size_t root = 0; root < pieces.size(); ++root) {
+      if (!pieces[root].empty()) target.backend.broadcast(pieces[root], static_cast<int>(root));
+    }
+  }
+  scratch.write_back();
+}
+
 }  // namespace
 
 ops::Reduction Target::reduction(const Request& request, DType dtype) const {
@@ -103,7 +126,10 @@ void execute(std::span<const Task> tasks, const SetContext& set, const ops::Memo
   }
   // These two may be fused, or mix devices. The other kinds have one device.
   if (request.kind == Kind::kAllreduce) return allreduce(tasks, target);
-  if (request.kind == Kind::kBroadcast) return broadcast(tasks, target);
+  if (request.kind == Kind::kBroadcast) {
+    return tasks[0].operation->splits.empty() ? broadcast(tasks, target)
+                                              : broadcast_by_splits(tasks[0], target);
+  }
   if (request.uses(target.device)) execute_in_parts(tasks, target);
 }
 

@@ -46,7 +46,7 @@ struct Operation {
   std::vector<Tensor> outputs;
   /// It neither changes its inputs nor has a result: a send, or a reduce on a rank that is not the root.
   bool only_reads = false;
-  /// Of an alltoall or a scatter: the rows for each member.
+  /// Of an alltoall or a scatter: the rows for each member. Of a broadcast: the tensors from each.
   std::vector<int64_t> splits;
   /// Of a flat collective that does not keep the shape: for each tensor of the request, what goes to each
   /// member and what comes from each.

@@ -213,6 +213,12 @@ def has_step_hooks(optimizer: Optimizer, plain_class: type[Optimizer]) -> bool:
     return isinstance(hooks, OrderedDict) and getattr(plain_class.step, "hooked", False)
 
 
+def step_without_hooks(plain_class: type[Optimizer]) -> Callable[[Optimizer], object] | None:
+    """The class's own `step`, which torch has wrapped. None if someone else has wrapped it again."""
+    step = getattr(plain_class.step, "__wrapped__", None)
+    return step if getattr(plain_class.step, "hooked", False) and not hasattr(step, "hooked") else None
+
+
 def is_hook_table(attribute: str) -> bool:
     """Whether an optimizer keeps the user's hooks in the attribute of this name."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Max, allreduce_
 from hvdcpp.torch._optimizer.driven import driven_optimizers
 from hvdcpp.torch._optimizer.subclass import is_torchs_own
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
+from hvdcpp.torch._sharding.exchange import WeightExchange
 from hvdcpp.torch._sharding.methods import unguarded
 from hvdcpp.torch._sharding.miniature import hold_only
 from hvdcpp.torch._sharding.shards import Shards
@@ -41,6 +43,11 @@ def _refusal(optimizer: Optimizer, reason: str) -> ValueError:
     return ValueError(f"{type(optimizer).__name__} cannot be sharded: {reason}. Leave out shard=True.")
 
 
+def _is_compiled() -> bool:
+    """A function of its own, which Dynamo traces even where it has given up on the caller."""
+    return torch.compiler.is_compiling()
+
+
 def check_shardable(optimizer: Optimizer) -> None:
     if isinstance(optimizer, LBFGS):
         raise _refusal(optimizer, "LBFGS treats all parameters as one vector")
@@ -59,10 +66,11 @@ class ShardedOptimizer(WrappedOptimizer):
     _hvd_guards_methods = True
     # Undoes what `_hvd_begin_update` has done, such as narrowing the groups.
     _hvd_cleanup: contextlib.ExitStack
-    # While an update is under way, the parameters that it moves on any rank.
-    _hvd_moving: list[Tensor] | None = None
+    # Set while an update is under way.
+    _hvd_exchange: WeightExchange | None = None
     # The arguments of this step, if a trial is due in it.
     _hvd_trial: Arguments | None = None
+    _hvd_is_compiled = False
     _hvd_steps: int
     _hvd_next_trial: int
     _hvd_tried_parameters: int
@@ -101,6 +109,7 @@ class ShardedOptimizer(WrappedOptimizer):
             arguments, self._hvd_trial = self._hvd_trial, None
             torch.compiler.disable(self._hvd_try)(arguments)
         self._hvd_steps += 1
+        self._hvd_is_compiled = _is_compiled()
         # A closure must see the groups as they are, so the update begins when it returns.
         before = (lambda: None) if has_closure else self._hvd_begin_update
         with self._hvd_cleanup, innermost_step_hooks(self, before, self._hvd_end_update):
@@ -154,7 +163,7 @@ class ShardedOptimizer(WrappedOptimizer):
 
     def _hvd_begin_update(self) -> None:
         """The gradients are final, and the plain step is about to go through the groups."""
-        if self._hvd_moving is not None:
+        if self._hvd_exchange is not None:
             if self._shards.is_enabled:
                 raise _refusal(self, _REPEATS_CLOSURE)
             return
@@ -162,14 +171,35 @@ class ShardedOptimizer(WrappedOptimizer):
         # An optimizer from elsewhere may move a parameter that has no gradient. One that is not sharded after
         # all still sends its weights, since the ranks may draw different random numbers.
         moves_others = self._shards.is_enabled and not is_torchs_own(self._plain_class)
-        self._hvd_moving = self._shards.owned() if moves_others else with_gradients
-        self._hvd_cleanup.callback(setattr, self, "_hvd_moving", None)
-        hold_only(self, self._shards.is_mine, self._hvd_cleanup)
+        exchange = self._shards.plan_exchange(self._shards.owned() if moves_others else with_gradients)
+        self._hvd_exchange = exchange
+        self._hvd_cleanup.callback(setattr, self, "_hvd_exchange", None)
+        updated = self._hvd_update_early_parts(exchange)
+        hold_only(self, lambda p: self._shards.is_mine(p) and p not in updated, self._hvd_cleanup)
+
+    def _hvd_update_early_parts(self, exchange: WeightExchange) -> set[Tensor]:
+        """Updates and sends all parts but the last, which is left to the plain step. Returns their parameters.
+
+        Only torch's own classes are known to give the same bits if their step is called once for each part.
+        """
+        updated: set[Tensor] = set()
+        step = _compat.step_without_hooks(self._plain_class)
+        if step is None or not is_torchs_own(self._plain_class) or self._hvd_is_compiled:
+            return updated
+        for parameters in exchange.early_updates():
+            if parameters:
+                with contextlib.ExitStack() as undo:
+                    hold_only(self, parameters.__contains__, undo)
+                    step(self)
+                updated |= parameters
+            exchange.start_next()
+        return updated
 
     def _hvd_end_update(self) -> None:
-        moved = self._hvd_moving or []
+        exchange = self._hvd_exchange
         self._hvd_cleanup.close()
-        self._shards.gather_weights(moved)
+        if exchange is not None:
+            exchange.finish()
 
     def consolidate_state_dict(self, to: int | None = None) -> None:
         super().consolidate_state_dict(to)

@@ -13,6 +13,10 @@ _TOLERATED_LOAD = 1.02
 _MOST_TRADES = 64
 
 
+def size_of(parameter: Tensor) -> int:
+    return parameter.numel() * parameter.element_size()
+
+
 def divide(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
     """A member for each size, so that their `loads` end up as equal as may be. The same on every rank."""
     totals = list(loads)

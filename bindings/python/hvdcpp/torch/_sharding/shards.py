@@ -17,20 +17,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdcpp._core import ProcessSet, rank
-from hvdcpp._native import BROADCAST, HorovodInternalError
-from hvdcpp.torch._collectives import (
-    IN_PLACE,
-    WAIT_NEXT,
-    Max,
-    allreduce_,
-    broadcast_large_object,
-    broadcast_object,
-    submit,
-    synchronize,
-)
+from hvdcpp._native import HorovodInternalError
+from hvdcpp.torch._collectives import Max, allreduce_, broadcast_large_object, broadcast_object
 from hvdcpp.torch._sharding import shares
+from hvdcpp.torch._sharding.exchange import WeightExchange
 from hvdcpp.torch._sharding.gather import gather_objects
-from hvdcpp.torch._sharding.partition import alias_groups, divide
+from hvdcpp.torch._sharding.partition import alias_groups, divide, size_of
 
 State = dict[Any, Any]
 
@@ -87,7 +79,7 @@ class Shards:
         newcomers = [
             p for p in self._parameters() if p.requires_grad and p not in self._owners and not is_lazy(p)
         ]
-        owners = divide(list(map(_size, newcomers)), self._loads())
+        owners = divide(list(map(size_of, newcomers)), self._loads())
         others = {parameter for parameter, owner in zip(newcomers, owners) if owner != self._position}
         return set(filter(self.is_mine, self._parameters())) - others
 
@@ -171,7 +163,7 @@ class Shards:
     def _loads(self) -> list[int]:
         loads = [0] * len(self._members)
         for parameter in self.owned():
-            loads[self._owners[parameter]] += _size(parameter)
+            loads[self._owners[parameter]] += size_of(parameter)
         return loads
 
     def _assign(self, newcomers: Sequence[Tensor]) -> None:
@@ -188,12 +180,14 @@ class Shards:
             if owners:
                 (owner,) = owners
                 loads[owner] += sum(
-                    _size(parameter) for parameter in aliases if parameter not in self._owners
+                    size_of(parameter) for parameter in aliases if parameter not in self._owners
                 )
                 self._owners.update(dict.fromkeys(aliases, owner))
             else:
                 unowned.append(aliases)
-        for aliases, owner in zip(unowned, divide([sum(map(_size, aliases)) for aliases in unowned], loads)):
+        for aliases, owner in zip(
+            unowned, divide([sum(map(size_of, aliases)) for aliases in unowned], loads)
+        ):
             self._owners.update(dict.fromkeys(aliases, owner))
         self._owners_digest = hash(tuple(self._owners.get(parameter, _ABSENT) for parameter in parameters))
 
@@ -250,19 +244,12 @@ class Shards:
         """The parameters that only one member updates."""
         return list(filter(self._owners.__contains__, self._parameters()))
 
-    def gather_weights(self, moved: Iterable[Tensor]) -> None:
+    def plan_exchange(self, moved: Iterable[Tensor]) -> WeightExchange:
         """The weights come from their owners, and those without one from the first member."""
-        by_root: dict[int, list[Tensor]] = {}
+        by_owner: list[list[Tensor]] = [[] for _ in self._members]
         for parameter in moved:
-            by_root.setdefault(self._members[self._owners.get(parameter, 0)], []).append(parameter)
-        handles = [
-            submit(
-                WAIT_NEXT | IN_PLACE, BROADCAST, share, f"hvdcpp.shard.{root}", self._process_set, root=root
-            )
-            for root, share in by_root.items()
-        ]
-        for handle in handles:
-            synchronize(handle)
+            by_owner[self._owners.get(parameter, 0)].append(parameter)
+        return WeightExchange(by_owner, self._position, self._process_set)
 
     def consolidate(self, to: int | None = None) -> None:
         """Gives the whole state to the member with the global rank `to`, or to all."""
@@ -378,10 +365,6 @@ class Shards:
             f"the state that {_listed(loaders or self._members)} loaded is not on every rank. Load the same "
             "one everywhere, or call broadcast_optimizer_state() after loading."
         )
-
-
-def _size(parameter: Tensor) -> int:
-    return parameter.numel() * parameter.element_size()
 
 
 def _numbers(option: object) -> object:
