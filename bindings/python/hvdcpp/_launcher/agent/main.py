@@ -19,7 +19,16 @@ from collections.abc import Mapping
 
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
-from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Reported, Signal, StartFailed, StartRank
+from hvdcpp._launcher.agent.protocol import (
+    THREAD_COUNT_VARIABLES,
+    Channel,
+    Exited,
+    Link,
+    Reported,
+    Signal,
+    StartFailed,
+    StartRank,
+)
 from hvdcpp._launcher.agent.python_watch import PythonWatch
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
@@ -28,8 +37,6 @@ from hvdcpp._launcher.base.loop import keep_threads_small
 from hvdcpp._launcher.base.machine import reserve_port, usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
 from hvdcpp._limits import Limits
-
-THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 # What a rank leaves running first gets a moment to end by itself: a `tee` flushes, and
 # multiprocessing's tracker removes its files.
@@ -98,6 +105,15 @@ def _spawn(start: StartRank, sockets: Mapping[str, str]) -> subprocess.Popen[byt
     if not any(environment.get(name) for name in THREAD_COUNT_VARIABLES):
         share = usable_cores() // int(environment["HOROVOD_LOCAL_SIZE"])
         environment["OMP_NUM_THREADS"] = str(max(1, share))
+    die_with_agent = processes.die_with_parent(signal.SIGKILL)
+
+    def prepare() -> None:
+        die_with_agent()
+        # If mpirun or a batch system has already bound this agent elsewhere, that holds.
+        with contextlib.suppress(OSError):
+            if start.cpus and os.sched_getaffinity(0).issuperset(start.cpus):
+                os.sched_setaffinity(0, start.cpus)
+
     return subprocess.Popen(
         start.command,
         cwd=start.directory,
@@ -106,7 +122,7 @@ def _spawn(start: StartRank, sockets: Mapping[str, str]) -> subprocess.Popen[byt
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         close_fds=False,  # MPICH reaches its launcher through an inherited descriptor.
-        preexec_fn=processes.die_with_parent(signal.SIGKILL),
+        preexec_fn=prepare,
     )
 
 

@@ -7,12 +7,14 @@ the output delays neither the news of a failure nor a signal. Rank 0's agent has
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Union
 
 from hvdcpp import _ipc
 
 STDOUT, STDERR = 1, 2
 CHUNK_BYTES = 1 << 16
+THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class StartRank(NamedTuple):
@@ -26,6 +28,7 @@ class StartRank(NamedTuple):
     is_elastic: bool = False
     store_port: int | None = None  # To keep free until the rank serves torch's store there.
     python_patience: float | None = None  # If given, a `PythonWatch` runs with it.
+    cpus: Sequence[int] = ()  # If given, the rank is bound to them.
 
 
 class Signal(NamedTuple):

@@ -53,7 +53,7 @@ def usable_cores() -> int:
 
 def cgroup_quotas(membership: Path, mount: Path) -> Iterator[float]:
     """The CPU quota, in cores, of each enclosing cgroup that has one."""
-    for line in _read(membership).splitlines():
+    for line in read_text(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -61,14 +61,18 @@ def cgroup_quotas(membership: Path, mount: Path) -> Iterator[float]:
         for ancestor in (relative, *relative.parents):
             if controllers:
                 directory = mount / "cpu" / ancestor
-                limit = [_read(directory / "cpu.cfs_quota_us"), _read(directory / "cpu.cfs_period_us")]
+                limit = [
+                    read_text(directory / "cpu.cfs_quota_us"),
+                    read_text(directory / "cpu.cfs_period_us"),
+                ]
             else:
-                limit = _read(mount / ancestor / "cpu.max").split()
+                limit = read_text(mount / ancestor / "cpu.max").split()
             if len(limit) == 2 and all(number.isdigit() for number in limit):
                 yield int(limit[0]) / int(limit[1])
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Empty if the file cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

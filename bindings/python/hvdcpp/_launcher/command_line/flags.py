@@ -194,7 +194,7 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
              details="The string is split as a shell would split it. On one host the flag needs `--mpi`."),
         Flag(("--binding-args",), "arguments for mpirun that bind ranks to cores, as one string",
              "ARGS", values.parse_words, field="mpi_arguments", repeats=True,
-             details="It works as `--mpi-args` does."),
+             details="It works as `--mpi-args` does, and turns off hvdrun's own binding."),
         Flag(("--tcp",), "keep MPI and NCCL off InfiniBand and its like", field="wants_tcp",
              details="It keeps MPI on TCP, and sets `NCCL_IB_DISABLE=1`."),
     ),
@@ -219,7 +219,7 @@ REFUSED_FLAGS = {
     "--local-ranks-filter": "hvdrun shows all ranks' output; each line starts with its rank, so use grep",
     "--log-line-prefix-template": "each line starts with its rank, and `-prefix-timestamp` adds the time",
     "--signals-to-handle": "leave it out; hvdrun passes on SIGTERM, SIGINT, SIGUSR1 and SIGUSR2",
-    "--numa-binding": "use `--binding-args`, or run the script under numactl",
+    "--numa-binding": "leave it out; hvdrun binds ranks to NUMA nodes unless `--no-bind` is given",
     "--virtual-local-rank": "set CUDA_VISIBLE_DEVICES from LOCAL_RANK in a wrapper script",
 }
 

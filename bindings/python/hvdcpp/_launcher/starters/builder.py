@@ -11,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, merge_local_names
 from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, free_port
+from hvdcpp._launcher.base.topology import Cpus, bindable_topology, format_cpu_list
 from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters import torchrun
+from hvdcpp._launcher.starters.binding import bind_ranks
 from hvdcpp._launcher.starters.local_starter import LocalStarter
 from hvdcpp._launcher.supervision.job import Starter
 from hvdcpp._launcher.supervision.logs import LogDirectory, Output
@@ -58,24 +60,34 @@ class JobBuilder:
             from hvdcpp._launcher.starters.mpi_starter import forwarded_variables, prepare_mpi_starter
 
             variables = {**forwarded_variables(os.environ), **variables}
-            mpi_starter, free = prepare_mpi_starter(options, hosts, local_name)
+            mpi_starter, free, topologies = prepare_mpi_starter(options, hosts, local_name)
             starter = mpi_starter
             if options.verbose:
                 notify(shlex.join(mpi_starter.command))
         else:
-            starter = LocalStarter()
+            starter, topologies = LocalStarter(), {hosts[0].name: bindable_topology()}
             for flag in options.mpirun_flags:
                 notify(f"{flag} has no effect: this job needs no mpirun (--backend mpi would use it)")
+        cpus = bind_ranks(options, hosts, topologies)
         if options.verbose:
             placement = ", ".join(f"{name}:{slots}" for name, slots in hosts)
             notify(f"running {shlex.join(self._command)} on {placement}")
+            for rank, own in enumerate(cpus):
+                if own:
+                    notify(f"binding rank {rank} to CPU{'s' if len(own) > 1 else ''} {format_cpu_list(own)}")
         store = None
         if options.as_torchrun:
             store = torchrun.store_endpoint(options, hosts, free or Endpoint(LOOPBACK, free_port()))
             variables = {**torchrun.common_variables(options, store, restarts), **variables}
-        return self._spec(hosts, variables, store), starter
+        return self._spec(hosts, variables, store, cpus), starter
 
-    def _spec(self, hosts: Sequence[Host], variables: Mapping[str, str], store: Endpoint | None) -> JobSpec:
+    def _spec(
+        self,
+        hosts: Sequence[Host],
+        variables: Mapping[str, str],
+        store: Endpoint | None,
+        cpus: Sequence[Cpus],
+    ) -> JobSpec:
         options, size = self._options, sum(host.slots for host in hosts)
         return JobSpec(
             self._command,
@@ -86,6 +98,7 @@ class JobBuilder:
             options.stdin_rank,
             store_port=store.port if store else None,
             unjoined=self._unjoined if size > 1 else None,
+            cpus=cpus,
         )
 
     def _stdin_variables(self, size: int) -> dict[str, str]:

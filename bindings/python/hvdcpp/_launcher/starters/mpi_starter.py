@@ -18,6 +18,7 @@ from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, interface_addresses
+from hvdcpp._launcher.base.topology import Topology
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
 from hvdcpp._launcher.starters.preflight import HostInfo, Preflight, ProbeRequest, inspect_host
@@ -122,10 +123,10 @@ def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def prepare_mpi_starter(
     options: Options, hosts: Sequence[Host], local_name: str | None
-) -> tuple[MpiStarter, Endpoint]:
-    """The starter, and a free port of rank 0's host at an address that the others reach. Raises LaunchError.
+) -> tuple[MpiStarter, Endpoint, dict[str, Topology]]:
+    """The starter, a free port of rank 0's host at an address that the others reach, and the hosts' topologies.
 
-    `local_name` is the one among `hosts` that means this host.
+    `local_name` is the one among `hosts` that means this host. Raises LaunchError.
     """
     mpirun = _require_mpirun()
     ssh = Ssh(options.ssh_port, options.ssh_identity_file)
@@ -165,7 +166,8 @@ def prepare_mpi_starter(
         command, {**invocation.variables, **environment}, listener, options.value("start_timeout")
     )
     first = found[hosts[0].name]
-    return starter, Endpoint(first.own_address or next(iter(addresses), LOOPBACK), first.free_port)
+    free = Endpoint(first.own_address or next(iter(addresses), LOOPBACK), first.free_port)
+    return starter, free, _unshared_topologies(found)
 
 
 def _require_mpirun() -> Mpirun:
@@ -191,6 +193,16 @@ def _refuse_aliases(found: Mapping[str, HostInfo]) -> None:
         first = names.setdefault((host.kernel, host.network), name)
         if first != name:
             raise UsageError(f"{first} and {name} are the same host; list it once, with all its slots")
+
+
+def _unshared_topologies(found: Mapping[str, HostInfo]) -> dict[str, Topology]:
+    """Leaves out a host that shares CPUs with another, as containers on one machine may."""
+    cpus = {
+        name: [(host.kernel, cpu) for node in host.topology for core in node for cpu in core]
+        for name, host in found.items()
+    }
+    users = collections.Counter(cpu for of_host in cpus.values() for cpu in of_host)
+    return {name: host.topology for name, host in found.items() if all(users[cpu] == 1 for cpu in cpus[name])}
 
 
 def _is_oversubscribed(hosts: Sequence[Host], found: Mapping[str, HostInfo]) -> bool:

@@ -26,6 +26,7 @@ from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.base.machine import free_port, interface_addresses, usable_cores
 from hvdcpp._launcher.base.processes import die_with_parent
+from hvdcpp._launcher.base.topology import Topology, bindable_topology
 from hvdcpp._launcher.starters.ssh import Ssh
 
 # Login scripts print too, so the answers are marked. Every version must keep the first mark.
@@ -48,6 +49,7 @@ class HostInfo(NamedTuple):
     kernel: str  # The kernel's boot id. Containers that share it also share the machine's cores.
     network: int  # The network namespace. If it and `kernel` are equal, two names mean one host.
     cores: int
+    topology: Topology
     interfaces: Sequence[str]
     missing_paths: Sequence[str]
     hvdrun_address: str | None
@@ -67,6 +69,7 @@ def inspect_host(request: ProbeRequest) -> HostInfo:
         kernel=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         network=os.stat("/proc/self/ns/net").st_ino,
         cores=usable_cores(),
+        topology=bindable_topology(),
         interfaces=list(interface_addresses()),
         missing_paths=[path for path in request.paths if not os.path.exists(path)],
         hvdrun_address=hvdrun_address,

@@ -78,8 +78,9 @@ class JobSpec:
         stdin_rank: int | None = None,
         store_port: int | None = None,
         unjoined: UnjoinedNotice | None = None,
+        cpus: Sequence[Sequence[int]] = (),
     ) -> None:
-        """`store_port` is given under --as-torchrun."""
+        """`store_port` is given under --as-torchrun. `cpus` has those of each rank, or is empty."""
         self.command = list(command)
         self.slots = assign_slots(hosts)
         self.directory = working_directory()
@@ -88,6 +89,7 @@ class JobSpec:
         self.stdin_rank = stdin_rank or 0
         self.unjoined = unjoined
         self._store_port = store_port
+        self._cpus = cpus
         self._host_names = [host.name for host in hosts]
         # Once the user has chosen a rank to debug, a breakpoint() on another one must not end the job.
         self._variables_without_stdin = {} if stdin_rank is None else _SKIP_BREAKPOINTS
@@ -118,6 +120,7 @@ class JobSpec:
             stdin if rank == self.stdin_rank else "empty",
             store_port=self._store_port if rank == 0 else None,
             python_patience=self.unjoined.patience() if self.unjoined else None,
+            cpus=self._cpus[rank] if self._cpus else (),
         )
 
 
