@@ -22,7 +22,7 @@ def bindable_topology() -> Topology:
 
 
 def read_topology(system: Path, allowed: set[int]) -> Topology:
-    """The allowed CPUs. Empty if the cores are of several kinds, since a rank on slow ones would hold up all."""
+    """The allowed CPUs. Empty if the cores are of several kinds: a rank on slow ones would hold up all."""
     node_of = {
         cpu: int(node.name.removeprefix("node"))
         for node in system.glob("node/node[0-9]*")

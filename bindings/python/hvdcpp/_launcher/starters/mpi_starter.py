@@ -124,7 +124,7 @@ def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def prepare_mpi_starter(
     options: Options, hosts: Sequence[Host], local_name: str | None
 ) -> tuple[MpiStarter, Endpoint, dict[str, Topology]]:
-    """The starter, a free port of rank 0's host at an address that the others reach, and the hosts' topologies.
+    """The starter, a free port of rank 0's host at an address that the others reach, and the topologies.
 
     `local_name` is the one among `hosts` that means this host. Raises LaunchError.
     """

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 def cut_share(share: Sequence[Tensor], length: int, count: int) -> list[list[Rows]]:
-    """`count` parts, which end at multiples of `length` bytes, to the nearest row. The last takes the rest."""
+    """`count` parts, which end within a row of a multiple of `length` bytes. The last takes the rest."""
     parts: list[list[Rows]] = [[] for _ in range(count)]
     offset = 0
     for parameter in share:
@@ -61,7 +61,7 @@ class WeightExchange:
             longest = max(sum(map(size_of, share)) for share in shares)
             count = max(1, min(longest // _SMALLEST_PART, _MOST_PARTS))
             length = max(1, longest // count)
-        # With the smallest first, the first part is soon ready, and a large parameter hides behind the others.
+        # The smallest go first, so the first part is soon ready, and the link is busy during a long update.
         self._parts = list(zip(*(cut_share(sorted(share, key=size_of), length, count) for share in shares)))
 
     def early_updates(self) -> Iterator[set[Tensor]]:

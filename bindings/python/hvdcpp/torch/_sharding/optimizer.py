@@ -178,7 +178,7 @@ class ShardedOptimizer(WrappedOptimizer):
         hold_only(self, lambda p: self._shards.is_mine(p) and p not in updated, self._hvd_cleanup)
 
     def _hvd_update_early_parts(self, exchange: WeightExchange) -> set[Tensor]:
-        """Updates and sends all parts but the last, which is left to the plain step. Returns their parameters.
+        """Updates and sends all parts but the last, which the plain step does. Returns their parameters.
 
         Only torch's own classes are known to give the same bits if their step is called once for each part.
         """
