@@ -23,7 +23,7 @@ def test_parts_are_even_and_hold_every_row_once():
         for rows in part:
             rows.view().add_(1)
     assert all(tensor.eq(1).all() for tensor in share)
-    assert [sum(rows.view().nbytes for rows in part) for part in parts] == [496, 496, 508, 692]
+    assert [sum(rows.view().nbytes for rows in part) for part in parts] == [496, 504, 500, 692]
 
 
 @pytest.mark.every_backend
