@@ -27,6 +27,8 @@ class Runtime {
   const Options& options() const { return options_; }
   /// Whether this process is a rank's child, which runs as a job of one rank.
   bool is_child() const { return launch_.is_child; }
+  /// Whether a transfer of CPU tensors can run while this rank computes, without taking time from it.
+  bool has_time_for_transfers() const { return !coordinator_->transport().takes_compute_time(); }
   Streams& streams() { return coordinator().streams(); }
 
   Handle submit(Collective collective, Schedule schedule = Schedule::kNow);

@@ -29,6 +29,7 @@ class Coordinator {
   ~Coordinator() { shutdown(); }  // NOLINT(bugprone-exception-escape): a running thread must not outlive it.
 
   const Placement& placement() const { return placement_; }
+  const Transport& transport() const { return *transport_; }
   Streams& streams() { return streams_; }
   PendingOperations& pending() { return pending_; }
   Monitor& monitor() { return driver_.monitor(); }

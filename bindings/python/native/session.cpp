@@ -117,6 +117,8 @@ void bind_placement(py::class_<Session, std::shared_ptr<Session>>& session) {
   field("cross_rank", &core::Placement::cross_rank);
   field("cross_size", &core::Placement::cross_size);
   session.def_property_readonly("is_child", [](Session& self) { return self.runtime().is_child(); });
+  session.def_property_readonly("has_time_for_transfers",
+                                [](Session& self) { return self.runtime().has_time_for_transfers(); });
   session.def_property_readonly("is_homogeneous",
                                 [](Session& self) { return self.runtime().placement().is_homogeneous; });
 }

@@ -1,8 +1,9 @@
 """The private names of torch that hvdcpp uses, and what differs between torch's versions.
 
 Importing this file never fails because torch has renamed something. A name that only saves time gives way to
-a public one. Any other raises when it is first needed. Only the torch.distributed backend, which is
-imported when a process group asks for it, has private names of its own.
+a public one. Any other raises when it is first needed. Those of the compiler are in _compile/_compat.py. Only
+the torch.distributed backend, which is imported when a process group asks for it, has private names of its
+own.
 """
 
 from __future__ import annotations
@@ -166,6 +167,7 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
 
 def call_before_backward(
     callback: Callable[[Sequence[Any]], contextlib.AbstractContextManager[object]],
+    decorate: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> bool:
     """Runs every `backward()` from now on inside the context that `callback` makes of its roots.
 
@@ -176,6 +178,7 @@ def call_before_backward(
     if run is None:
         return False
 
+    @decorate
     @functools.wraps(run)
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):  # autograd.grad() comes this way too.

@@ -5,10 +5,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hvdcpp.torch as hvd
-from support.compiling import compiled, needs_ordered_operators
+from support.compiling import compiled, needs_ordered_operators, on_two_ranks
 from support.job import on_ranks
 from support.script import hvdrun, run_script
 from support.tensors import assert_all_equal, assert_equal, last_rank, sample
+
+pytestmark = pytest.mark.slow
 
 
 def every_collective(even, uneven, members, root):
@@ -35,7 +37,6 @@ def results_and_gradients(function, *arguments):
     return [*(result.detach() for result in results), *(leaf.grad for leaf in leaves)]
 
 
-@pytest.mark.slow
 @needs_ordered_operators
 @on_ranks
 def test_each_collective_and_its_gradient_is_part_of_one_graph():
@@ -47,8 +48,8 @@ def test_each_collective_and_its_gradient_is_part_of_one_graph():
     torch.testing.assert_close(results_and_gradients(mixed, *arguments), expected)
 
 
-@pytest.mark.slow
 @needs_ordered_operators
+@on_two_ranks
 @on_ranks
 def test_no_call_is_dropped_merged_moved_or_run_while_tracing():
     def function(x):
@@ -62,8 +63,8 @@ def test_no_call_is_dropped_merged_moved_or_run_while_tracing():
     assert_equal((compiled(function, fullgraph=True) if hvd.rank() == 0 else function)(x), expected)
 
 
-@pytest.mark.slow
 @needs_ordered_operators
+@on_two_ranks
 @on_ranks
 def test_results_go_into_inputs_and_outputs():
     def function(a, b, weight, gathered):
@@ -84,8 +85,8 @@ def test_results_go_into_inputs_and_outputs():
         written(whole, 1)
 
 
-@pytest.mark.slow
 @needs_ordered_operators
+@on_two_ranks
 @on_ranks
 def test_a_graph_follows_its_op_its_process_set_and_its_shapes():
     def function(x, op, members):
@@ -100,8 +101,8 @@ def test_a_graph_follows_its_op_its_process_set_and_its_shapes():
             assert_all_equal(whole(x, op, members), function(x, op, members))
 
 
-@pytest.mark.slow
 @needs_ordered_operators
+@on_two_ranks
 @on_ranks
 def test_a_checkpoint_and_a_transform_can_hold_a_collective():
     def inner(x):
@@ -115,7 +116,7 @@ def test_a_checkpoint_and_a_transform_can_hold_a_collective():
     torch.testing.assert_close(actual, results_and_gradients(function))
 
 
-@pytest.mark.slow
+@on_two_ranks
 @on_ranks
 def test_without_fullgraph_the_graph_breaks_where_it_must():
     def function(even, uneven):
@@ -137,6 +138,5 @@ def import_and_reduce():
     assert "torch._dynamo" not in sys.modules
 
 
-@pytest.mark.slow
 def test_eager_collectives_do_not_import_dynamo():
     assert run_script(hvdrun(1), import_and_reduce).exit_code == 0

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from hvdcpp._core import ProcessSet, id_of
 from hvdcpp.torch import _compat
+from hvdcpp.torch._compile._compat import is_autograd_compiled, skip_function
+from hvdcpp.torch._optimizer.compiled_autograd import compiled_pass
+from hvdcpp.torch._optimizer.gradients import Gradients
 from hvdcpp.torch._optimizer.passes import passes
 
 if TYPE_CHECKING:
@@ -48,7 +52,7 @@ class Followers:
 
     @functools.cached_property
     def sees_backward(self) -> bool:
-        return _compat.call_before_backward(self._around_backward)
+        return _compat.call_before_backward(self._around_backward, skip_function)
 
     def add(self, registration: Registration) -> None:
         if self.sees_backward:
@@ -60,7 +64,7 @@ class Followers:
     def _active(self) -> list[Registration]:
         return [registration for registration in list(self._registrations) if registration.is_active]
 
-    def _around_backward(self, roots: Sequence[Any]) -> Followers:
+    def _around_backward(self, roots: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         is_outermost = not self._backwards_running
         if is_outermost:
             passes.abandon_if_over()
@@ -71,7 +75,14 @@ class Followers:
             self._follow_for_pass(active, roots)
             if is_outermost:
                 passes.before_pass()
+                if is_autograd_compiled():
+                    return self._around_compiled_backward(roots)
         return self
+
+    @contextlib.contextmanager
+    def _around_compiled_backward(self, roots: Sequence[Any]) -> Iterator[None]:
+        with self, compiled_pass(Gradients.all(), _leaves(roots)):
+            yield
 
     def __enter__(self) -> None:
         self._backwards_running += 1

@@ -154,6 +154,19 @@ class Gradients:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
         self.guard(list(self._wants_guard))
 
+    @classmethod
+    def all(cls) -> list[Gradients]:
+        return list(cls._all)
+
+    def handles(self) -> list[tuple[int, RemovableHandle, RemovableHandle | None]]:
+        """The index of each hooked parameter, with its hook and its guard."""
+        return [(index, hook, self._guards.get(index)) for index, hook in self._hooks.items()]
+
+    def prepare(self, index: int) -> None:
+        """Does a guard's work ahead of time."""
+        if self._optimizer.needs_preparation(index):
+            self._optimizer.before_accumulation(index)
+
     def _on_write_to_copy(self, hook: Callable[[Tensor], None], parameter: Tensor) -> None:
         self._written.add(parameter)
         hook(parameter)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
@@ -75,6 +77,21 @@ class Passes:
                 *(n.register_prehook(self.watch) for n in following),
             ]
             return
+        self._end()
+
+    @contextlib.contextmanager
+    def outside_autograd(self) -> Iterator[None]:
+        """The hooks that are called inside it make up one pass."""
+        self.is_watched = True
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+        self.is_watched = False
+        self._end()
+
+    def _end(self) -> None:
         try:
             if self._registry is not None:
                 self._registry.end_pass()

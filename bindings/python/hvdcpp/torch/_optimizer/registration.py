@@ -16,6 +16,7 @@ from hvdcpp import _native
 from hvdcpp._core import id_of
 from hvdcpp._core.session import is_initialized, session
 from hvdcpp.torch._collectives import Adasum, Average, kernel_form
+from hvdcpp.torch._compile.overlap import forget_parameters, note_parameters
 from hvdcpp.torch._optimizer.following import followers
 from hvdcpp.torch._optimizer.gradients import Gradients, Settings
 from hvdcpp.torch._optimizer.master_copies import Replacement, find_master_copies
@@ -184,6 +185,7 @@ class Registration:
         registered.set_syncing(self.syncing)
         if settings.op != Adasum:
             followers.add(self)
+            note_parameters(self, gradients.parameters)
 
     def _to_reduce(self, groups: list[list[Tensor]], master_copies: list[Replacement]) -> dict[Tensor, int]:
         """Each parameter whose gradient is reduced, with the first group that holds it or its copy."""
@@ -220,6 +222,7 @@ class Registration:
         self._disconnect()
 
     def _disconnect(self) -> None:
+        forget_parameters(self)
         registered, self._registered, self._gradients = self._registered, None, None
         if registered is not None:
             registered.close()

@@ -24,6 +24,7 @@ from hvdcpp.torch._collectives import (
     Compressor,
     check_adasum,
 )
+from hvdcpp.torch._compile._compat import skip_function
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
 from hvdcpp.torch._optimizer.driven import follow_driven_steps
 from hvdcpp.torch._optimizer.gradients import Settings
@@ -55,9 +56,10 @@ def _intercept_scheduler_step(optimizer: WrappedOptimizer) -> None:
     scheduler_step = optimizer.__dict__["step"]
     self = weakref.proxy(optimizer)
 
+    @skip_function
     @functools.wraps(scheduler_step)
     def step(*args: Any, **kwargs: Any) -> Any:
-        return self._hvd_step_with(scheduler_step, *args, **kwargs)
+        return self._hvd_enter_step(scheduler_step, *args, **kwargs)
 
     optimizer.__dict__["step"] = step
 

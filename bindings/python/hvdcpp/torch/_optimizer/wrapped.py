@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import functools
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,8 @@ from hvdcpp._core.ops import Op
 from hvdcpp._native import HorovodInternalError
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
+from hvdcpp.torch._compile._compat import set_frame_callback, skip_function, without_dynamo
+from hvdcpp.torch._compile.frames import call_with
 from hvdcpp.torch._optimizer.hessians import HessianReduction
 from hvdcpp.torch._optimizer.registration import Registration
 from hvdcpp.torch._sharding import shares
@@ -47,6 +50,8 @@ class WrappedOptimizer(Optimizer):
     _plain_class: type[Optimizer]
     _hvd_unregister: Callable[[], object]
     _hvd_is_stepping = False
+    # Whether this step runs below a compiled function.
+    _hvd_is_compiled = False
     # None for torch's own classes.
     _hvd_hessians: HessianReduction | None = None
 
@@ -106,12 +111,25 @@ class WrappedOptimizer(Optimizer):
         """Accepted for Horovod's sake: `step` never reduces a gradient twice."""
         yield
 
+    @skip_function
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Complete the reduction, then step. A closure's loss is reduced like the gradients."""
-        return self._hvd_step_with(super().step, *args, **kwargs)
+        return self._hvd_enter_step(super().step, *args, **kwargs)
 
     # The plain class's step runs the user's step hooks; this keeps torch from running them here as well.
     _compat.skip_step_hooks(step)
+
+    @skip_function
+    def _hvd_enter_step(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Turns Dynamo off for all but the plain step, so that the graph breaks here alone."""
+        callback = set_frame_callback(None)
+        try:
+            vars(self)["_hvd_is_compiled"] = callback is not None
+            if callback is not None:
+                plain_step = functools.partial(call_with, callback, plain_step)
+            return self._hvd_step_with(plain_step, *args, **kwargs)
+        finally:
+            set_frame_callback(callback)
 
     def _hvd_step_with(self, plain_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs, has_closure = self._hvd_begin_step(args, kwargs)
@@ -145,6 +163,7 @@ class WrappedOptimizer(Optimizer):
             self._hvd_prepare()
         return plain_step()
 
+    @without_dynamo
     def _hvd_prepare(self, in_closure: bool = False) -> None:
         """Returns once the gradients are final on all members."""
         try:
@@ -184,6 +203,7 @@ class WrappedOptimizer(Optimizer):
         vars(reducing_closure)["_hvd_reduces_loss"] = True
         return reducing_closure
 
+    @without_dynamo
     def _hvd_reduce_loss(self, loss: Any) -> Any:
         """A line search must branch alike on all ranks. A rank whose closure gives no number adds zero."""
         is_number = isinstance(loss, (int, float)) or (isinstance(loss, Tensor) and loss.numel() == 1)
@@ -200,6 +220,7 @@ class WrappedOptimizer(Optimizer):
         reduced.detach().copy_(value.reshape(loss.shape))
         return reduced
 
+    @without_dynamo
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._registration.on_zero_grad()
         super().zero_grad(*args, **kwargs)
@@ -261,12 +282,14 @@ def innermost_step_hooks(
         return
     depth = 0  # A step that calls its base class's runs the hooks again.
 
+    @without_dynamo
     def enter(*_: object) -> None:
         nonlocal depth
         depth += 1
         if depth == 1:
             before()
 
+    @without_dynamo
     def leave(*_: object) -> None:
         nonlocal depth
         depth -= 1

@@ -43,11 +43,6 @@ def _refusal(optimizer: Optimizer, reason: str) -> ValueError:
     return ValueError(f"{type(optimizer).__name__} cannot be sharded: {reason}. Leave out shard=True.")
 
 
-def _is_compiled() -> bool:
-    """A function of its own, which Dynamo traces even where it has given up on the caller."""
-    return torch.compiler.is_compiling()
-
-
 def check_shardable(optimizer: Optimizer) -> None:
     if isinstance(optimizer, LBFGS):
         raise _refusal(optimizer, "LBFGS treats all parameters as one vector")
@@ -70,7 +65,6 @@ class ShardedOptimizer(WrappedOptimizer):
     _hvd_exchange: WeightExchange | None = None
     # The arguments of this step, if a trial is due in it.
     _hvd_trial: Arguments | None = None
-    _hvd_is_compiled = False
     _hvd_steps: int
     _hvd_next_trial: int
     _hvd_tried_parameters: int
@@ -107,9 +101,8 @@ class ShardedOptimizer(WrappedOptimizer):
             self._hvd_prepare()
         if self._hvd_trial is not None:
             arguments, self._hvd_trial = self._hvd_trial, None
-            torch.compiler.disable(self._hvd_try)(arguments)
+            self._hvd_try(arguments)
         self._hvd_steps += 1
-        self._hvd_is_compiled = _is_compiled()
         # A closure must see the groups as they are, so the update begins when it returns.
         before = (lambda: None) if has_closure else self._hvd_begin_update
         with self._hvd_cleanup, innermost_step_hooks(self, before, self._hvd_end_update):

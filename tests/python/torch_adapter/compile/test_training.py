@@ -1,0 +1,69 @@
+"""A compiled step, and compiled autograd."""
+
+import pytest
+import torch
+
+import hvdcpp.torch as hvd
+from support.compiling import compiled, on_two_ranks
+from support.job import on_ranks
+from support.training import compare_with_one_process, gradients, momentum_sgd, network
+
+pytestmark = [pytest.mark.slow, on_two_ranks]
+
+
+def train_with_compiled_step(run, shard, counts):
+    from torch._dynamo.utils import counters
+
+    model, graphs = network(), []
+    optimizer = run.wrap(torch.optim.Adam(model.parameters(), lr=0.01), model, shard=shard)
+
+    def step(loss):
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    counters.clear()
+    compiled_step = compiled(step, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for index in range(3):
+        compiled_step(run.loss(model, index))
+    counts.append((sum(counters["graph_break"].values()), len(graphs)))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
+@on_ranks
+def test_a_compiled_step_has_at_most_two_more_breaks_than_a_plain_one(shard):
+    counts = []
+    digest = compare_with_one_process(train_with_compiled_step, shard=shard, counts=counts)
+    assert len(set(hvd.allgather_object(digest))) == 1
+    (plain_breaks, plain_graphs), (breaks, graphs) = counts
+    assert breaks <= plain_breaks + 2
+    assert graphs == plain_graphs > 0
+
+
+def train_with_compiled_autograd(run, op):
+    from torch._dynamo import compiled_autograd
+
+    model, seen = network(), []
+    optimizer = run.wrap(momentum_sgd(model.parameters()), model, op=op)
+    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+    torch.compiler.reset()
+    for index in range(4):
+        loss = run.loss(model, index)
+        if run.distributed and (index or hvd.rank()):
+            with enable(lambda graph: torch.compile(graph, backend="eager", fullgraph=True)):
+                loss.backward()
+        else:
+            loss.backward()
+        seen.append(gradients(model))
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return seen, model.state_dict()
+
+
+@on_ranks
+def test_compiled_autograd_returns_with_reduced_gradients():
+    # A sum must be scaled back before the next pass adds to it.
+    digest = compare_with_one_process(train_with_compiled_autograd, op=hvd.Sum)
+    assert len(set(hvd.allgather_object(digest))) == 1
