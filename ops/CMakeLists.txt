@@ -13,6 +13,7 @@ add_library(hvdcpp_ops STATIC
   cpu/kernels.cpp
   cpu/memory.cpp
   cpu/solo_backend.cpp
+  cpu/tree_reduction.cpp
   cpu/workers.cpp
   cpu/zero_blocks.cpp
   cuda/fallback_backends.cpp
@@ -41,6 +42,7 @@ add_library(hvdcpp_ops STATIC
   shm/rendezvous.cpp
   shm/segment.cpp
   shm/shm_backend.cpp
+  shm/tree_collectives.cpp
   tensor.cpp)
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")

@@ -170,6 +170,14 @@ void copy_streaming(const std::byte* in, std::byte* out, size_t size) {
   copy(in + done, out + done, size - done);
 }
 
+void widen(DType dtype, const std::byte* in, std::byte* out, size_t size) {
+  with_type(dtype, [&]<class T>(T) { run<loops::Widen<T>>(best_isa(), in, out, size); });
+}
+
+void narrow(DType dtype, const std::byte* in, std::byte* out, size_t size) {
+  with_type(dtype, [&]<class T>(T) { run<loops::Narrow<T>>(best_isa(), in, out, size); });
+}
+
 void fill_identity(DType dtype, Combine combine, std::byte* out, size_t size) {
   with_type(dtype, [&]<class T>(T) {
     auto* values = reinterpret_cast<T*>(out);

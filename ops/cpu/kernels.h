@@ -29,6 +29,11 @@ inline void copy(const std::byte* in, std::byte* out, size_t size) {
 /// As `copy`, with non-temporal stores. They do not read `out` first, and do not leave it in the cache.
 void copy_streaming(const std::byte* in, std::byte* out, size_t size);
 
+/// Convert between `size` bytes of `dtype` and the wider type in which `reduce` accumulates it: float32 for
+/// 16-bit floats, int64 for 32-bit integers, and int32 for smaller ones. They serve no other dtype.
+void widen(DType dtype, const std::byte* in, std::byte* out, size_t size);
+void narrow(DType dtype, const std::byte* in, std::byte* out, size_t size);
+
 /// Fills `out` with the value that leaves a reduction unchanged.
 void fill_identity(DType dtype, Combine combine, std::byte* out, size_t size);
 

@@ -157,6 +157,15 @@ void accumulate(const A* a, const A* b, A* out, size_t count, const Reduction& r
   if (last && reduction.postscale != 1.0) multiply(out, out, count, reduction.postscale);
 }
 
+template <class T>
+T scale_128_bits(__int128_t total, const Reduction& reduction) {
+  // Most sums fit, and a 128-bit division is several times slower.
+  const auto narrowed = static_cast<T>(total);
+  total = narrowed == total ? narrowed / static_cast<T>(reduction.divisor) : total / reduction.divisor;
+  return reduction.postscale == 1.0 ? static_cast<T>(total)
+                                    : truncate<T>(static_cast<double>(total) * reduction.postscale);
+}
+
 /// The reduction for which `needs_128_bits` holds.
 template <class T>
 void sum_in_128_bits(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
@@ -164,11 +173,7 @@ void sum_in_128_bits(const Reduction& reduction, std::span<const std::byte* cons
   for (size_t i = 0; i < count; ++i) {
     __int128_t total = 0;
     for (const std::byte* source : sources) total += reinterpret_cast<const T*>(source + offset)[i];
-    // Most sums fit, and a 128-bit division is several times slower.
-    const auto narrowed = static_cast<T>(total);
-    total = narrowed == total ? narrowed / static_cast<T>(reduction.divisor) : total / reduction.divisor;
-    out[i] = reduction.postscale == 1.0 ? static_cast<T>(total)
-                                        : truncate<T>(static_cast<double>(total) * reduction.postscale);
+    out[i] = scale_128_bits<T>(total, reduction);
   }
 }
 
@@ -249,6 +254,22 @@ struct Scale {
         narrow<Halves>(tile.data(), to + start, length);
       }
     }
+  }
+};
+
+template <class T>
+struct Widen {
+  template <class Halves>
+  static void run(const std::byte* in, std::byte* out, size_t size) {
+    widen<Halves>(reinterpret_cast<const T*>(in), reinterpret_cast<Accumulator<T>*>(out), size / sizeof(T));
+  }
+};
+
+template <class T>
+struct Narrow {
+  template <class Halves>
+  static void run(const std::byte* in, std::byte* out, size_t size) {
+    narrow<Halves>(reinterpret_cast<const Accumulator<T>*>(in), reinterpret_cast<T*>(out), size / sizeof(T));
   }
 };
 

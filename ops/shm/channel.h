@@ -53,13 +53,24 @@ class Channel {
     SlotHeader& own = header(self_, step);
     own.readers.store(readers, std::memory_order_relaxed);
     own.stamp.store(stamp(step));
-    for_each_peer([&](size_t peer) { doorbell(peer).wake_driver(); });
+    for_each_peer([&](size_t peer) {
+      if (reads(peer)) doorbell(peer).wake_driver();
+    });
     // Fetch the next header early: a reader wrote to it last, so it is in another core's cache.
     __builtin_prefetch(&header(self_, step + 1), /*rw=*/1);
   }
 
   void publish(size_t step) {
     publish(step, [](size_t) { return true; });
+  }
+
+  /// For a few of many members, without a look at the rest.
+  void publish_to(size_t step, std::span<const size_t> readers) {
+    if (readers.empty()) return;
+    SlotHeader& own = header(self_, step);
+    own.readers.store(static_cast<uint32_t>(readers.size()), std::memory_order_relaxed);
+    own.stamp.store(stamp(step));
+    for (const size_t reader : readers) doorbell(reader).wake_driver();
   }
 
   /// A member may read its own buffer this way too, until it acquires that buffer again.

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/tree_reduction.h"
 
 namespace hvd::ops::shm {
 namespace {
@@ -71,7 +72,9 @@ ShmBackend::ShmBackend(LocalPeers& host, const RankSet& members, int id)
       workers_(host.workers()),
       chunk_size_(chunk_size_for(host)),
       part_size_(part_size_for(chunk_size_, channel_.size())),
-      sources_(channel_.size()) {}
+      sources_(channel_.size()) {
+  if (channel_.size() > TreeCollectives::kMostWithoutTree) tree_.emplace(channel_);
+}
 
 void ShmBackend::stage(size_t step, const PieceStream& stream, Extent chunk, const Reduction& reduction) {
   std::byte* buffer = channel_.acquire(step);
@@ -102,8 +105,9 @@ void ShmBackend::with_sources(size_t step, const Use& use) {
 }
 
 void ShmBackend::reduce_sources(const Reduction& reduction, size_t offset, Bytes out) {
+  const cpu::TreeReduction in_order(reduction);
   workers_.spread({0, out.size()}, [&](Extent share) {
-    cpu::reduce(reduction, sources_, offset + share.offset, out.data() + share.offset, share.size);
+    in_order.reduce(sources_, offset + share.offset, out.data() + share.offset, share.size);
   });
 }
 
@@ -124,6 +128,7 @@ void ShmBackend::in_blocks(Extent extent, const Work& work) {
 
 void ShmBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
   const PieceStream stream(pieces);
+  if (tree_ && tree_->allreduce(stream, reduction)) return;
   channel_.next_operation(stream.whole().size);
   if (stream.whole().size <= kWholeLimit) {
     allreduce_whole(stream, reduction);
@@ -305,6 +310,7 @@ void ShmBackend::reducescatter_pair(std::span<const ConstBytes> in, Bytes out, c
 
 void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) {
   if (in.size() == 2) return reducescatter_pair(in, out, reduction);
+  if (tree_ && tree_->reducescatter(in, out, reduction)) return;
   channel_.next_operation();
   const size_t self = channel_.self();
   const auto send = [&](size_t step) { stage_parts(step, in, reduction); };
@@ -323,6 +329,7 @@ void ShmBackend::reducescatter(std::span<const ConstBytes> in, Bytes out, const 
 void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) {
   const size_t self = channel_.self();
   if (out.size() == 2) return copy_pair(in[1 - self], in[self], out);
+  if (tree_ && tree_->alltoall(in, out)) return;
   channel_.next_operation();
   const auto copy = copy_for(out);
   const auto send = [&](size_t step) {
@@ -344,6 +351,7 @@ void ShmBackend::alltoall(std::span<const ConstBytes> in, std::span<const Bytes>
 
 void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
   if (out.size() == 2) return copy_pair(in, in, out);
+  if (tree_ && tree_->allgather(in, out)) return;
   channel_.next_operation(longest(out).size);
   const auto copy = copy_for(out);
   const auto send = [&](size_t step) {
@@ -366,8 +374,9 @@ void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
 
 void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
   const PieceStream stream(pieces);
-  channel_.next_operation(stream.whole().size);
   const auto sender = static_cast<size_t>(root);
+  if (tree_ && tree_->broadcast(stream, sender)) return;
+  channel_.next_operation(stream.whole().size);
   for (size_t step = 0; step < stream.whole().chunk_count(chunk_size_); ++step) {
     const Extent chunk = stream.whole().chunk(step, chunk_size_);
     if (channel_.self() == sender) {

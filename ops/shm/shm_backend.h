@@ -3,12 +3,13 @@
 #include "ops/backend.h"
 #include "ops/cpu/piece_stream.h"
 #include "ops/shm/channel.h"
+#include "ops/shm/tree_collectives.h"
 
 namespace hvd::ops::shm {
 
 /// Collectives between ranks of one host. Data passes through staging chunks that stay in the cache, so
-/// main memory sees each tensor read once and written once. Sums run in rank order, so their bits depend on
-/// neither timing nor fusion.
+/// main memory sees each tensor read once and written once. Sums run in rank order, and above 8 members in
+/// the order of `cpu::TreeReduction`, so their bits depend on neither timing nor fusion.
 class ShmBackend final : public Backend {
  public:
   /// `members` are two or more ranks of the host, this one among them.
@@ -55,6 +56,7 @@ class ShmBackend final : public Backend {
   void in_blocks(Extent extent, const Work& work);
 
   Channel channel_;
+  std::optional<TreeCollectives> tree_;
   cpu::Workers& workers_;
   size_t chunk_size_;  // What a step carries to all members.
   size_t part_size_;   // What a step carries to each member, where each gets something else.
