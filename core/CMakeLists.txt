@@ -22,6 +22,7 @@ add_library(hvdcpp_core STATIC
   monitor/usage.cpp
   monitor/watchdog.cpp
   negotiation/codec.cpp
+  negotiation/combining_node.cpp
   negotiation/fusion.cpp
   negotiation/message_matcher.cpp
   negotiation/negotiator.cpp
@@ -35,6 +36,7 @@ add_library(hvdcpp_core STATIC
   runtime.cpp
   transport/cluster.cpp
   transport/cluster_transport.cpp
+  transport/combining_transport.cpp
   transport/host_transport.cpp
   transport/transport.cpp
   transport/tree_link.cpp)

@@ -23,6 +23,7 @@ endfunction()
 
 hvdcpp_add_tests(pure
   core/negotiation/codec_test.cpp
+  core/negotiation/combining_node_test.cpp
   core/engine/pending_operations_test.cpp
   core/negotiation/messages_test.cpp
   core/negotiation/negotiator_test.cpp
@@ -47,12 +48,14 @@ hvdcpp_add_tests(threaded
   core/groups_test.cpp
   core/training/reducer_test.cpp
   core/runtime_test.cpp
+  core/transport/combining_transport_test.cpp
   core/transport/host_transport_test.cpp
   ops/base/buffer_test.cpp
   ops/base/waiter_test.cpp
   ops/shm/message_ring_test.cpp
   ops/shm/rendezvous_test.cpp
   ops/shm/shm_backend_test.cpp
+  ops/shm/tree_collectives_test.cpp
   support/shared_mapping.cpp)
 target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
 if(HVDCPP_SANITIZE MATCHES thread)

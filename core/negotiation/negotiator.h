@@ -19,6 +19,14 @@ class Negotiator {
   /// Appends what this makes ready to `decided`.
   void receive(Announcement announcement, Batch& decided);
 
+  const RankSet& joined() const { return joined_; }
+  /// Whether a collective, a barrier or an agreement on that set waits for some of its members.
+  bool has_undecided_on(int set) const {
+    return std::ranges::any_of(pending_, [set](const auto& entry) {
+      return entry.first.request->set == set && entry.first.request->kind <= Kind::kAgreement;
+    });
+  }
+
   const ProcessSets& sets() const { return sets_; }
 
  private:

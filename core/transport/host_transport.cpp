@@ -4,6 +4,7 @@
 
 #include "core/negotiation/codec.h"
 #include "core/negotiation/negotiator.h"
+#include "core/transport/combining_transport.h"
 #include "ops/shm/mailbox.h"
 #include "ops/shm/message_ring.h"
 #include "ops/shm/shm_backend.h"
@@ -146,6 +147,9 @@ std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Optio
                                                .timeout = options.start_timeout,
                                                .check = interrupt,
                                                .is_job_random = launch.launcher == Launcher::kHvdrun};
+  if (launch.size > CombiningTransport::kMostWithoutTree) {
+    return std::make_unique<CombiningTransport>(rendezvous, options);
+  }
   return std::make_unique<HostTransport>(rendezvous, options);
 }
 

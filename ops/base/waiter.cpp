@@ -3,6 +3,12 @@
 namespace hvd::ops {
 
 void Waiter::leave_shared_core() const {
+  // The more neighbours, the more rarely they are looked at, so that a wait reads a few on average.
+  constexpr size_t kReadsPerWait = 8;
+  thread_local size_t allowance = 0;
+  allowance += kReadsPerWait;
+  if (allowance < neighbours_.size()) return;
+  allowance = 0;
   const int core = doorbell_.core();
   const auto is_here = [core](const Doorbell* other) {
     return other->core() == core && other->has_awake_driver();

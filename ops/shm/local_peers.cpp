@@ -42,9 +42,21 @@ void LocalPeers::share_cores() {
   }
 }
 
+/// A background thread checks after each call. With many ranks, looking at them all would cost more than that
+/// call.
+bool LocalPeers::is_scan_due() const {
+  constexpr size_t kFewRanks = 8;
+  if (ranks_.size() <= kFewRanks) return true;
+  const Clock::time_point now = Clock::now();
+  if (now < next_scan_) return false;
+  next_scan_ = now + Waiter::kCheckInterval / 2;
+  return true;
+}
+
 void LocalPeers::check_peers() const {
   std::atomic<size_t>& first_death = segment_->shared_state().first_death;
-  for (size_t position = 0, none = 0; position < ranks_.size() && first_death == 0; ++position) {
+  const size_t end = is_scan_due() ? ranks_.size() : 0;
+  for (size_t position = 0, none = 0; position < end && first_death == 0; ++position) {
     if (position != self_ && Lifeline::has_died(member(position))) {
       first_death.compare_exchange_strong(none, position + 1);
     }

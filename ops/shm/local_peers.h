@@ -20,7 +20,12 @@ class LocalPeers {
   /// The global rank of each position.
   const std::vector<int>& ranks() const { return ranks_; }
   const Segment& segment() const { return *segment_; }
-  Member& member(size_t position) const { return segment_->members()[position]; }
+  Member& member(size_t position) const {
+    if (position != self_) ++peer_accesses_;
+    return segment_->members()[position];
+  }
+  /// How often this rank has turned to another, to read from it, write to it or wake it.
+  size_t peer_accesses() const { return peer_accesses_; }
 
   /// Whether the ranks outnumber the cores that they can use. The same on all of them, like `threads`.
   bool crowded() const { return cores_ < static_cast<int>(ranks_.size()); }
@@ -41,11 +46,14 @@ class LocalPeers {
 
  private:
   void share_cores();
+  bool is_scan_due() const;
 
   size_t self_;
   std::vector<int> ranks_;
   int cores_ = 1;
   int threads_ = 1;
+  mutable size_t peer_accesses_ = 0;
+  mutable Clock::time_point next_scan_;
   std::optional<Segment> segment_;
   std::optional<Lifeline> lifeline_;
   std::optional<cpu::Workers> workers_;

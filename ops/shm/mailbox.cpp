@@ -1,42 +1,57 @@
 #include "ops/shm/mailbox.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace hvd::ops::shm {
+namespace {
+
+constexpr size_t kWordBits = 64;
+constexpr size_t kSenderBits = std::tuple_size_v<decltype(Member::senders)> * kWordBits;
+
+}  // namespace
 
 Mailbox::Mailbox(LocalPeers& peers)
-    : peers_(peers), unsent_(peers.ranks().size()), received_(peers.ranks().size()) {}
+    : peers_(peers),
+      senders_(peers.member(peers.self()).senders.data(),
+               (std::min(peers.ranks().size(), kSenderBits) + kWordBits - 1) / kWordBits),
+      unsent_(peers.ranks().size()),
+      received_(peers.ranks().size()) {}
 
-void Mailbox::send(size_t recipient, std::string_view text) {
+void Mailbox::send(size_t recipient, std::string_view text, bool wakes) {
   const Length length = text.size();
   unsent_[recipient].append(reinterpret_cast<const char*>(&length), sizeof(length)).append(text);
   write_to(recipient);
+  if (wakes || !unsent_[recipient].empty()) peers_.member(recipient).doorbell.ring();
 }
 
 void Mailbox::flush() {
   if (!std::exchange(has_unsent_, false)) return;
-  for (size_t recipient = 0; recipient < unsent_.size(); ++recipient) write_to(recipient);
+  for (size_t recipient = 0; recipient < unsent_.size(); ++recipient) {
+    if (write_to(recipient)) peers_.member(recipient).doorbell.ring();
+  }
 }
 
-void Mailbox::write_to(size_t recipient) {
+bool Mailbox::write_to(size_t recipient) {
   std::string& bytes = unsent_[recipient];
   Member& member = peers_.member(recipient);
   if (member.presence != Presence::kPresent) bytes.clear();
-  if (bytes.empty()) return;
+  if (bytes.empty()) return false;
   PipeHeader& pipe = peers_.segment().pipe_header(peers_.self(), recipient);
   char* buffer = peers_.segment().pipe_buffer(peers_.self(), recipient);
   const uint64_t written = pipe.written.load();
   const size_t size = std::min<size_t>(bytes.size(), kPipeSize - (written - pipe.read.load()));
   if (size < bytes.size()) has_unsent_ = true;
-  if (size == 0) return;
+  if (size == 0) return false;
   const size_t before_wrap =
       bytes.copy(buffer + written % kPipeSize, std::min(size, kPipeSize - written % kPipeSize));
   bytes.copy(buffer, size - before_wrap, before_wrap);
   bytes.erase(0, size);
   pipe.written.store(written + size);
-  member.has_mail.store(true);
-  member.doorbell.ring();
+  const size_t bit = peers_.self() % kSenderBits;
+  member.senders[bit / kWordBits].fetch_or(uint64_t{1} << bit % kWordBits);
+  return true;
 }
 
 void Mailbox::read_from(size_t sender) {
@@ -48,6 +63,17 @@ void Mailbox::read_from(size_t sender) {
   const size_t before_wrap = std::min(size, kPipeSize - read % kPipeSize);
   received_[sender].append(buffer + read % kPipeSize, before_wrap).append(buffer, size - before_wrap);
   pipe.read.store(read + size);
+  unread_.push_back(sender);
+}
+
+void Mailbox::read_pipes() {
+  for (size_t word = 0; word < senders_.size(); ++word) {
+    if (senders_[word].load() == 0) continue;
+    for (uint64_t bits = senders_[word].exchange(0); bits != 0; bits &= bits - 1) {
+      const size_t bit = word * kWordBits + std::countr_zero(bits);
+      for (size_t sender = bit; sender < received_.size(); sender += kSenderBits) read_from(sender);
+    }
+  }
 }
 
 std::optional<std::string> Mailbox::take_whole_message(size_t sender) {
@@ -62,15 +88,10 @@ std::optional<std::string> Mailbox::take_whole_message(size_t sender) {
 }
 
 std::optional<Mailbox::Message> Mailbox::receive() {
-  if (std::atomic<bool>& has_mail = peers_.member(peers_.self()).has_mail; has_mail.load()) {
-    has_mail.store(false);
-    for (size_t sender = 0; sender < received_.size(); ++sender) read_from(sender);
-    is_reading_ = true;
+  read_pipes();
+  for (; !unread_.empty(); unread_.pop_front()) {
+    if (auto text = take_whole_message(unread_.front())) return Message{unread_.front(), std::move(*text)};
   }
-  for (size_t sender = 0; is_reading_ && sender < received_.size(); ++sender) {
-    if (auto text = take_whole_message(sender)) return Message{sender, std::move(*text)};
-  }
-  is_reading_ = false;
   return std::nullopt;
 }
 

@@ -33,8 +33,10 @@ struct Member {
   Doorbell doorbell;
   alignas(64) std::atomic<uint64_t> ring_cursor;
   std::array<SlotHeader, kSlotCount> slots;
-  /// Set by whoever writes into one of this rank's pipes.
-  alignas(64) std::atomic<bool> has_mail;
+  /// Whoever writes into one of this rank's pipes sets the bit of its position, modulo their number.
+  alignas(64) std::array<std::atomic<uint64_t>, 7> senders;
+  /// Whether a request of this rank is in a combining tree, so that it must be woken for that tree's news.
+  std::atomic<bool> is_in_tree;
   alignas(64) pthread_mutex_t lifeline;
   std::atomic<Presence> presence;
   cpu_set_t cores;

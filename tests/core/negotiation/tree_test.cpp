@@ -164,6 +164,16 @@ TEST(Tree, EveryRankHasOneParentWhoseBranchHoldsIt) {
   EXPECT_EQ(links, 90);
 }
 
+TEST(Tree, NoRankOfALargeHostHasMoreThanEightChildrenThere) {
+  const std::vector<RankSet> hosts = equal_hosts(10, 128);
+  for (int rank = 0; rank < 256; ++rank) {
+    const auto is_here = [&](const TreePosition::Child& child) { return child.rank / 128 == rank / 128; };
+    const TreePosition position = position_in_tree(hosts, rank);
+    EXPECT_LE(std::ranges::count_if(position.children, is_here), 8) << rank;
+    EXPECT_LE(position.children.size(), rank % 128 == 0 ? 16U : 8U) << rank;
+  }
+}
+
 TEST(Tree, AMismatchDeepInABranchNamesItsRankOnAllRanks) {
   SimulatedTree tree(equal_hosts(20, 3));
   for (int rank = 0; rank < tree.size(); ++rank)

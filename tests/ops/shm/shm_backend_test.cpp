@@ -82,11 +82,10 @@ class Collectives : public testing::TestWithParam<Crew> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Shm, Collectives,
-                         testing::Values(Crew{2, 1}, Crew{3, 1}, Crew{8, 1}, Crew{2, 2}, Crew{3, 2}),
-                         [](const auto& crew) {
-                           return cat(crew.param.ranks, "Ranks", crew.param.threads, "Threads");
-                         });
+// Nine ranks use the tree, whose order of sums is still rank order at that size.
+INSTANTIATE_TEST_SUITE_P(
+    Shm, Collectives, testing::Values(Crew{2, 1}, Crew{3, 1}, Crew{8, 1}, Crew{9, 1}, Crew{2, 2}, Crew{3, 2}),
+    [](const auto& crew) { return cat(crew.param.ranks, "Ranks", crew.param.threads, "Threads"); });
 
 TEST_P(Collectives, AllreduceSumsInRankOrder) {
   const Floats sum = sum_in_rank_order(all());

@@ -75,7 +75,7 @@ def _check_ending(scenario: Scenario, outcome: Outcome) -> str | None:
 
 
 def find_complaints(scenario: Scenario, outcome: Outcome) -> list[str]:
-    errors = re.findall(r"^\[\d+\] error: (.*)", outcome.stdout, re.MULTILINE)
+    errors = re.findall(r"^\[\d+\] +error: (.*)", outcome.stdout, re.MULTILINE)
     complaints = [error for error in errors if not _is_expected(error, scenario.fault)]
     complaints += filter(None, [_check_ending(scenario, outcome)])
     return complaints + [f"left behind on {leftover}" for leftover in outcome.leftovers]

@@ -157,6 +157,8 @@ def _fault(dice: random.Random, size: int, phases: int, most_threads: int) -> Fa
 def scenario_for(seed: int) -> Scenario:
     dice = random.Random(seed)
     size = dice.choices(range(2, 9), weights=[5, 5, 4, 2, 1, 1, 2])[0]
+    if seed % 16 == 15:
+        size += 7  # Enough for the trees of one host.
     (place,) = dice.choices(["shm", "openmpi", "mpich", "hosts"], weights=[82, 7, 7, 4])
     choices = {"HOROVOD_FUSION_THRESHOLD": [0, 200, 100_000], "HOROVOD_CACHE_CAPACITY": [0, 1, 5]}
     variables = {name: str(dice.choice(values)) for name, values in choices.items() if dice.random() < 0.4}
