@@ -1,5 +1,8 @@
 #include "core/engine/background_thread.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <ctime>
 
 #include "ops/base/thread.h"
@@ -35,6 +38,26 @@ class IdleMeter {
   Clock::time_point start_ = wall_;
   Duration used_ = processor_time();
 };
+
+/// Lets the calling thread interrupt one that computes as soon as it wakes. It gets no more processor time
+/// for that. Linux before 6.12 ignores the request.
+void ask_for_short_time_slices() {
+  constexpr uint64_t kResetOnFork = 1;
+  constexpr uint64_t kShortestSliceNanoseconds = 100'000;
+  // The kernel's sched_attr, which glibc declares only from 2.41 on.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;
+  attributes.flags = kResetOnFork;
+  attributes.runtime = kShortestSliceNanoseconds;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 }  // namespace
 
@@ -72,6 +95,7 @@ void BackgroundThread::wake_soon() {
 }
 
 void BackgroundThread::run(Duration limit) {
+  if (transport_.placement().local_size < transport_.placement().size) ask_for_short_time_slices();
   IdleMeter meter;
   uint64_t metered = kNotDeferred;
   for (Duration sleep = 0s; !driver_.shutdown().is_closed(); doorbell_.sleep_in_background(sleep)) {

@@ -72,16 +72,29 @@ class Waiter {
   /// For events that ring no doorbell, such as the arrival of an MPI message.
   template <class Ready>
   void poll_until(const Ready& ready) const {
-    if (spin_briefly(ready)) return;
+    if (ready()) return;
     const auto start = Clock::now();
+    const bool shares_core = is_in_background_ && start < shares_core_until_;
+    if (!shares_core) {
+      const bool is_ready = spin_briefly(ready);
+      if (is_in_background_ && Clock::now() - start > kLongYield) shares_core_until_ = start + kSharingTime;
+      if (is_ready) return;
+    }
+    const Duration shortest = shares_core ? kSleepOnSharedCore : Duration();
     for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
-      std::this_thread::sleep_for(poll_interval(Clock::now() - start));
+      std::this_thread::sleep_for(std::max(shortest, poll_interval(Clock::now() - start)));
     }
   }
 
  private:
   static constexpr int kSpins = 400;
   static constexpr Duration kYieldTime = std::chrono::microseconds(200);
+  /// A yield to a thread that computes costs a whole time slice, for which the network stands idle. A thread
+  /// that wakes from a sleep gets its core back sooner, so after such a yield the background thread only
+  /// sleeps.
+  static constexpr Duration kLongYield = std::chrono::milliseconds(1);
+  static constexpr Duration kSharingTime = std::chrono::milliseconds(100);
+  static constexpr Duration kSleepOnSharedCore = std::chrono::microseconds(150);
 
   static void relax() {
 #if defined(__x86_64__)
@@ -104,6 +117,7 @@ class Waiter {
   Doorbell& doorbell_;
   bool crowded_;
   bool is_in_background_ = false;
+  mutable Clock::time_point shares_core_until_;
   std::vector<const Doorbell*> neighbours_;
   Check check_;
 };
