@@ -74,32 +74,40 @@ class PythonGradients final : public core::Gradients {
   py::object self_;
 };
 
-/// The autograd hook that reports one gradient. It runs for every parameter in every pass, so it is a bare C
-/// function: a Python frame and pybind11's dispatch would double what a hook costs.
-struct ReadyHook {
-  std::shared_ptr<RegisteredOptimizer> optimizer;
-  size_t parameter;
-  py::object passes;
+/// A function for autograd that calls `hook()`. Hooks run for every parameter in every pass, so it is a bare
+/// C function: a Python frame and pybind11's dispatch would double what one costs.
+template <class Hook>
+py::object make_hook(const char* name, Hook hook) {
+  const PyCFunction call = [](PyObject* capsule, PyObject* /*tensor*/) -> PyObject* {
+    try {
+      (*static_cast<Hook*>(PyCapsule_GetPointer(capsule, nullptr)))();
+      Py_RETURN_NONE;
+    } catch (...) {
+      py::detail::try_translate_exceptions();
+      return nullptr;
+    }
+  };
+  static PyMethodDef definition{name, call, METH_O, nullptr};
+  const py::capsule state(new Hook(std::move(hook)), [](void* own) { delete static_cast<Hook*>(own); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, state.ptr()));
+}
 
-  static PyObject* call(PyObject* capsule, PyObject* /*parameter*/) try {
-    static PyObject* const kIsWatched = PyUnicode_InternFromString("is_watched");
-    const auto& self = *static_cast<ReadyHook*>(PyCapsule_GetPointer(capsule, nullptr));
-    if (py::getattr(self.passes, kIsWatched).ptr() != Py_True) self.passes.attr("watch")();
-    self.optimizer->on_ready(self.parameter);
-    Py_RETURN_NONE;
-  } catch (...) {
-    py::detail::try_translate_exceptions();
-    return nullptr;
-  }
+py::object ready_hook(std::shared_ptr<RegisteredOptimizer> optimizer, size_t parameter, py::object passes) {
+  return make_hook("report_gradient",
+                   [optimizer = std::move(optimizer), parameter, passes = std::move(passes)] {
+                     static PyObject* const kIsWatched = PyUnicode_InternFromString("is_watched");
+                     if (py::getattr(passes, kIsWatched).ptr() != Py_True) passes.attr("watch")();
+                     optimizer->on_ready(parameter);
+                   });
+}
 
-  static py::object make(std::shared_ptr<RegisteredOptimizer> optimizer, size_t parameter,
-                         py::object passes) {
-    static PyMethodDef definition{"report_gradient", call, METH_O, nullptr};
-    const py::capsule state(new ReadyHook{std::move(optimizer), parameter, std::move(passes)},
-                            [](void* hook) { delete static_cast<ReadyHook*>(hook); });
-    return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, state.ptr()));
-  }
-};
+/// Calls `prepare(optimizer, parameter)` in the rare case that there is anything to do.
+py::object guard_hook(std::shared_ptr<RegisteredOptimizer> optimizer, size_t parameter, py::object prepare) {
+  return make_hook("guard_gradient",
+                   [optimizer = std::move(optimizer), parameter, prepare = std::move(prepare)] {
+                     if (optimizer->needs_preparation(parameter)) prepare(optimizer, parameter);
+                   });
+}
 
 std::shared_ptr<OptimizerRegistry> make_registry(const std::shared_ptr<Session>& session) {
   // The function holds the session, which keeps the runtime alive for as long as the registry lives.
@@ -169,7 +177,8 @@ void bind_reducer(py::module_& module) {
            arg("class_name"), arg("compression_name"), arg("is_sharded"))
       .def("connect", &connect_optimizer)
       .def("close", &RegisteredOptimizer::close)
-      .def("ready_hook", &ReadyHook::make)
+      .def("ready_hook", &ready_hook)
+      .def("guard_hook", &guard_hook)
       .def("needs_preparation", &RegisteredOptimizer::needs_preparation)
       .def("before_accumulation", &RegisteredOptimizer::before_accumulation)
       .def("set_syncing", &RegisteredOptimizer::set_syncing)

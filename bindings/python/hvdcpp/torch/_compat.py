@@ -116,6 +116,11 @@ def shares_memory(tensor: Tensor) -> bool:
     return bool(_count_users(_address_of_storage_object(tensor)) > _count_for_one_user())
 
 
+def any_shares_memory(tensors: Sequence[Tensor]) -> bool:
+    counts = set(map(_count_users, map(_address_of_storage, tensors)))
+    return counts != {1} and any(map(shares_memory, tensors))
+
+
 # Exchanges two storages' memory, its ownership, and whether they can be resized. Older versions lack it.
 swap_memory: Callable[[UntypedStorage, UntypedStorage], object] = _require(
     "torch:UntypedStorage._swap_data_ptr_"

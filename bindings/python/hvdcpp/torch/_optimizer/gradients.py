@@ -57,6 +57,17 @@ class Settings:
 # A tensor's attribute dictionary identifies it without keeping its memory alive. A weak reference would too,
 # but `torch.utils.swap_tensors` refuses a tensor that has one. A swap exchanges the dictionaries.
 _identity: Callable[[Tensor], object] = vars
+_gradient_of: Callable[[Tensor], Any] = operator.attrgetter("grad")
+_is_sparse: Callable[[Tensor], bool] = operator.attrgetter("is_sparse")
+
+
+def _can_be_lent_as_they_are(gradients: list[Any]) -> bool:
+    """That is the usual case, so no Python code runs for each gradient."""
+    return (
+        set(map(type, gradients)) == {Tensor}
+        and not any(any(map(test, gradients)) for test in (_is_sparse, Tensor.is_conj, Tensor.is_neg))
+        and not _compat.any_shares_memory(gradients)
+    )
 
 
 @contextlib.contextmanager
@@ -187,6 +198,14 @@ class Gradients:
         return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
 
     def lend(self, indices: list[int], in_pass: bool) -> _Loan:
+        gradients = list(map(_gradient_of, map(self.parameters.__getitem__, indices)))
+        if not _can_be_lent_as_they_are(gradients):
+            del gradients  # It would keep replaced ones alive, and their memory shared.
+            return self._lend_one_by_one(indices, in_pass)
+        self._reduced.update(zip(indices, map(_identity, gradients)))
+        return _Loan(gradients, self.settings.compression)
+
+    def _lend_one_by_one(self, indices: list[int], in_pass: bool) -> _Loan:
         gradients: list[Tensor] = []
         in_use = set()
         stores: list[Callable[[], None]] = []
@@ -254,8 +273,9 @@ class Gradients:
         self._wants_guard.update(indices)
         for index in indices:
             if index in self._hooks and index not in self._guards:
+                hook = self._optimizer.guard_hook(index, _prepare_on_accumulation)
                 with _hookable(self.parameters[index]) as parameter:
-                    self._guards[index] = parameter.register_hook(_guard(self._optimizer, index))
+                    self._guards[index] = parameter.register_hook(hook)
 
     def set_aside(self, index: int) -> None:
         parameter = self.parameters[index]
@@ -375,16 +395,10 @@ def _gradient_dtype(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def _guard(optimizer: _native.RegisteredOptimizer, index: int) -> Callable[[Tensor], None]:
-    def hook(_: Tensor) -> None:
-        if not optimizer.needs_preparation(index):
-            return
+def _prepare_on_accumulation(optimizer: _native.RegisteredOptimizer, index: int) -> None:
+    def prepare(_: object) -> None:
+        handle.remove()
+        optimizer.before_accumulation(index)
 
-        def prepare(_: object) -> None:
-            handle.remove()
-            optimizer.before_accumulation(index)
-
-        # A tensor's hook fires under autograd.grad too; its node's fires only if the gradient is accumulated.
-        handle = _compat.current_autograd_node().register_prehook(prepare)
-
-    return hook
+    # A tensor's hook fires under autograd.grad too; its node's fires only if the gradient is accumulated.
+    handle = _compat.current_autograd_node().register_prehook(prepare)
