@@ -18,6 +18,8 @@ struct TrainingContext {
   RankSet members;
   /// They wait here until the ranks have finished their rounds, because showing one may throw.
   mutable std::vector<std::string> warnings{};
+  /// A bucket that stood in for a control round, and whose wait this rank gave up. The others may not know.
+  mutable Handle interrupted{};
 };
 
 inline void wait_for(const TrainingContext& context, Operation& operation) {

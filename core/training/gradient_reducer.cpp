@@ -209,9 +209,14 @@ std::optional<int> GradientReducer::try_round(Tally tally, Term condition) {
   late_.push_back(
       sender_.start(first, std::string(kControlRound), SendMode::kAfterPass, {std::move(condition)}));
   const Handle operation = late_.back().operation;
-  if (!unless_ranks_differ([&] { wait_for_late(); })) {
-    abandon_late();
-    return std::nullopt;
+  try {
+    if (!unless_ranks_differ([&] { wait_for_late(); })) {
+      abandon_late();
+      return std::nullopt;
+    }
+  } catch (...) {
+    if (!operation->is_done()) context_.interrupted = operation;
+    throw;
   }
   for (const size_t parameter : first) is_late[parameter] = false;
   tally.set_active_ranks(context_.members.size() - operation->absent);

@@ -167,8 +167,8 @@ void RoundScheduler::reset_edits() {
 /// Returns true if all members have ended a pass alike, and the rounds have run.
 bool RoundScheduler::try_without_control_round(Reducers due) {
   next_try_.count_step();
-  const bool has_news =
-      !dropped_.empty() || due_for_comparison(due) != 0 || std::ranges::any_of(due, was_edited);
+  const bool has_news = context_.interrupted || !dropped_.empty() || due_for_comparison(due) != 0 ||
+                        std::ranges::any_of(due, was_edited);
   if (has_news || !next_try_.is_due()) return false;
   std::vector<Tally> tallies;
   std::string said;
@@ -194,6 +194,14 @@ bool RoundScheduler::try_without_control_round(Reducers due) {
   return true;
 }
 
+/// Whether the other ranks have completed a round that this one left by an exception.
+bool RoundScheduler::has_missed_round() {
+  if (!context_.interrupted) return false;
+  const bool has_run = unless_ranks_differ([&] { wait_for(context_, *context_.interrupted); });
+  context_.interrupted = nullptr;
+  return has_run;
+}
+
 RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase, Reducers reducers,
                                                             std::span<const int64_t> due, bool has_reduced) {
   // The all-reduce keeps the highest value, so a lowest one travels negated.
@@ -205,6 +213,7 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
     kHighestStep,
     kLowestStep,
     kEdited,
+    kInterrupted,
     kDropped,
     kCompare,
     kCompareInPass,
@@ -229,6 +238,8 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   values[kHighestStep] = stepping;
   values[kLowestStep] = stepping == 0 ? kNoValue : -stepping;
   values[kEdited] = edited ? 1 : 0;
+  const bool was_interrupted = has_missed_round();
+  values[kInterrupted] = was_interrupted ? 1 : 0;
   values[kDropped] = dropped_.empty() ? 0 : *dropped_.rbegin();
   values[kLowestHyperparameters] = kNoValue;
   if (phase == TrainingPhase::kStep) {
@@ -247,6 +258,12 @@ RoundScheduler::ControlResult RoundScheduler::control_round(TrainingPhase phase,
   // Ranks that tried to do without a control round come for the second time.
   if (!unless_ranks_differ(exchange)) exchange();
 
+  if (values[kInterrupted] != 0) {
+    fail(ErrorCode::kMismatch, "an exception interrupted backward() on ",
+         ranks_where(context_, was_interrupted).to_string(),
+         " while it waited for the other ranks, so the ranks' gradients differ. End the job after such an "
+         "exception, or have the signal handler set a flag and act on it in the training loop.");
+  }
   if (values[kEdited] != 0) {
     const RankSet editors = ranks_where(context_, edited);
     const RankSet waiting = ranks_where(context_, has_reduced);

@@ -54,6 +54,7 @@ class RoundScheduler {
 
   ControlResult run_rounds(TrainingPhase phase, Reducers reducers);
   bool try_without_control_round(Reducers due);
+  bool has_missed_round();
   void show_warnings();
   ControlResult control_round(TrainingPhase phase, Reducers reducers, std::span<const int64_t> due,
                               bool has_reduced);

@@ -314,6 +314,28 @@ TEST(Reducer, HooksMayRunOnSeveralThreadsAtOnce) {
   });
 }
 
+TEST(Reducer, TheOrderOfReportsFromSeveralThreadsIsNotFollowed) {
+  for (const bool has_two_threads : {false, true}) {
+    on_trainers([&](Trainer& trainer, int rank) {
+      trainer.accumulate(0, 1);
+      trainer.accumulate(1, 1);
+      const auto report_last = [&](int /*index*/) { trainer.accumulate(2, 1); };
+      has_two_threads ? on_threads(1, report_last) : report_last(0);
+      trainer.registry->end_pass();
+      trainer.zero_grad();
+
+      // The bucket that is planned last waits for the end of the pass.
+      for (size_t parameter = 0; parameter < kParameters; ++parameter)
+        trainer.accumulate(parameter, 10 * rank);
+      trainer.runtime.barrier();
+      Floats expected(3, 5);
+      expected[has_two_threads ? 0 : 2] = static_cast<float>(10 * rank);
+      EXPECT_EQ(trainer.values(), expected);
+      trainer.registry->end_pass();
+    });
+  }
+}
+
 TEST(TrainingLock, AThreadWaitsForItOnlyThroughTheAdapter) {
   std::atomic<bool> is_blocking = false;
   const Blocking blocking{.run = [&](const Blocking::Wait& wait) {

@@ -194,6 +194,39 @@ def test_a_signal_handler_that_steps_inside_a_hook_is_refused():
 
 
 @on_ranks
+def test_a_rank_that_goes_on_after_its_wait_was_interrupted_is_an_error_on_all(tmp_path):
+    interceptor, mark = Interceptor(), tmp_path / "interrupted"
+    weights = Weights(compression=interceptor)
+
+    def handler(_signal, frame):
+        is_waiting = frame.f_globals["__name__"].endswith("_optimizer.passes")
+        if is_waiting and not mark.exists():
+            mark.touch()
+            raise ZeroDivisionError
+
+    def keep_signalling():
+        while not mark.exists():
+            os.kill(os.getpid(), signal.SIGUSR2)
+            time.sleep(0.05)
+
+    if hvd.rank() == 0:
+        signaller = threading.Thread(target=keep_signalling)
+        interceptor.on_compress.append(signaller.start)
+        earlier = signal.signal(signal.SIGUSR2, handler)
+        with pytest.raises(ZeroDivisionError):
+            weights.backward()
+        signaller.join()
+        signal.signal(signal.SIGUSR2, earlier)
+        weights.optimizer.zero_grad()
+    else:
+        while not mark.exists():
+            time.sleep(0.01)
+        weights.backward()
+    with pytest.raises(hvd.HorovodInternalError, match=r"interrupted backward\(\) on rank 0"):
+        weights.optimizer.step()
+
+
+@on_ranks
 def test_a_state_dict_taken_in_the_middle_of_a_step_is_whole():
     torch.manual_seed(0)
     model, checkpoints = nn.Linear(1024, 512), []
