@@ -84,13 +84,15 @@ void broadcast(std::span<const Task> tasks, const Target& target) {
 
 /// A broadcast with splits, in which each member is the root of some of the tensors.
 void broadcast_by_splits(const Task& task, const Target& target) {
-  const OverlappingTensors none(target.memory);  // Tensors that overlap have one root, and so one result.
+  OverlappingTensors overlapping(target.memory);
+  if (target.device == Device::kCpu) overlapping.copy_from({&task, 1});
   Scratch scratch(target.memory);
   const std::vector<int64_t>& splits = task.operation->splits;
   std::vector<std::vector<Piece>> pieces(splits.size());
   for (size_t root = 0, i = 0; root < splits.size(); ++root) {
     for (const size_t end = i + static_cast<size_t>(splits[root]); i < end; ++i) {
-      if (target.holds(task.request().tensors[i])) pieces[root].push_back(piece_of(task, i, scratch, none));
+      if (target.holds(task.request().tensors[i]))
+        pieces[root].push_back(piece_of(task, i, scratch, overlapping));
     }
   }
   const auto roots = std::ranges::count_if(pieces, [](const auto& own) { return !own.empty(); });
@@ -102,6 +104,7 @@ void broadcast_by_splits(const Task& task, const Target& target) {
     }
   }
   scratch.write_back();
+  overlapping.write_back();
 }
 
 }  // namespace

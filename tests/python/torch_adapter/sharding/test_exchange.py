@@ -15,6 +15,10 @@ from support.devices import DEVICE
 from support.job import on_ranks
 
 
+def broadcast(tensors, splits):
+    submit(WAIT | IN_PLACE, BROADCAST, tensors, "all", hvd.global_process_set, splits=splits)
+
+
 def test_parts_are_even_and_hold_every_row_once():
     shapes = [(), (0, 3), (7,), (1, 40), (50, 4), (300,)]
     share = [torch.zeros(shape, device="cpu") for shape in shapes]
@@ -37,9 +41,6 @@ def test_each_rank_is_the_root_of_its_own_tensors():
         values = [torch.randint(100, (n,), generator=generator, device="cpu") for n in counts]
         return [value.to(DEVICE, dtype) for value, dtype in zip(values, dtypes)][root:]
 
-    def broadcast(tensors, splits):
-        submit(WAIT | IN_PLACE, BROADCAST, tensors, "all", hvd.global_process_set, splits=splits)
-
     shares = [tensors_of(root) for root in range(hvd.size())]
     tensors = [
         tensor.clone() if root == hvd.rank() else torch.zeros_like(tensor)
@@ -50,6 +51,14 @@ def test_each_rank_is_the_root_of_its_own_tensors():
     assert all(map(torch.equal, tensors, [tensor for share in shares for tensor in share]))
     with pytest.raises(ValueError, match="that sum to the 1 tensors"):
         broadcast(tensors[:1], [1] * hvd.size())
+
+
+@on_ranks
+def test_memory_that_has_several_roots_ends_alike_on_all_ranks_with_a_warning():
+    tensor = torch.full((200_000,), hvd.rank(), device="cpu")
+    with pytest.warns(RuntimeWarning, match="overlaps another one in memory"):
+        broadcast([tensor] * hvd.size(), [1] * hvd.size())
+    assert tensor.eq(hvd.size() - 1).all()
 
 
 def odd_parameters(is_tied):
