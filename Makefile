@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
 SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings cmake core ops -type f -not -name '*.pyc')
-CPP_FILES = $(shell find bindings core examples ops tests -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
+CPP_FILES = $(shell find bindings core examples ops tests tools -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
@@ -121,7 +121,7 @@ TIDY := clang-tidy-$(LLVM) --quiet
 lint-programs:
 	$(TIDY) examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)))
 	$(TIDY) examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/core/api/torch_%,$(API_TESTS)))
-	$(TIDY) $(filter %.cc,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
+	$(TIDY) $(filter %.cc tools/%,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
 
 format: lint-packages build/stamps/dev ## Formats all C++ and Python
 	clang-format-$(LLVM) -i $(CPP_FILES)

@@ -34,6 +34,7 @@ def test_one_end_moves_the_other_out_of_its_way(flag, text, size):
         ("allreduce -f 1.5", "not a whole number from 1 up"),
         ("allreduce -g 8", "start more ranks"),
         ("broadcast -r -1", "not a whole number from 0 up"),
+        ("allreduce --offset 4,,8", "not a list of bytes"),
         ("train resnet", "none of wide, deep, transformer"),
         ("train --scale nan", "not a number above 0"),
     ],

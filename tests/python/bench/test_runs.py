@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import mmap
 import os
 import sys
 import sysconfig
@@ -78,6 +79,20 @@ def test_all_types_ops_and_roots_are_right():
 
 @on_three_ranks
 @on_ranks
+def test_tensors_start_at_the_offsets_that_are_asked_for():
+    with mock.patch.object(hvd, "allreduce_", wraps=hvd.allreduce_) as allreduce:
+        code, rows, comments, _ = bench("allreduce", "-e", "100K", "--offset", "0,4,-16", "-c", 0, *QUICK)
+    assert (code, [row[13:] for row in rows]) == (0, [["0"], ["4"], ["-16"]])
+    assert "#wrong  offset" in comments
+    starts = [call.args[0].data_ptr() % mmap.PAGESIZE for call in allreduce.call_args_list]
+    assert starts == [0, 4, mmap.PAGESIZE - 16]
+    for collective in BUS_FACTORS_OF_3:
+        code, rows, _, _ = bench(collective, "-e", "100K", "--offset", 4, "--torch-distributed", *QUICK)
+        assert (code, [(row[8], row[16]) for row in rows]) == (0, [("0", "4")] * 2)
+
+
+@on_three_ranks
+@on_ranks
 def test_the_torch_distributed_backend_races_on_request():
     for collective in BUS_FACTORS_OF_3:
         code, rows, _, _ = bench(collective, "-e", "1K", "--torch-distributed", *QUICK)
@@ -113,6 +128,8 @@ def test_what_would_fail_is_refused_before_any_measuring(tmp_path):
     assert "has 12 bytes. Raise" in refusal("allgather", "-e", 8)
     assert "MiB. Lower -e" in refusal("allreduce", "-e", "100000G")
     assert "there is no folder" in refusal("train", "--json", tmp_path / "absent" / "out.json")
+    assert "Give multiples of 8" in refusal("allreduce", "-d", "double", "--offset", "0,4")
+    assert "has no backend quick" in refusal("train", "--compile-backend", "quick")
     assert "is a folder" in refusal("allreduce", "--json", tmp_path)
     with mock.patch.dict(os.environ, PYTHONPATH=HOOK_FOLDER):
         assert "DDP needs Gloo, but hvdcpp stands in for it" in refusal("train", "--device", "cpu")
@@ -136,6 +153,12 @@ def compare_with_all(folder):
     code, rows, comments, _ = bench("allreduce", *words, *QUICK)
     assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", "Gloo"])
     assert "MPI leaves out rows: it does not reduce 16-bit floats" in comments
+
+    words = ["wide", "-n", 1, "--scale", 0.1, "--compression", "--compile-backend", "aot_eager"]
+    with mock.patch.object(torch, "compile", wraps=torch.compile) as compiler:
+        code, rows, comments, _ = bench("train", *words, "--device", "cpu")
+    assert (code, compiler.call_count) == (0, len(rows)), comments
+    assert {"hvdcpp int8", "DDP fp16 hook"} <= {" ".join(row[3:-3]) for row in rows if row[-1] == "OK"}
 
 
 @pytest.mark.root

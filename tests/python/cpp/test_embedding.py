@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from cpp.building import PROGRAMS, compile_by_hand, lines_with, may_build, pi_on, run
+from cpp.building import PROGRAMS, ROOT, compile_by_hand, lines_with, may_build, pi_on, run
 from hvdcpp.torch._optimizer.gradients import _digest
 from mpi.commands import either_abi, mpirun
 from support import mpi
@@ -20,6 +20,11 @@ HVDRUN = shared_memory(3).launcher
 
 def plain_mpirun(kind, ranks):
     return mpirun(kind, ranks)[:-1]  # Without the interpreter.
+
+
+def mpi_flags(kind):
+    prefix = mpi.prefix(kind)
+    return ["-isystem", prefix / "include", "-L", prefix / "lib", f"-Wl,-rpath,{prefix / 'lib'}", "-lmpi"]
 
 
 def test_the_plain_example_runs_under_hvdrun_and_alone(built):
@@ -85,12 +90,21 @@ def test_cpp_and_python_ranks_share_a_job(built):
 
 @either_abi
 def test_an_application_hands_in_its_own_communicator(kind, tmp_path):
-    prefix, program = mpi.prefix(kind), tmp_path / "application"
-    flags = ["-isystem", prefix / "include", "-L", prefix / "lib", f"-Wl,-rpath,{prefix / 'lib'}", "-lmpi"]
-    compile_by_hand(PROGRAMS / "own_communicator.cpp", program, *flags)
+    program = tmp_path / "application"
+    compile_by_hand(PROGRAMS / "own_communicator.cpp", program, *mpi_flags(kind))
     output = run(*plain_mpirun(kind, 3), program, environment={"OMP_NUM_THREADS": "1"})
     assert sorted(re.findall(r"\d is .*", output)) == [
         "0 is 0 of 2: 2 2",
         "1 is 0 of 1: 1 1",
         "2 is 1 of 2: 2 2",
     ]
+
+
+@pytest.mark.slow
+def test_the_benchmark_races_mpi_at_the_sizes_and_offsets_that_it_is_given(tmp_path):
+    program = tmp_path / "bench_allreduce"
+    compile_by_hand(ROOT / "tools" / "bench_allreduce.cpp", program, *mpi_flags("openmpi"))
+    output = run(*plain_mpirun("openmpi", 2), program, "4", "1048576-16")
+    rows = [line.split() for line in output.splitlines() if line.endswith("OK")]
+    assert [row[:2] for row in rows] == [["4", "16"], ["1048576", "-16"]]
+    assert "'6' is not a size" in run(program, "6", fails=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,8 @@ class Case:
     op: str | None
     root: int | None
     ranks: int
+    # How many bytes past a page boundary its tensors start. None leaves that to torch.
+    offset: int | None = None
 
     @staticmethod
     def count_for(size: int, collective: str, datatype: str, ranks: int) -> int:
@@ -70,7 +73,15 @@ class Case:
         return (rank + 1) % self.ranks, (rank - 1) % self.ranks
 
     def input_of(self, rank: int, seed: int, device: torch.device) -> Tensor:
-        return self._repeat(self._period_of(rank, seed), 0, self.input_count, device)
+        return self.placed(self._repeat(self._period_of(rank, seed), 0, self.input_count, device))
+
+    def placed(self, values: Tensor) -> Tensor:
+        """The values in memory that starts at the case's offset."""
+        if self.offset is None:
+            return values
+        block = values.new_empty(len(values) + mmap.PAGESIZE // values.itemsize)
+        start = (self.offset - block.data_ptr()) % mmap.PAGESIZE // values.itemsize
+        return block[start : start + len(values)].copy_(values)
 
     def count_wrong(self, result: Tensor, rank: int, seed: int) -> int:
         """How many elements of `rank`'s result are wrong, if all ranks made their inputs with `seed`."""

@@ -61,6 +61,12 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def _offsets(text: str) -> list[int]:
+    if not re.fullmatch(r"[+-]?\d{1,9}(,[+-]?\d{1,9})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of bytes such as 0,4,-16")
+    return list(dict.fromkeys(map(int, text.split(","))))
+
+
 def _only_one(text: str) -> int:
     if text != "1":
         raise argparse.ArgumentTypeError("a rank has one thread and one GPU; start more ranks instead")
@@ -95,6 +101,7 @@ def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     add("-r", "--root", type=_root, default=0, metavar="RANK", help="the root of a broadcast, or all (0)")
     add("-c", "--check", type=_at_least(0), default=1, metavar="N", help="checked calls at each size (1)")
     add("-a", "--average", type=int, choices=range(4), default=1, help="rank 0's time, mean, min, max (1)")
+    add("--offset", type=_offsets, metavar="BYTES,...", help="put tensors so far past a page boundary")
     add("-g", "--ngpus", "-t", "--nthreads", type=_only_one, help=argparse.SUPPRESS)
     add("--compare", action="store_true", help="also run MPI, Gloo and NCCL, where they are installed")
 
@@ -104,6 +111,9 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("models", nargs="*", type=_model, metavar="MODEL", help=f"{', '.join(MODELS)} (all three)")
     add("-n", "--iters", type=_at_least(1), default=15, metavar="N", help="timed steps of each (15)")
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiplies the number of layers (1)")
+    add("--compile", action="store_true", help="run every engine's model under torch.compile")
+    add("--compile-backend", metavar="NAME", help="torch.compile's backend (inductor); implies --compile")
+    add("--compression", action="store_true", help="also run Compression.int8, and DDP with its fp16 hook")
     add("--compare", action="store_true", help=argparse.SUPPRESS)  # Training always compares.
 
 
@@ -144,6 +154,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.command == "train":
         options.models = list(dict.fromkeys(options.models or MODELS))
+        options.compile_backend = options.compile_backend or ("inductor" if options.compile else None)
+        options.compile = options.compile_backend is not None
     else:
         _settle_sizes(parser, options)
     return options

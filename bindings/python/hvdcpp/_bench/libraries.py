@@ -27,7 +27,7 @@ class Library(Protocol):
 
 
 def _output_for(case: Case, source: Tensor, in_place: bool) -> Tensor:
-    return source if in_place else source.new_zeros(case.output_count)
+    return source if in_place else case.placed(source.new_zeros(case.output_count))
 
 
 def _after_copy(call: Callable[[], Any], source: Tensor, output: Tensor) -> Callable[[], Any]:
@@ -54,7 +54,7 @@ class Hvdcpp:
         return partial(function, source, **arguments), None
 
     def _sendrecv(self, case: Case, source: Tensor) -> Prepared:
-        output = torch.zeros_like(source)
+        output = _output_for(case, source, in_place=False)
         to_rank, from_rank = case.neighbors_of(hvd.rank())
 
         def exchange() -> None:

@@ -24,7 +24,9 @@ def _size_label(size: float, _position: object) -> str:
 
 def draw_sweep(rows: Sequence[sweep.Row], title: str, path: Path) -> None:
     """Draws the in-place form where there is one."""
-    varying = [key for key in ("type", "redop", "root") if len({getattr(row, key) for row in rows}) > 1]
+    varying = [
+        key for key in ("type", "redop", "root", "offset") if len({getattr(row, key) for row in rows}) > 1
+    ]
     curves: dict[str, dict[int, sweep.Measurement]] = defaultdict(dict)
     for row in rows:
         label = " ".join([row.library, *(str(getattr(row, key)) for key in varying)])

@@ -80,7 +80,7 @@ def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
     say(f"# A turn is {options.warmup_iters} warm-up and {options.iters} timed calls.")
     say(f"# A time is {sweep.OVER_RANKS[options.average][0]}, and the median of the turns.")
     say()
-    for line in tables.sweep_header(compares):
+    for line in tables.sweep_header(compares, has_offsets=bool(options.offset)):
         say(line)
 
     gaps: list[str] = []
@@ -104,6 +104,7 @@ def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
 
 
 def _train(options: Namespace, device: torch.device, peers: Peers) -> None:
+    training.check(options, device)
     backend = "NCCL" if device.type == "cuda" else "Gloo"
     our_group = peers.our_group() if options.torch_distributed else None
     try:
@@ -112,6 +113,8 @@ def _train(options: Namespace, device: torch.device, peers: Peers) -> None:
         raise RefusalError(f"DDP needs {backend}, but {refusal}") from None
     context = _introduce(options, device, peers)
     say(f"# A time is the slowest rank's, and the median of {options.iters} steps taken in turns.")
+    if options.compile:
+        say(f"# The models are compiled, with the backend {options.compile_backend}.")
     say()
     for line in tables.training_header():
         say(line)

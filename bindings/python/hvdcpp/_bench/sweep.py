@@ -47,6 +47,7 @@ class Row:
     type: str
     redop: str | None
     root: int | None
+    offset: int | None
     out_of_place: Measurement
     in_place: Measurement | None
 
@@ -81,11 +82,15 @@ def plan(options: Namespace) -> Iterator[Case]:
     if collective == "sendrecv" and ranks == 1:
         raise RefusalError("sendrecv needs two ranks or more. Start it with hvdrun -np 2.")
     datatypes = [name for name in flags.DATATYPES if options.datatype in (name, flags.ALL)]
+    for datatype, offset in itertools.product(datatypes, options.offset or ()):
+        if offset % (element := getattr(torch, datatype).itemsize):
+            raise RefusalError(f"--offset {offset} would split a {datatype}. Give multiples of {element}.")
 
     def cases_of(datatype: str, op: str | None, root: int | None) -> Iterator[Case]:
         counts = (Case.count_for(size, collective, datatype, ranks) for size in _sizes(options))
         for count, _repeats in itertools.groupby(filter(None, counts)):
-            yield Case(collective, count, datatype, op, root, ranks)
+            for offset in options.offset or [None]:
+                yield Case(collective, count, datatype, op, root, ranks, offset)
 
     kinds = itertools.product(datatypes, _ops(options), _roots(options))
     cases = itertools.chain.from_iterable(itertools.starmap(cases_of, kinds))
@@ -133,7 +138,7 @@ class Sweep:
         able = [name for name in self._libraries if name == OURS or self._supports(name, case)]
         out_of_place = self._measure(able, case, in_place=False)
         in_place = self._measure(able, case, in_place=True) if case.collective in WITH_IN_PLACE_FORM else {}
-        columns = (case.size, case.count, case.datatype, case.op, case.root)
+        columns = (case.size, case.count, case.datatype, case.op, case.root, case.offset)
         return [Row(name, *columns, out_of_place[name], in_place.get(name)) for name in able]
 
     def _supports(self, name: str, case: Case) -> bool:

@@ -11,6 +11,7 @@ from hvdcpp._bench.libraries import OURS
 _ABSENT = "N/A"
 _SWEEP = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}" + "  {:>9}  {:>6}  {:>6}  {:>6}" * 2
 _COMPARISON = "  {:>11}  {:>7}  {:>7}"
+_OFFSET = "  {:>6}"
 _TRAINING = "{:>13}  {:>10}  {:>7}  {:<16}  {:>9}  {:>7}  {:>7}"
 
 
@@ -26,14 +27,14 @@ def count_wrong(rows: Sequence[sweep.Row]) -> int:
     return sum(measurement.wrong or 0 for row in rows for measurement in _measurements(row))
 
 
-def sweep_header(compare: bool) -> list[str]:
-    layout = _SWEEP + _COMPARISON * compare
+def sweep_header(compare: bool, has_offsets: bool) -> list[str]:
+    layout = _SWEEP + _COMPARISON * compare + _OFFSET * has_offsets
     names = ["size", "count", "type", "redop", "root", *["time", "algbw", "busbw", "#wrong"] * 2]
     units = ["(B)", "(elements)", "", "", "", *["(us)", "(GB/s)", "(GB/s)", ""] * 2]
     return [
         _comment(f"{'':54}{'out-of-place':^35}{'in-place':^35}{'time / hvdcpp' if compare else '':>28}"),
-        _comment(layout.format(*names, "library", "out", "in")),
-        _comment(layout.format(*units, "", "", "")),
+        _comment(layout.format(*names, *["library", "out", "in"] * compare, "offset")),
+        _comment(layout.format(*units, *["", "", ""] * compare, "(B)")),
     ]
 
 
@@ -48,7 +49,8 @@ def sweep_line(row: sweep.Row, compare: bool) -> str:
             cells += [f"{each.time_us:.2f}", f"{each.algbw:.2f}", f"{each.busbw:.2f}"]
             cells.append(_ABSENT if each.wrong is None else each.wrong)
         ratios.append(_ABSENT if each is None else f"{each.ratio:.2f}")
-    return (_SWEEP + _COMPARISON * compare).format(*cells, row.library, *ratios)
+    line = (_SWEEP + _COMPARISON * compare).format(*cells, row.library, *ratios)
+    return line if row.offset is None else line + _OFFSET.format(row.offset)
 
 
 def sweep_footer(rows: Sequence[sweep.Row]) -> list[str]:

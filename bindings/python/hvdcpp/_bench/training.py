@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,15 +16,19 @@ from torch.nn.parallel import DistributedDataParallel
 import hvdcpp.torch as hvd
 from hvdcpp._bench.libraries import OURS
 from hvdcpp._bench.models import TASKS, Task
-from hvdcpp._bench.together import take_turns
+from hvdcpp._bench.together import RefusalError, take_turns
 
 SHARDED, DDP, DDP_WITH_VIEWS, ALONE = "hvdcpp sharded", "DDP", "DDP bucket views", "no communication"
 DDP_ON_OURS = "DDP on hvdcpp"
-ENGINES = (OURS, SHARDED, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, ALONE)
+INT8, DDP_WITH_FP16 = "hvdcpp int8", "DDP fp16 hook"
+ENGINES = (OURS, SHARDED, INT8, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, DDP_WITH_FP16, ALONE)
+_COMPRESSING = (INT8, DDP_WITH_FP16)
 
 # So many steps let both libraries fix their buckets, and are too few for rounding errors to grow.
 _CHECKED_STEPS = 3
 _MOST_DEVIATION = 0.01
+# Compression changes the weights, but by less than this part of what leaving out the other ranks does.
+_MOST_LOSS = 0.5
 
 
 @dataclass(frozen=True)
@@ -40,19 +44,51 @@ class Row:
     same_weights: bool | None
 
 
+def check(options: Namespace, device: torch.device) -> None:
+    if options.compile and options.compile_backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise RefusalError(
+            f"torch.compile has no backend {options.compile_backend}. Use inductor or aot_eager."
+        )
+    if options.compression and device.type != "cpu":
+        raise RefusalError(
+            "Compression.int8 is for CPU tensors. Use --device cpu, or leave out --compression."
+        )
+
+
+def _engines(options: Namespace) -> list[str]:
+    is_wanted = {DDP_ON_OURS: options.torch_distributed, **dict.fromkeys(_COMPRESSING, options.compression)}
+    return [engine for engine in ENGINES if is_wanted.get(engine, True)]
+
+
+def _with_ddp(engine: str, model: nn.Module, group: dist.ProcessGroup | None) -> nn.Module:
+    ddp = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=engine != DDP)
+    if engine == DDP_WITH_FP16:
+        # Imported here, because it fails in a torch that was built without torch.distributed.
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        ddp.register_comm_hook(group, fp16_compress_hook)
+    return ddp
+
+
 def _stepper(
-    engine: str, task: Task, model: nn.Module, batch: Tensor, group: dist.ProcessGroup | None
+    engine: str,
+    task: Task,
+    model: nn.Module,
+    batch: Tensor,
+    group: dist.ProcessGroup | None,
+    compile_backend: str | None,
 ) -> Callable[[], None]:
     optimizer = task.optimizer(model.parameters())
-    if engine in (OURS, SHARDED):
-        hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard=engine == SHARDED)
+    if engine in (OURS, SHARDED, INT8):
+        compression = hvd.Compression.int8 if engine == INT8 else hvd.Compression.none
+        hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression, shard=engine == SHARDED)
     elif engine != ALONE:
-        views = engine != DDP
-        model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=views)
+        model = _with_ddp(engine, model, group)
+    forward = torch.compile(model, backend=compile_backend) if compile_backend else model
 
     def step() -> None:
         optimizer.zero_grad()
-        model(batch).backward()
+        forward(batch).backward()
         optimizer.step()
 
     return step
@@ -63,10 +99,11 @@ def _distance(first: nn.Module, second: nn.Module) -> float:
     return math.hypot(*map(float, map(torch.dist, first.parameters(), second.parameters())))
 
 
-def _moved_alike(model: nn.Module, reference: nn.Module, start: nn.Module) -> bool:
-    return all(
-        hvd.allgather_object(_distance(model, reference) < _MOST_DEVIATION * _distance(start, reference))
-    )
+def _moved_alike(engine: str, models: Mapping[str, nn.Module], start: nn.Module) -> bool:
+    allowed = _MOST_DEVIATION * _distance(start, models[DDP])
+    if engine in _COMPRESSING:
+        allowed = max(allowed, _MOST_LOSS * _distance(models[ALONE], models[DDP]))
+    return all(hvd.allgather_object(_distance(models[engine], models[DDP]) < allowed))
 
 
 def race(
@@ -82,19 +119,19 @@ def race(
     batch = task.batch().to(device)
     start = task.model(max(1, round(task.layers * options.scale))).to(device)
     hvd.broadcast_parameters(start.state_dict(), root_rank=0)
-    models = {
-        engine: copy.deepcopy(start) for engine in ENGINES if engine != DDP_ON_OURS or our_group is not None
-    }
+    models = {engine: copy.deepcopy(start) for engine in _engines(options)}
+    if options.compile:
+        torch.compiler.reset()  # The earlier models' graphs would count towards Dynamo's limit.
     steps = {
-        engine: _stepper(engine, task, model, batch, our_group if engine == DDP_ON_OURS else group)
+        engine: _stepper(
+            engine, task, model, batch, our_group if engine == DDP_ON_OURS else group, options.compile_backend
+        )
         for engine, model in models.items()
     }
 
     take_turns(steps, device, max, warm_ups=0, calls=_CHECKED_STEPS, rounds=1)
     same_weights = {
-        engine: _moved_alike(models[engine], models[DDP], start)
-        for engine in models
-        if engine not in (DDP, ALONE)
+        engine: _moved_alike(engine, models, start) for engine in models if engine not in (DDP, ALONE)
     }
     seconds = take_turns(steps, device, max, warm_ups=0, calls=1, rounds=options.iters)
 
