@@ -66,10 +66,16 @@ class _Call(abc.ABC):
         return
 
 
-def _with_rows(tensor: Tensor, rows: int | None) -> Tensor:
+def _with_rows(tensor: Tensor, rows: int | None, at_least: int = 0) -> Tensor:
     """A fake result. None stands for a number of rows that only the other ranks know."""
-    count = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
+    count = torch.library.get_ctx().new_dynamic_size(min=at_least) if rows is None else rows
     return tensor.new_empty((count, *tensor.shape[1:]))
+
+
+def _lower_bound(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    return 2 if not _compat.depends_on_data(size) and size >= 2 else 0
 
 
 def _check_rows(operator: str, result: Tensor, rows: int) -> None:
@@ -143,7 +149,10 @@ class _Allgather(_Call):
         return results
 
     def fake(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [_with_rows(t, None if self.rows is None else self.rows[i]) for i, t in enumerate(tensors)]
+        if self.rows is not None:
+            return list(map(_with_rows, tensors, self.rows))
+        # The bound spares the compiler its special cases for no rows and for one.
+        return [_with_rows(tensor, None, at_least=_lower_bound(tensor.shape[0])) for tensor in tensors]
 
     def backward(self, gradients: Sequence[Tensor], ctx: Any) -> list[Tensor]:
         own_rows = torch.stack([torch.full((1,), rows, device="cpu") for rows in ctx.rows], dim=1)
