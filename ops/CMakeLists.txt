@@ -1,4 +1,5 @@
 add_library(hvdcpp_ops STATIC
+  backend.cpp
   base/buffer.cpp
   base/doorbell.cpp
   base/file.cpp
@@ -10,6 +11,7 @@ add_library(hvdcpp_ops STATIC
   cpu/adasum.cpp
   cpu/checksum.cpp
   cpu/cores.cpp
+  cpu/int8.cpp
   cpu/kernels.cpp
   cpu/memory.cpp
   cpu/solo_backend.cpp
@@ -25,6 +27,7 @@ add_library(hvdcpp_ops STATIC
   cuda/packing_backend.cpp
   footprint.cpp
   mpi/communicator.cpp
+  mpi/int8_allreduce.cpp
   mpi/library.cpp
   mpi/loader.cpp
   mpi/mailbox.cpp
@@ -35,6 +38,7 @@ add_library(hvdcpp_ops STATIC
   nccl/nccl_backend.cpp
   nccl/vote.cpp
   rank_set.cpp
+  residual.cpp
   shm/lifeline.cpp
   shm/local_peers.cpp
   shm/mailbox.cpp
@@ -48,7 +52,7 @@ target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add would make the bits depend on the processor.
-set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(cpu/int8.cpp cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # The GPU kernels ship as PTX, which the driver compiles, so a build needs no CUDA.
 file(READ cuda/kernels.ptx ptx)

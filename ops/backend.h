@@ -14,6 +14,14 @@ struct Piece {
   size_t size = 0;  ///< In bytes.
 };
 
+class Residual;
+
+/// Real floats that may be rounded to int8 on their way.
+struct Int8Piece : Piece {
+  /// Null if rounding errors are not carried over to the next call.
+  Residual* residual = nullptr;
+};
+
 /// Moves bytes between the members of one process set. Knows nothing of names or negotiation.
 ///
 /// Every member makes the same calls in the same order, from one thread at a time. A member is named by
@@ -28,6 +36,9 @@ class Backend {
 
   /// Every member gets the same bits.
   virtual void allreduce(std::span<const Piece> pieces, const Reduction& reduction) = 0;
+  /// A sum that travels as int8 between hosts. Every member gets the same bits. A backend whose members share
+  /// a host keeps this default, which is exact.
+  virtual void allreduce_int8(std::span<const Int8Piece> pieces, const Reduction& reduction);
   /// Member m gets the reduction of everyone's `in[m]`, which has the same size on all members.
   virtual void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) = 0;
   /// `out[m]` gets member m's `in`.

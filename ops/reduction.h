@@ -9,8 +9,9 @@ enum class Combine : uint8_t { kSum, kMin, kMax, kProduct, kBitAnd, kBitOr, kBit
 
 constexpr bool is_bitwise(Combine combine) { return combine >= Combine::kBitAnd; }
 
-/// A 16-bit dtype in which real floats travel. Only a GPU's backend casts; on the CPU, the adapter does.
-enum class Compression : uint8_t { kNone, kFloat16, kBFloat16 };
+/// The dtype in which real floats travel. Only a GPU's backend casts to 16 bits; on the CPU, the adapter
+/// does. For int8, see Backend::allreduce_int8.
+enum class Compression : uint8_t { kNone, kFloat16, kBFloat16, kInt8 };
 
 /// out = combine(round(in * prescale) of each rank) / divisor * postscale, rounded once at the end.
 ///

@@ -36,6 +36,7 @@ hvdcpp_add_tests(pure
   core/monitor/watchdog_test.cpp
   fuzz/negotiation_fuzz_test.cpp
   ops/cpu/cores_test.cpp
+  ops/cpu/int8_test.cpp
   ops/cpu/kernels_test.cpp
   ops/cpu/zero_blocks_test.cpp
   ops/footprint_test.cpp

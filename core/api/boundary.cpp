@@ -7,7 +7,7 @@ static_assert(static_cast<size_t>(DType::kComplex128) + 1 == ops::kDTypes.size()
 static_assert(static_cast<int>(DType::kFloat16) == static_cast<int>(core::DType::kFloat16));
 static_assert(static_cast<int>(Op::kBitXor) == static_cast<int>(core::ReduceOp::kBitXor));
 static_assert(kAnySource == core::kAnySource);
-static_assert(static_cast<int>(Compression::kBFloat16) == static_cast<int>(core::Compression::kBFloat16));
+static_assert(static_cast<int>(Compression::kInt8) == static_cast<int>(core::Compression::kInt8));
 
 struct OwnedFailure : c_abi::Failure {
   OwnedFailure(c_abi::Code code, std::string what, int peer = -1)
@@ -96,7 +96,7 @@ core::Duration to_limit(double seconds, const char* call) {
 }
 
 core::Compression to_core(Compression compression) {
-  return renumbered<core::Compression>(compression, Compression::kBFloat16, "hvd::Compression");
+  return renumbered<core::Compression>(compression, Compression::kInt8, "hvd::Compression");
 }
 
 core::Tensor to_core(const c_abi::Tensor& tensor) {

@@ -237,6 +237,21 @@ Failure* hvdcpp_abandon_pass(Runtime* runtime) noexcept try {
 
 void hvdcpp_free_reducer(Reducer* reducer) noexcept { delete reducer; }
 
+Failure* hvdcpp_get_residual(Reducer* reducer, const void* key, float* values, size_t count,
+                             bool* is_held) noexcept try {
+  *is_held = reducer->optimizer->residuals().of(reinterpret_cast<uintptr_t>(key))->copy_to({values, count});
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
+Failure* hvdcpp_set_residual(Reducer* reducer, const void* key, List<float> values) noexcept try {
+  reducer->optimizer->residuals().of(reinterpret_cast<uintptr_t>(key))->assign({values.items, values.count});
+  return nullptr;
+} catch (...) {
+  return current_failure(reducer->runtime);
+}
+
 Failure* hvdcpp_add_reducer(Runtime* runtime, const Reduction* given, Reducer** added) noexcept try {
   const Reduction asked = api::read_struct(given);
   const Reducer* const predecessor = asked.predecessor;

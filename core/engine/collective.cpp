@@ -13,7 +13,21 @@ constexpr size_t kLongestName = size_t{16} << 10;
 /// Up to this size, a copy costs an adapter less than holding on to the memory does.
 constexpr size_t kLargestCopy = size_t{64} << 10;
 
+void check_int8(const Collective& collective) {
+  if (collective.op != ReduceOp::kAverage && collective.op != ReduceOp::kSum) {
+    collective.refuse(ErrorCode::kInvalidArgument, "int8 compression works with Average and Sum, not with ",
+                      name_of(collective.op), ". Leave the compression out, or use fp16 or bf16.");
+  }
+  for (const Tensor& tensor : collective.inputs) {
+    if (tensor.device == Device::kCpu) continue;
+    collective.refuse(
+        ErrorCode::kInvalidArgument,
+        "int8 compression is for CPU tensors, and NCCL cannot use it. Use fp16 or bf16 for CUDA tensors.");
+  }
+}
+
 void check_reduction(const Collective& collective) {
+  if (collective.compression == Compression::kInt8) check_int8(collective);
   const ReduceOp op = collective.op;
   if (collective.kind == Kind::kReducescatter && !collective.flat && op != ReduceOp::kAverage &&
       op != ReduceOp::kSum) {
@@ -197,6 +211,7 @@ Handle prepare(Collective collective, const ProcessSet& set, int rank) {
   operation->only_reads = kind == Kind::kSend || (kind == Kind::kReduce && !is_root);
   if (!operation->only_reads) operation->outputs = std::move(collective.outputs);
   operation->labels = std::move(collective.labels);
+  operation->residuals = std::move(collective.residuals);
   operation->time_limit = collective.time_limit;
 
   request->kind = kind;

@@ -35,10 +35,12 @@ struct Collective {
   bool detached = false;
   /// Lets an all-reduce hold both CPU and CUDA tensors, as a bucket of gradients may.
   bool mixes_devices = false;
-  /// For the CUDA tensors of an all-reduce.
+  /// For an all-reduce: 16 bits for its CUDA tensors, or int8 for its CPU tensors.
   Compression compression = Compression::kNone;
   /// Unless all members pass the same, nothing runs, and all get a mismatch.
   std::vector<Term> terms;
+  /// With int8: none, or one for each input, which carries its rounding errors over to the next call.
+  std::vector<std::shared_ptr<ops::Residual>> residuals;
   /// None, or a name for each input, which then gets a row of its own in the timeline.
   std::vector<std::string> labels;
   /// If it is not decided by then, it fails, and so does all else on its process set. Zero stands for the

@@ -32,6 +32,17 @@ Piece prescaled(Piece piece, DType dtype, double factor, const Target& target) {
   return {piece.out, piece.out, piece.size};
 }
 
+/// A single number would take more bytes as int8, with its scale.
+bool travels_as_int8(const Request& request, const TensorSpec& spec) {
+  return request.compression == Compression::kInt8 && !is_integer(spec.dtype) && !is_complex(spec.dtype) &&
+         ops::element_count(spec.shape) > 1;
+}
+
+ops::Residual* residual_of(const Task& task, size_t index) {
+  const bool has_one = task.operation != nullptr && !task.operation->residuals.empty();
+  return has_one ? task.operation->residuals[index].get() : nullptr;
+}
+
 void allreduce(std::span<const Task> tasks, const Target& target) {
   const bool has_identity = std::ranges::any_of(tasks, [](const Task& task) { return !task.operation; });
   uint32_t dtypes = 0;
@@ -47,6 +58,7 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
     auto reduction = target.reduction(tasks[0].request(), static_cast<DType>(std::countr_zero(dtypes)));
     const double own_prescale = has_identity ? std::exchange(reduction.prescale, 1.0) : 1.0;
     Scratch scratch(target.memory);
+    std::vector<ops::Int8Piece> rounded;
     for (const Task& task : tasks) {
       const std::vector<TensorSpec>& specs = task.request().tensors;
       for (size_t i = 0; i < specs.size(); ++i) {
@@ -56,9 +68,13 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
         if (task.operation != nullptr && own_prescale != 1.0) {
           pieces.back() = prescaled(pieces.back(), reduction.dtype, own_prescale, target);
         }
+        if (!travels_as_int8(task.request(), specs[i])) continue;
+        rounded.push_back({pieces.back(), residual_of(task, i)});
+        pieces.pop_back();
       }
     }
-    target.backend.allreduce(pieces, reduction);
+    if (!pieces.empty()) target.backend.allreduce(pieces, reduction);
+    if (!rounded.empty()) target.backend.allreduce_int8(rounded, reduction);
     scratch.write_back();
   }
   overlapping.write_back();

@@ -8,6 +8,10 @@
 
 #include "core/negotiation/request.h"
 
+namespace hvd::ops {
+class Residual;
+}
+
 namespace hvd::core {
 
 struct StreamEvents;
@@ -56,6 +60,7 @@ struct Operation {
   Duration time_limit{};
   /// As in Collective.
   std::vector<std::string> labels;
+  std::vector<std::shared_ptr<ops::Residual>> residuals;
   /// Null unless it has CUDA tensors.
   std::shared_ptr<StreamEvents> events;
   /// Whether the caller goes on with other work, and may touch the tensors by mistake.

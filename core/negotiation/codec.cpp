@@ -63,7 +63,7 @@ Request read_request(wire::Reader& in) {
           }),
           .fusable = in.number<bool>(),
           .joinable = in.number<bool>(),
-          .compression = in.number(Compression::kBFloat16),
+          .compression = in.number(Compression::kInt8),
           .flat = in.number<bool>()};
 }
 

@@ -26,7 +26,7 @@ std::string_view name_of(ReduceOp op) {
 }
 
 std::string_view name_of(Compression compression) {
-  static constexpr auto kNames = std::to_array<std::string_view>({"none", "fp16", "bf16"});
+  static constexpr auto kNames = std::to_array<std::string_view>({"none", "fp16", "bf16", "int8"});
   return kNames.at(static_cast<size_t>(compression));
 }
 

@@ -9,6 +9,10 @@ BucketAllreduce BucketSender::start(Indices parameters, std::string name, Mode m
   if (context_.runtime.has_timeline()) {
     for (const size_t parameter : parameters) labels.push_back(names_[parameter]);
   }
+  Residuals::List residuals;
+  if (!residuals_.empty()) {
+    for (const size_t parameter : parameters) residuals.push_back(residuals_[parameter]);
+  }
   const Schedule schedule = mode == Mode::kDuringPass ? Schedule::kOnSpareCore : Schedule::kOnWait;
   Handle operation = context_.runtime.submit({.inputs = loan->tensors(),
                                               .name = std::move(name),
@@ -21,6 +25,7 @@ BucketAllreduce BucketSender::start(Indices parameters, std::string name, Mode m
                                               .mixes_devices = true,
                                               .compression = options_.compression,
                                               .terms = std::move(terms),
+                                              .residuals = std::move(residuals),
                                               .labels = std::move(labels)},
                                              schedule);
   return {std::move(operation), mode == Mode::kPlaceholder ? nullptr : std::move(loan)};
@@ -39,6 +44,13 @@ void BucketSender::abandon(BucketAllreduce& allreduce) {
   detach_from(context_, *allreduce.operation);
   streams_.release(*allreduce.operation);
   allreduce.loan.reset();
+}
+
+void BucketSender::end_round() {
+  bool has_overflowed = false;
+  for (const auto& residual : residuals_) has_overflowed = residual->take_overflow() || has_overflowed;
+  if (!has_overflowed) return;
+  for (const auto& residual : residuals_) residual->clear();
 }
 
 }  // namespace hvd::core

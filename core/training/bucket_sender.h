@@ -5,6 +5,7 @@
 
 #include "core/training/control.h"
 #include "core/training/gradient_streams.h"
+#include "core/training/residuals.h"
 
 namespace hvd::core {
 
@@ -13,7 +14,7 @@ struct ReducerOptions {
   /// Gradients are divided by this before the sum and multiplied by it after.
   double predivide = 1.0;
   int passes_per_step = 1;
-  /// For CUDA gradients, which the adapter then lends as they are.
+  /// 16 bits for CUDA gradients, or int8 for CPU gradients. The adapter lends those as they are.
   Compression compression = Compression::kNone;
   /// Whether sparse gradients travel like dense ones.
   bool sparse_as_dense = false;
@@ -56,12 +57,19 @@ class BucketSender {
   /// Returns once the gradients are no longer in use, without waiting for a rank that has not sent its own.
   void abandon(BucketAllreduce& allreduce);
 
+  /// Under int8 compression, one for each parameter.
+  void use_residuals(Residuals::List residuals) { residuals_ = std::move(residuals); }
+  /// No all-reduce is in flight. If one of the round's has overflowed, its step will be skipped, and perhaps
+  /// the loss scale changed, so all residuals are dropped.
+  void end_round();
+
  private:
   const TrainingContext& context_;
   const ReducerOptions& options_;
   const std::vector<std::string>& names_;
   Gradients& gradients_;
   GradientStreams& streams_;
+  Residuals::List residuals_;
 };
 
 }  // namespace hvd::core

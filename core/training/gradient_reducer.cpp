@@ -358,6 +358,7 @@ void GradientReducer::plan_next_pass(const Tally& tally) {
   }
   states_.on_round(reduced, tally.active_ranks(), context_.members.size());
   loop_check_.on_round(reduced);
+  sender_.end_round();
   if (!newly_early.empty()) gradients_->guard(newly_early);
 }
 

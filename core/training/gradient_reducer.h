@@ -32,6 +32,7 @@ class GradientReducer {
   EditDetector& edits() { return edits_; }
   LoopCheck& loop_check() { return loop_check_; }
   ReplicaComparison& replicas() { return replicas_; }
+  void use_residuals(Residuals::List residuals) { sender_.use_residuals(std::move(residuals)); }
 
   /// Takes over from a reducer with other parameters; `previous[i]` is parameter i's old position, or -1.
   void inherit(const GradientReducer& old, std::span<const int64_t> previous);

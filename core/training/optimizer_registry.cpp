@@ -60,9 +60,21 @@ void check_options(const ReducerOptions& options) {
   if (!std::isfinite(options.predivide) || options.predivide <= 0) {
     refuse("gradient_predivide_factor is ", options.predivide, ". Pass a number above 0.");
   }
+  if (options.compression == Compression::kInt8 && options.op != ReduceOp::kAverage &&
+      options.op != ReduceOp::kSum) {
+    refuse("int8 compression works with Average and Sum, not with ", name_of(options.op),
+           ". Leave the compression out, or use fp16 or bf16.");
+  }
   if (options.passes_per_step < 1) {
     refuse("backward_passes_per_step is ", options.passes_per_step, ". Pass a whole number, 1 or more.");
   }
+}
+
+void check_device(Compression compression, std::string_view device) {
+  if (compression != Compression::kInt8 || device != "cuda") return;
+  fail(ErrorCode::kInvalidArgument,
+       "DistributedOptimizer: int8 compression is for CPU tensors, and NCCL cannot use it. Use fp16 or bf16 "
+       "for CUDA parameters.");
 }
 
 RegisteredOptimizer::RegisteredOptimizer(std::shared_ptr<OptimizerRegistry> registry, int set,
@@ -85,8 +97,10 @@ void RegisteredOptimizer::connect(std::span<const ParameterInfo> parameters,
     sizes.push_back(parameter.bytes);
   }
   const int64_t id = agree_on_optimizer(scheduler_.context(), info_.options, std::move(terms));
+  for (const ParameterInfo& parameter : parameters) check_device(info_.options.compression, parameter.device);
   auto reducer = std::make_shared<GradientReducer>(scheduler_.context(), id, std::move(names), sizes,
                                                    info_.options, std::move(gradients));
+  if (info_.options.compression == Compression::kInt8) reducer->use_residuals(residuals_.keep_only(keys));
   if (const auto guard = scheduler_.lock().lock_unless_busy())
     return install(std::move(reducer), std::move(keys));
   // Another thread is training on this set, which must not stop this one from wrapping an optimizer.

@@ -13,6 +13,8 @@ namespace hvd::core {
 
 /// Throws for options that cannot be right.
 void check_options(const ReducerOptions& options);
+/// Throws if a parameter on that kind of device, such as "cpu", cannot be reduced with this compression.
+void check_device(Compression compression, std::string_view device);
 
 /// A parameter that can have a gradient. An optimizer lists each one once.
 struct ParameterInfo {
@@ -77,6 +79,9 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
   /// Likewise, for an adapter that has found out itself which optimizers own parameters of this one.
   void synchronize(TrainingPhase phase, std::span<RegisteredOptimizer* const> co_owners);
 
+  /// For checkpoints.
+  Residuals& residuals() { return residuals_; }
+
  private:
   friend class OptimizerRegistry;
 
@@ -88,6 +93,7 @@ class RegisteredOptimizer : public std::enable_shared_from_this<RegisteredOptimi
   const std::shared_ptr<OptimizerRegistry> registry_;
   RoundScheduler& scheduler_;
   const OptimizerInfo info_;
+  Residuals residuals_;
 
   // The scheduler's lock guards these.
   std::shared_ptr<GradientReducer> reducer_;

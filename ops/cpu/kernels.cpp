@@ -4,77 +4,13 @@
 #include <immintrin.h>
 #endif
 
+#include "ops/cpu/dispatch.h"
 #include "ops/cpu/loops.h"
 
 namespace hvd::ops::cpu {
 namespace {
 
-struct PortableHalves {
-  static void widen(const Float16* in, float* out, size_t count) {
-    for (size_t i = 0; i < count; ++i) out[i] = static_cast<float>(in[i]);
-  }
-  static void narrow(const float* in, Float16* out, size_t count) {
-    for (size_t i = 0; i < count; ++i) out[i] = Float16(in[i]);
-  }
-};
-
 #if defined(__x86_64__)
-
-struct F16cHalves {
-  [[gnu::target("avx2,f16c")]] static void widen(const Float16* in, float* out, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-      _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in + i))));
-    }
-    PortableHalves::widen(in + i, out + i, count - i);
-  }
-  [[gnu::target("avx2,f16c")]] static void narrow(const float* in, Float16* out, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), halves);
-    }
-    PortableHalves::narrow(in + i, out + i, count - i);
-  }
-};
-
-template <class Kernel, class... Args>
-[[gnu::target("avx2,f16c"), gnu::flatten]] void run_avx2(const Args&... args) {
-  Kernel::template run<F16cHalves>(args...);
-}
-
-template <class Kernel, class... Args>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c"), gnu::flatten]] void run_avx512(
-    const Args&... args) {
-  Kernel::template run<F16cHalves>(args...);
-}
-
-/// A framework can switch denormal numbers off for one thread. The result must not depend on which thread
-/// reduces, so the kernels set the mode themselves.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    if (is_special()) _mm_setcsr(saved_ & ~kModeBits);
-  }
-  ~DefaultFloatMode() {
-    if (is_special()) _mm_setcsr(saved_);
-  }
-
- private:
-  static constexpr unsigned kModeBits = _MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK | _MM_ROUND_MASK;
-  bool is_special() const { return (saved_ & kModeBits) != 0; }
-  unsigned saved_ = _mm_getcsr();
-};
-
-template <class Kernel, class... Args>
-void run(Isa isa, const Args&... args) {
-  const DefaultFloatMode mode;
-  switch (isa) {
-    case Isa::kAvx512: return run_avx512<Kernel>(args...);
-    case Isa::kAvx2: return run_avx2<Kernel>(args...);
-    case Isa::kPortable: return Kernel::template run<PortableHalves>(args...);
-  }
-}
 
 Isa detect_isa() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -85,11 +21,6 @@ Isa detect_isa() {
 }
 
 #else
-
-template <class Kernel, class... Args>
-void run(Isa /*isa*/, const Args&... args) {
-  Kernel::template run<PortableHalves>(args...);
-}
 
 Isa detect_isa() { return Isa::kPortable; }
 

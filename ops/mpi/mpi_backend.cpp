@@ -2,6 +2,7 @@
 
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/zero_blocks.h"
+#include "ops/mpi/int8_allreduce.h"
 
 namespace hvd::ops::mpi {
 namespace {
@@ -57,6 +58,11 @@ void MpiBackend::for_each_peer(const Visit& visit) const {
 
 void MpiBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
   allreduce(PieceStream(pieces), reduction, {});
+}
+
+void MpiBackend::allreduce_int8(std::span<const Int8Piece> pieces, const Reduction& reduction) {
+  if (!spans_hosts_) return Backend::allreduce_int8(pieces, reduction);
+  Int8Allreduce(context_, ranks_, pieces, reduction.dtype).run(reduction, {});
 }
 
 /// A reduce-scatter and then an allgather, segment by segment: each member reduces its share and sends the

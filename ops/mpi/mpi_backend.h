@@ -17,6 +17,7 @@ class MpiBackend final : public Backend {
   MpiBackend(Context& context, std::vector<int> ranks, bool spans_hosts = true);
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
+  void allreduce_int8(std::span<const Int8Piece> pieces, const Reduction& reduction) override;
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override;
   void allgather(ConstBytes in, std::span<const Bytes> out) override;
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override;

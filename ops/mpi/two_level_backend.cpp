@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "ops/cpu/kernels.h"
+#include "ops/mpi/int8_allreduce.h"
+#include "ops/residual.h"
 
 namespace hvd::ops {
 namespace {
@@ -98,16 +100,36 @@ TwoLevelBackend::Levels TwoLevelBackend::levels_of(const Reduction& reduction) c
   return levels;
 }
 
+mpi::Stages TwoLevelBackend::local_stages(const PieceStream& stream, const Reduction& within) const {
+  return {.before = [this, &stream,
+                     &within](Extent segment) { local_->allreduce(stream.slice(segment), within); },
+          .after = [this, &stream](Extent segment) { local_->broadcast(stream.results(segment), 0); }};
+}
+
 void TwoLevelBackend::allreduce(std::span<const Piece> pieces, const Reduction& reduction) {
   const PieceStream stream(pieces);
   if (should_stay_flat(reduction, stream.whole().size)) return flat_.allreduce(pieces, reduction);
   const Levels levels = levels_of(reduction);
-  const mpi::Stages stages{
-      .before = [&](Extent segment) { local_->allreduce(stream.slice(segment), levels.within); },
-      .after = [&](Extent segment) { local_->broadcast(stream.results(segment), 0); }};
+  const mpi::Stages stages = local_stages(stream, levels.within);
   if (!is_leader()) return between_.follow_allreduce(stream.whole(), stages);
   const std::vector<Piece> partial = stream.results(stream.whole());
   between_.allreduce(PieceStream(partial), levels.between, stages);
+}
+
+/// Only the leaders round, so only they have residuals.
+void TwoLevelBackend::allreduce_int8(std::span<const Int8Piece> pieces, const Reduction& reduction) {
+  const std::vector<Piece> plain(pieces.begin(), pieces.end());
+  const PieceStream stream(plain);
+  const Levels levels = levels_of(reduction);
+  const mpi::Stages stages = local_stages(stream, levels.within);
+  std::vector<Int8Piece> partial(pieces.begin(), pieces.end());
+  for (Int8Piece& piece : partial) {
+    piece.in = piece.out;
+    if (!is_leader() && piece.residual != nullptr) piece.residual->clear();
+  }
+  const std::vector<int> ranks = leaders();
+  mpi::Int8Allreduce between(context_, ranks, partial, reduction.dtype);
+  is_leader() ? between.run(levels.between, stages) : between.follow(stages);
 }
 
 /// On the root's host, the root itself sends to the other hosts in place of the leader, which saves a copy.

@@ -16,6 +16,7 @@ class TwoLevelBackend final : public Backend {
   TwoLevelBackend(mpi::Context& context, std::vector<RankSet> hosts, std::unique_ptr<Backend> local);
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override;
+  void allreduce_int8(std::span<const Int8Piece> pieces, const Reduction& reduction) override;
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override;
   void allgather(ConstBytes in, std::span<const Bytes> out) override;
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override;
@@ -30,6 +31,8 @@ class TwoLevelBackend final : public Backend {
 
   bool should_stay_flat(const Reduction& reduction, size_t size) const;
   Levels levels_of(const Reduction& reduction) const;
+  /// What a host does to each segment of an all-reduce. The arguments must outlive the result.
+  mpi::Stages local_stages(const PieceStream& stream, const Reduction& within) const;
   /// The first member of each host.
   std::vector<int> leaders() const;
   bool is_leader() const { return hosts_[own_host_].first() == context_.comm.rank; }

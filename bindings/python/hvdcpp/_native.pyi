@@ -4,12 +4,14 @@ from typing import Any
 AS_IS: int
 AS_FLOAT16: int
 AS_BFLOAT16: int
+AS_INT8: int
 ASYNC: int
 WAIT: int
 WAIT_NEXT: int
 IN_PLACE: int
 SINGLE: int
 TOLERATES_JOIN: int
+INT8: int
 ALLREDUCE: int
 ALLGATHER: int
 BROADCAST: int
@@ -147,6 +149,7 @@ class CompletionQueue:
     def take(self) -> int | None: ...
     def close(self) -> None: ...
 
+def check_compression(compression: int, op: int, devices: Sequence[str], /) -> None: ...
 def check_optimizer_options(op: int, predivide: float, passes_per_step: int, /) -> None: ...
 
 class OptimizerRegistry:
@@ -175,6 +178,8 @@ class RegisteredOptimizer:
         self, parameters: Sequence[tuple[int, str, int, str, str, int]], gradients: object, /
     ) -> None: ...
     def close(self) -> None: ...
+    def get_residual(self, key: int, out: list[Any], /) -> bool: ...
+    def set_residual(self, key: int, values: list[Any], /) -> None: ...
     def ready_hook(self, parameter: int, passes: object, /) -> Callable[[Any], None]: ...
     def guard_hook(
         self, parameter: int, prepare: Callable[[RegisteredOptimizer, int], None], /

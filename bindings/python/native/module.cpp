@@ -58,4 +58,5 @@ PYBIND11_MODULE(_native, module) {
   module.attr("AS_IS") = static_cast<int>(Compression::kNone);
   module.attr("AS_FLOAT16") = static_cast<int>(Compression::kFloat16);
   module.attr("AS_BFLOAT16") = static_cast<int>(Compression::kBFloat16);
+  module.attr("AS_INT8") = static_cast<int>(Compression::kInt8);
 }

@@ -15,6 +15,7 @@ enum Form : int {
   /// Returns a Pending, which hvdcpp's own code waits for at once. Its arrays therefore need no holds.
   kWaitNext = 8,
   kToleratesJoin = 16,  ///< As in core::Collective.
+  kInt8 = 32,           ///< An all-reduce travels as int8 between hosts.
 };
 
 /// Positions in the tuple of an adapter's array functions, which hvdcpp/_core/collectives/base.py documents.

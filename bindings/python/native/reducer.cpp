@@ -129,6 +129,31 @@ void check_optimizer_options(int op, double predivide, int passes_per_step) {
       {.op = static_cast<core::ReduceOp>(op), .predivide = predivide, .passes_per_step = passes_per_step});
 }
 
+void check_compression(int compression, int op, const std::vector<std::string>& devices) {
+  const core::ReducerOptions options{.op = static_cast<core::ReduceOp>(op),
+                                     .compression = static_cast<core::Compression>(compression)};
+  core::check_options(options);
+  for (const std::string& device : devices) core::check_device(options.compression, device);
+}
+
+/// `capsules` holds one contiguous float32 tensor.
+std::span<float> floats_in(const py::list& capsules) {
+  const core::Tensor tensor = view_capsules(capsules).at(0);
+  if (tensor.dtype != core::DType::kFloat32 || tensor.device != core::Device::kCpu ||
+      !ops::is_dense(tensor)) {
+    throw py::type_error("a residual is a contiguous float32 tensor on the CPU");
+  }
+  return {reinterpret_cast<float*>(tensor.data), tensor.size_bytes() / sizeof(float)};
+}
+
+bool get_residual(RegisteredOptimizer& optimizer, uintptr_t key, const py::list& out) {
+  return optimizer.residuals().of(key)->copy_to(floats_in(out));
+}
+
+void set_residual(RegisteredOptimizer& optimizer, uintptr_t key, const py::list& values) {
+  optimizer.residuals().of(key)->assign(values.empty() ? std::span<float>() : floats_in(values));
+}
+
 std::shared_ptr<RegisteredOptimizer> register_optimizer(std::shared_ptr<OptimizerRegistry> registry, int set,
                                                         int op, double predivide, int passes_per_step,
                                                         int compression, bool sparse_as_dense,
@@ -163,6 +188,7 @@ void bind_reducer(py::module_& module) {
   using core::TrainingPhase;
   using py::arg;
   module.def("check_optimizer_options", &check_optimizer_options);
+  module.def("check_compression", &check_compression);
 
   py::class_<OptimizerRegistry, std::shared_ptr<OptimizerRegistry>>(module, "OptimizerRegistry")
       .def(py::init(&make_registry))
@@ -179,6 +205,8 @@ void bind_reducer(py::module_& module) {
       .def("close", &RegisteredOptimizer::close)
       .def("ready_hook", &ready_hook)
       .def("guard_hook", &guard_hook)
+      .def("get_residual", &get_residual)
+      .def("set_residual", &set_residual)
       .def("needs_preparation", &RegisteredOptimizer::needs_preparation)
       .def("before_accumulation", &RegisteredOptimizer::before_accumulation)
       .def("set_syncing", &RegisteredOptimizer::set_syncing)

@@ -107,7 +107,8 @@ class SubmitMethod {
             .root = read_peer(arguments[kPeer], kind),
             .tag = read_int(arguments[kTag], "tag", "a whole number from 0 to 2147483647"),
             .splits = read_splits(arguments[kSplits]),
-            .tolerates_join = (form & kToleratesJoin) != 0};
+            .tolerates_join = (form & kToleratesJoin) != 0,
+            .compression = (form & kInt8) != 0 ? core::Compression::kInt8 : core::Compression::kNone};
   }
 
   static py::object submit(std::shared_ptr<Session> session, Arguments arguments) {
@@ -176,6 +177,7 @@ void bind_submit(py::module_& module) {
   module.attr("IN_PLACE") = static_cast<int>(kInPlace);
   module.attr("SINGLE") = static_cast<int>(kSingle);
   module.attr("TOLERATES_JOIN") = static_cast<int>(kToleratesJoin);
+  module.attr("INT8") = static_cast<int>(kInt8);
   module.attr("ALLREDUCE") = static_cast<int>(core::Kind::kAllreduce);
   module.attr("ALLGATHER") = static_cast<int>(core::Kind::kAllgather);
   module.attr("BROADCAST") = static_cast<int>(core::Kind::kBroadcast);

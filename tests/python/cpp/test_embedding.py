@@ -11,7 +11,7 @@ from cpp.building import PROGRAMS, ROOT, compile_by_hand, lines_with, may_build,
 from hvdcpp.torch._optimizer.gradients import _digest
 from mpi.commands import either_abi, mpirun
 from support import mpi
-from support.setups import mpi_alone, shared_memory
+from support.setups import mpi_alone, shared_memory, two_hosts
 
 pytestmark = may_build
 
@@ -57,6 +57,15 @@ def test_the_googletest_suites(built, program, setup, cases):
     flags = [f"--gtest_filter={cases}", "--gtest_brief=1"]
     output = run(*setup.launcher, built.tests / program, *flags, environment=setup.environment)
     assert len(re.findall(r"PASSED  \] [1-9]\d+ tests", output)) == 3
+
+
+@pytest.mark.root
+def test_int8_compression_between_hosts(built):
+    setup = two_hosts("openmpi", 2, 1)
+    output = run(
+        *setup.launcher, built.tests / "torch_tests", "--gtest_filter=Int8.*", environment=setup.environment
+    )
+    assert output.count("PASSED  ] 4 tests") == 3
 
 
 def test_both_adapters_compute_the_same_digest_of_a_weight(built, tmp_path):

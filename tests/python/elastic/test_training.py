@@ -84,3 +84,14 @@ def test_a_job_on_two_hosts_survives_the_loss_of_one(workspace):
     used = result(workspace, process)["used"]
     assert starts(workspace) == [2, 1]
     assert_each_sample_once_per_epoch(used, 36)
+
+
+def test_a_job_on_two_hosts_gets_its_int8_residuals_back(workspace, tmp_path_factory):
+    options = {"prefix": [mpi.WITH_HOSTS, "2", "--"], "env": {**mpi.environment("openmpi"), "KINDS": "int8"}}
+    flags = ["-H", "host1,host2", "-x", "KINDS", "--state-dir", "state", TRAINER]
+    calm = Workspace(tmp_path_factory.mktemp("calm"))
+    expected = result(calm, calm.start(*flags, **options))
+    plan(workspace, {"step": 9, "rank": 1, "how": "kill the rank"})
+    assert finish(workspace.start(*flags, **options)).returncode != 0
+    assert result(workspace, workspace.start(*flags, **options)) == expected
+    assert starts(workspace) == [2, 2]

@@ -104,7 +104,12 @@ def main():
     skip_dynamo()
     hvd.init()
     event = hvd.broadcast_object(next_event() if hvd.rank() == 0 else None)
-    kinds = {"plain": {}, "shard": {"shard": True}, "adasum": {"op": hvd.Adasum}}
+    kinds = {
+        "plain": {},
+        "shard": {"shard": True},
+        "adasum": {"op": hvd.Adasum},
+        "int8": {"compression": hvd.Compression.int8, "shard": True},
+    }
     digests = {}
     for kind in os.environ.get("KINDS", "plain").split():
         state = build(**kinds[kind])

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hvdcpp.numpy
 from hvdcpp import _core as hvd
 from mpi.commands import either_abi, hvdrun, mpirun, on_hosts, succeeds, two_hosts
-from mpi.rank import AVERAGE, allgather, allreduce, alltoall, broadcast, reducescatter, say, total
+from mpi.rank import AVERAGE, SUM, allgather, allreduce, alltoall, broadcast, reducescatter, say, total
 
 # Scalar, small, just past small, and several segments with a ragged end.
 LENGTHS = (1, 1000, 2049, 700_001)
@@ -34,6 +35,18 @@ def check_that_averages_do_not_overflow(*lengths):
         for value in (np.float16(60_000), np.int8(127), np.int8(-128)):
             assert (allreduce(np.full(length, value), op=AVERAGE) == value).all()
             assert (reducescatter(np.full(length * hvd.size(), value), op=AVERAGE) == value).all()
+
+
+def check_int8():
+    """The hosts' roundings add up to at most a 254th of the largest sum, and the sum is rounded once more."""
+    members = range(hvd.size())
+    for length in LENGTHS[1:]:
+        expected = sum(terms(member, length) for member in members)
+        result = hvdcpp.numpy.allreduce(
+            terms(hvd.rank(), length), op=SUM, compression=hvdcpp.numpy.Compression.int8
+        )
+        assert 0 < np.abs(result - expected).max() <= 2.01 * expected.max() / 254
+        assert (allgather(result[None]) == result).all()
 
 
 def run_a_deep_tree():
@@ -62,6 +75,7 @@ def run_every_collective():
     rank, ranks = hvd.rank(), range(hvd.size())
     check_allreduce_and_broadcast(hvd.global_process_set)
     check_that_averages_do_not_overflow(3, 100_000)
+    check_int8()
     for length in (1, 200_001):
         gathered = np.concatenate([terms(peer, peer * length) for peer in ranks])
         assert np.array_equal(allgather(terms(rank, rank * length)), gathered)

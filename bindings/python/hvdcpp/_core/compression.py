@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 Array = TypeVar("Array")
+
+_ONLY_IN_ALLREDUCE = (
+    "Compression.int8 works only as the compression= of allreduce, grouped_allreduce and "
+    "DistributedOptimizer. Elsewhere, use Compression.fp16 or leave the compression out."
+)
 
 
 class Compressor(Protocol):
@@ -28,6 +33,27 @@ class NoneCompressor:
     @staticmethod
     def decompress(tensor: Array, ctx: None) -> Array:
         return tensor
+
+
+class Int8Compressor:
+    """Sends floats between hosts as int8, with a scale for each block. It is exact on one host.
+
+    The runtime does the work inside an all-reduce, since bytes with different scales cannot be added.
+    """
+
+    __module__ = "hvdcpp.common.compression"
+
+    @staticmethod
+    def compress(tensor: Any) -> NoReturn:
+        raise ValueError(_ONLY_IN_ALLREDUCE)
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> NoReturn:
+        raise ValueError(_ONLY_IN_ALLREDUCE)
+
+
+def is_int8(compression: Compressor) -> bool:
+    return compression is Int8Compressor or type(compression) is Int8Compressor
 
 
 def compressed(

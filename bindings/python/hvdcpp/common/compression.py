@@ -1,5 +1,5 @@
-"""The compressor that every framework shares."""
+"""The compressors that every framework shares."""
 
-from hvdcpp._core.compression import NoneCompressor
+from hvdcpp._core.compression import Int8Compressor, NoneCompressor
 
-__all__ = ["NoneCompressor"]
+__all__ = ["Int8Compressor", "NoneCompressor"]

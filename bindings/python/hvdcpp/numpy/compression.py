@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hvdcpp._core.compression import Compressor
-from hvdcpp.common.compression import NoneCompressor
+from hvdcpp.common.compression import Int8Compressor, NoneCompressor
 from hvdcpp.numpy._arrays import Array, as_array
 
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["Compression", "Compressor", "FP16Compressor", "Int8Compressor", "NoneCompressor"]
 
 
 class FP16Compressor:
@@ -32,3 +32,4 @@ class Compression:
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    int8 = Int8Compressor

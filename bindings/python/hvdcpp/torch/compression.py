@@ -7,9 +7,16 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from hvdcpp.common.compression import NoneCompressor
+from hvdcpp.common.compression import Int8Compressor, NoneCompressor
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = [
+    "BF16Compressor",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "Int8Compressor",
+    "NoneCompressor",
+]
 
 
 class Compressor(Protocol):
@@ -50,3 +57,4 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8Compressor

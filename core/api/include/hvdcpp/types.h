@@ -33,7 +33,7 @@ enum class Op : int32_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct, kBitAnd
 inline constexpr int kAnySource = -1;
 
 /// The dtype in which an optimizer's real gradients travel.
-enum class Compression : int32_t { kNone, kFloat16, kBFloat16 };
+enum class Compression : int32_t { kNone, kFloat16, kBFloat16, kInt8 };
 
 /// kAuto is shared memory within a host and MPI between hosts.
 enum class Backend : int32_t { kAuto, kSharedMemory, kMpi };

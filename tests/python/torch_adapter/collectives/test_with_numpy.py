@@ -41,6 +41,7 @@ def test_both_have_the_same_names_and_arguments():
 
 def test_compressors_and_collectives_can_be_pickled():
     compressors = [hvd.Compression, hvd.Compression.none, hvd.Compression.fp16, hvd.Compression.bf16]
+    compressors.append(hvd.Compression.int8)
     data = pickle.dumps(compressors)
     assert b"._" not in data
     assert pickle.loads(data) == compressors

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvdcpp._core.collectives.base import Adapter, Array
-from hvdcpp._core.compression import Compressor, NoneCompressor
+from hvdcpp._core.compression import Compressor, NoneCompressor, is_int8
 from hvdcpp._core.ops import Op, op_from
 from hvdcpp._core.process_sets import ProcessSet, global_process_set
-from hvdcpp._native import ALLREDUCE, ASYNC, IN_PLACE, SINGLE, WAIT
+from hvdcpp._native import ALLREDUCE, ASYNC, IN_PLACE, INT8, SINGLE, WAIT
 
 
 class Allreduce(Adapter[Array]):
@@ -132,12 +132,13 @@ class Allreduce(Adapter[Array]):
     ) -> list[Array]:
         """`allreduce` of several tensors as one operation. They may differ in dtype."""
         op = op_from(average, op)
+        form, compression = (WAIT | INT8, NoneCompressor) if is_int8(compression) else (WAIT, compression)
         return self.with_compression(
             compression,
             tensors,
             out,
             lambda inputs, outputs: self.submit(
-                WAIT, ALLREDUCE, inputs, name, process_set, op, prescale_factor, postscale_factor, outputs
+                form, ALLREDUCE, inputs, name, process_set, op, prescale_factor, postscale_factor, outputs
             ),
         )
 

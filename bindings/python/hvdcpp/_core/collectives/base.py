@@ -144,6 +144,7 @@ class Adapter(abc.ABC, Generic[Array]):
         `form` is WAIT to return the result or ASYNC to return a handle, with optional flags. IN_PLACE
         writes into the inputs. With SINGLE, `arrays`, `out` and the result are one array and not a list.
         TOLERATES_JOIN lets ranks in join() take part in an allgather, with no rows.
+        INT8 has an all-reduce travel as int8 between hosts.
         WAIT_NEXT is a cheaper ASYNC, for a handle that is synchronized before any code of the user's runs.
 
         `root` is also the destination of a send, and the source of a receive, where None means any.

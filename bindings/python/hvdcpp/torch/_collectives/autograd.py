@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Union
 import torch
 from torch import Tensor
 
-from hvdcpp._core.compression import compressed
+from hvdcpp._core.compression import compressed, is_int8
 from hvdcpp.torch.compression import Compressor, NoneCompressor
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -30,7 +30,7 @@ class _TensorsOnly:
 
 
 def tensors_only(compression: Compressor) -> Compressor:
-    return compression if compression is NoneCompressor else _TensorsOnly(compression)
+    return compression if compression is NoneCompressor or is_int8(compression) else _TensorsOnly(compression)
 
 
 def compressed_tensors(

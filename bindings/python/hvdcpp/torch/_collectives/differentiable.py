@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from hvdcpp._core import Average, ProcessSet, Sum, global_process_set, rank
+from hvdcpp._core.compression import is_int8
 from hvdcpp._core.ops import Op, op_from, read_op
-from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
+from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, INT8, REDUCESCATTER, SINGLE, WAIT
 from hvdcpp.torch._collectives.autograd import (
     Splits,
     Value,
@@ -41,8 +42,10 @@ def _allreduce_with_gradient(
     prescale: float,
     postscale: float,
 ) -> list[Any]:
+    form, compression = (WAIT | INT8, NoneCompressor) if is_int8(compression) else (WAIT, compression)
+
     def forward(inputs: Sequence[Tensor]) -> Any:
-        return submit(WAIT, ALLREDUCE, inputs, name, process_set, op, prescale, postscale)
+        return submit(form, ALLREDUCE, inputs, name, process_set, op, prescale, postscale)
 
     def backward(gradients: Sequence[Tensor | None]) -> list[Any]:
         # The result for a number has no gradient.

@@ -14,7 +14,7 @@ from hvdcpp._core.collectives import Collectives, has_repeats
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives.holds import TensorHold
 from hvdcpp.torch._collectives.numbers import tensor_of_number
-from hvdcpp.torch.compression import BF16Compressor, Compressor, FP16Compressor
+from hvdcpp.torch.compression import BF16Compressor, Compressor, FP16Compressor, Int8Compressor
 
 _FLOAT8 = frozenset(
     dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
@@ -35,8 +35,12 @@ call_sites.skip_package(torch)
 
 
 def kernel_form(compression: Compressor) -> int:
-    """How the GPU's pack and unpack kernels can do this compressor's work; AS_IS if they cannot."""
-    for compressor, form in ((FP16Compressor, _native.AS_FLOAT16), (BF16Compressor, _native.AS_BFLOAT16)):
+    """How the runtime's kernels do this compressor's work (16 bits only on a GPU); AS_IS if they cannot."""
+    for compressor, form in (
+        (FP16Compressor, _native.AS_FLOAT16),
+        (BF16Compressor, _native.AS_BFLOAT16),
+        (Int8Compressor, _native.AS_INT8),
+    ):
         if compression is compressor or type(compression) is compressor:
             return form
     return _native.AS_IS

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 
 from hvdcpp._core.ops import Adasum, Average, Sum
 from hvdcpp._core.process_sets import process_set_with_id
-from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, SINGLE, WAIT
+from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, INT8, REDUCESCATTER, SINGLE, WAIT
 from hvdcpp.torch._collectives.autograd import padded
 from hvdcpp.torch._collectives.tensors import collectives, submit
 from hvdcpp.torch._compile import _compat
@@ -90,15 +90,23 @@ class _Allreduce(_Call):
     op: int
     prescale: float = 1.0
     postscale: float = 1.0
+    int8: bool = False
 
     operator = "allreduce"
-    arguments = "int op, float prescale, float postscale"
+    arguments = "int op, float prescale, float postscale, bool int8"
 
     def run(self, tensors: list[Tensor]) -> Any:
-        return self.submit(ALLREDUCE, tensors, self.op, self.prescale, self.postscale)
+        return self.submit(
+            ALLREDUCE,
+            tensors,
+            self.op,
+            self.prescale,
+            self.postscale,
+            form=WAIT | INT8 if self.int8 else WAIT,
+        )
 
     def backward(self, gradients: Sequence[Tensor], ctx: Any) -> list[Tensor]:
-        return replace(self, name=None)(gradients)
+        return replace(self, name=None, int8=False)(gradients)
 
     def jvp(self, tangents: Sequence[Any], ctx: Any) -> Sequence[Tensor | None]:
         if self.op not in (Average, Sum):

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdcpp._core.compression import is_int8
 from hvdcpp._core.process_sets import ProcessSet, id_of
 from hvdcpp.torch._collectives.autograd import compressed_tensors, refuse_gradient
 from hvdcpp.torch._collectives.tensors import collectives
 from hvdcpp.torch._compile import _compat
-from hvdcpp.torch.compression import Compressor
+from hvdcpp.torch.compression import Compressor, NoneCompressor
 
 
 def _operator(name: str) -> Any:
@@ -95,10 +96,12 @@ def allreduce(
 ) -> list[Any]:
     values = list(tensors)
     outputs = values if in_place else _outputs(values, out)
-    arguments = (name, id_of(process_set), int(op), prescale, postscale)
+    arguments = (name, id_of(process_set), int(op), prescale, postscale, is_int8(compression))
     reduction = (int(op), prescale != 1 or postscale != 1)
     results = compressed_tensors(
-        compression, values, lambda inputs: _call("allreduce", inputs, *arguments, reduction=reduction)
+        NoneCompressor if is_int8(compression) else compression,
+        values,
+        lambda inputs: _call("allreduce", inputs, *arguments, reduction=reduction),
     )
     return _deliver(results, outputs)
 

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet
+from hvdcpp._core.compression import is_int8
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import (
     Compression,
@@ -93,6 +94,8 @@ class _Loan:
         """The memory of the gradients at the positions `in_use` must stay as it is until `settle`."""
         self._after_settling = after_settling
         self._stand_ins: list[tuple[Tensor, Tensor, Compressor, Any]] = []
+        if is_int8(compression):
+            compression = Compression.none  # The runtime rounds, as it sends.
         if compression is not Compression.none or in_use:
             gpu_compresses = kernel_form(compression) != _native.AS_IS
             gradients = [

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from hvdcpp import _native
 from hvdcpp._core import id_of
+from hvdcpp._core.compression import is_int8
 from hvdcpp._core.session import is_initialized, session
 from hvdcpp.torch._collectives import Adasum, Average, kernel_form
 from hvdcpp.torch._compile.overlap import forget_parameters, note_parameters
@@ -21,6 +22,7 @@ from hvdcpp.torch._optimizer.following import followers
 from hvdcpp.torch._optimizer.gradients import Gradients, Settings
 from hvdcpp.torch._optimizer.master_copies import Replacement, find_master_copies
 from hvdcpp.torch._optimizer.passes import passes
+from hvdcpp.torch._optimizer.residuals import Residuals
 
 # Other entries of a group may be counters or statistics, in which ranks can differ.
 _HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "betas")
@@ -83,6 +85,8 @@ class Registration:
         self._written: set[Tensor] = set()
         self._registered: _native.RegisteredOptimizer | None = None
         self._gradients: Gradients | None = None
+        # None unless it is connected, with Compression.int8.
+        self.residuals: Residuals | None = None
         # The runtime in which the optimizer was last used. One left over from before must not connect.
         self._used_in: _native.Session | None = None
         self._looks_seen = -1
@@ -104,22 +108,22 @@ class Registration:
         optimizer = self._optimizer()
         return [] if optimizer is None else optimizer.param_groups
 
-    def _in_groups(self) -> list[Tensor]:
+    def in_groups(self) -> list[Tensor]:
         return [parameter for group in self._param_groups() for parameter in group["params"]]
 
     def has_changed(self) -> bool:
-        held = self._in_groups()
+        held = self.in_groups()
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         return not is_same or self._session is not session() or any(map(_can_have_gradient, self._lazy))
 
     def is_synced_by(self, reached: set[Tensor]) -> bool:
         """Whether a pass with these leaves is one in which the members reduce for this optimizer."""
         hooked = () if self._gradients is None else self._gradients.parameters
-        return self.syncing and not (reached.isdisjoint(self._in_groups()) and reached.isdisjoint(hooked))
+        return self.syncing and not (reached.isdisjoint(self.in_groups()) and reached.isdisjoint(hooked))
 
     def note_pass(self, reached: set[Tensor]) -> None:
         """A pass with these leaves begins, and the groups have changed."""
-        self._written.update(reached.intersection(self._in_groups()))
+        self._written.update(reached.intersection(self.in_groups()))
 
     def follow_swaps(self) -> None:
         if self._gradients is not None:
@@ -137,7 +141,7 @@ class Registration:
 
     def connect(self, reached: set[Tensor] | None = None) -> None:
         """`reached` has the leaves of the pass that is beginning, if one is."""
-        held = self._in_groups()
+        held = self.in_groups()
         groups = [list(filter(_can_have_gradient, group["params"])) for group in self._param_groups()]
         for group_index, group in enumerate(self._param_groups()):
             for index, parameter in enumerate(group["params"]):
@@ -181,6 +185,8 @@ class Registration:
             for parameter in set(ended.originals).difference(group_of):
                 self.names.pop(parameter, None)
         self._registered, self._gradients, self._master_copies = registered, gradients, master_copies
+        if self.residuals is None and is_int8(settings.compression):
+            self.residuals = Residuals(registered, process_set)
         registered.set_passes_per_step(self.passes_per_step)
         registered.set_syncing(self.syncing)
         if settings.op != Adasum:
@@ -224,6 +230,7 @@ class Registration:
     def _disconnect(self) -> None:
         forget_parameters(self)
         registered, self._registered, self._gradients = self._registered, None, None
+        self.residuals = None
         if registered is not None:
             registered.close()
 
@@ -269,5 +276,7 @@ class Registration:
         if self._registered is None or self._gradients is None:
             return
         self._gradients.note_weights()
+        if self.residuals is not None:
+            self.residuals.forget_others()
         if self._had_closure:
             self._registered.end_step_with_closure()

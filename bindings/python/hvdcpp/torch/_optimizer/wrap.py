@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from hvdcpp import _native
 from hvdcpp._core import ProcessSet, global_process_set
 from hvdcpp._core.ops import read_op
 from hvdcpp.torch import _compat
@@ -23,6 +24,7 @@ from hvdcpp.torch._collectives import (
     Compression,
     Compressor,
     check_adasum,
+    kernel_form,
 )
 from hvdcpp.torch._compile._compat import skip_function
 from hvdcpp.torch._optimizer.adasum import AdasumOptimizer
@@ -176,6 +178,8 @@ def DistributedOptimizer(
         )
     op = read_op(op)
     check_options(op, gradient_predivide_factor, backward_passes_per_step)
+    devices = {p.device.type for group in optimizer.param_groups for p in group["params"]}
+    _native.check_compression(kernel_form(compression), op, list(devices))
     _check_groups(num_groups, groups)
     mixin = _checked_mixin(optimizer, op, shard, process_set)
     was_wrapped = isinstance(optimizer, WrappedOptimizer)

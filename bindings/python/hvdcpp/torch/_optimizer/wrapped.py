@@ -6,7 +6,7 @@ import contextlib
 import copyreg
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Adasum, Average, Max, Min, Product, Sum, allreduce_
 from hvdcpp.torch._compile._compat import set_frame_callback, skip_function, without_dynamo
 from hvdcpp.torch._compile.frames import call_with
+from hvdcpp.torch._optimizer import residuals
 from hvdcpp.torch._optimizer.hessians import HessianReduction
 from hvdcpp.torch._optimizer.registration import Registration
 from hvdcpp.torch._sharding import shares
@@ -230,16 +231,29 @@ class WrappedOptimizer(Optimizer):
         super().add_param_group(param_group)
         self._registration.on_add_param_group()
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """With `Compression.int8` it has this rank's residuals, and after a consolidation those of all."""
+        state = super().state_dict(*args, **kwargs)
+        if (held := self._registration.residuals) is not None:
+            state.update(held.save(self._registration.in_groups(), with_others=True))
+        return state
+
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others."""
-        shares.refuse_share(args[0] if args else kwargs.get("state_dict"))
+        state = args[0] if args else kwargs.get("state_dict")
+        shares.refuse_share(state)
+        held, parameters = self._registration.residuals, self._registration.in_groups()
+        by_position = held.read(parameters, state) if held and isinstance(state, Mapping) else {}
         super().load_state_dict(*args, **kwargs)
+        if held is not None:
+            held.load(parameters, by_position)
         self._registration.restart(self.backward_passes_per_step)
 
     def consolidate_state_dict(self, to: int | None = None) -> None:
         """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it.
 
         All members get the whole state until the next step, or with `to` only the one of that global rank.
+        With `Compression.int8`, the whole state has the residuals of all hosts.
         """
         is_rank = isinstance(to, numbers.Integral) and not isinstance(to, bool)
         if to is not None and not (is_rank and to in self.process_set.ranks):
@@ -247,6 +261,12 @@ class WrappedOptimizer(Optimizer):
                 f"consolidate_state_dict: to is {to!r}. Pass the global rank of a member of "
                 f"{self.process_set}, or None for all of them."
             )
+        self._hvd_consolidate(to)
+        if (held := self._registration.residuals) is not None:
+            held.consolidate(self._registration.in_groups(), None if to is None else int(to))
+
+    def _hvd_consolidate(self, to: int | None) -> None:
+        """Gathers the plain optimizer's state, if it is sharded."""
 
     def state_dict_share(self) -> dict[str, Any]:
         """This rank's share of `state_dict()`, for `merge_state_dict_shares`. Nothing is sent.
@@ -255,7 +275,15 @@ class WrappedOptimizer(Optimizer):
         """
         members = self.process_set.ranks if self.process_set.included() else [rank()]
         position = members.index(rank())
-        return shares.make_share(self.state_dict() if position == 0 else {}, position, len(members), stamp=0)
+        content = self.state_dict() if position == 0 else {}
+        return self._hvd_with_residuals(shares.make_share(content, position, len(members), stamp=0))
+
+    def _hvd_with_residuals(self, share: dict[str, Any]) -> dict[str, Any]:
+        """Each member's share has its own residuals, beside the content."""
+        if (held := self._registration.residuals) is None:
+            return share
+        share["content"].pop(residuals.KEY, None)
+        return {**share, **held.save(self._registration.in_groups(), with_others=False)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or an unpickled optimizer, is a plain one: it has no part in the job."""

@@ -194,8 +194,7 @@ class ShardedOptimizer(WrappedOptimizer):
         if exchange is not None:
             exchange.finish()
 
-    def consolidate_state_dict(self, to: int | None = None) -> None:
-        super().consolidate_state_dict(to)
+    def _hvd_consolidate(self, to: int | None) -> None:
         self._registration.follow()
         self._shards.follow()
         with unguarded(self):
@@ -219,7 +218,7 @@ class ShardedOptimizer(WrappedOptimizer):
 
     def state_dict_share(self) -> dict[str, Any]:
         with unguarded(self):
-            return self._shards.share_of(super().state_dict)
+            return self._hvd_with_residuals(self._shards.share_of(super().state_dict))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         with unguarded(self):

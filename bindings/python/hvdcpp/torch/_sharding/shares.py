@@ -9,6 +9,8 @@ A share is a dict of plain values and tensors, so `torch.load(weights_only=True)
     stamp     a number that is the same in the shares of one state
     content   in share 0, a `state_dict()` that lacks the others' entries of "state". In the others, a dict
               that has their entries under "state", or is empty
+
+With `Compression.int8`, it may also have the member's residuals, which _optimizer/residuals.py describes.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from hvdcpp.torch._optimizer import residuals
 
 _FORMAT = "optimizer state share"
 _VERSION = 1
@@ -72,7 +76,7 @@ def merge_state_dict_shares(shares: Iterable[Mapping[str, Any]]) -> dict[str, An
         _check_share(index, share)
     _check_complete(given)
     first, *others = (share["content"] for share in sorted(given, key=lambda share: share["position"]))
-    merged = dict(first)
+    merged = {**first, **residuals.merge(given)}
     if any(others):
         entries = [entry for content in (first, *others) for entry in content["state"].items()]
         # Parameters come in their order, and then what the optimizer keeps under keys of its own.

@@ -128,7 +128,7 @@ class OptimizerStateHandler(StateDictHandler):
 
     def _get(self) -> Any:
         if isinstance(self.value, WrappedOptimizer):
-            self.value.consolidate_state_dict()
+            self.value._hvd_consolidate(None)  # Residuals stay with their ranks.
         return super()._get()
 
     def _set(self, state: Any) -> None:
@@ -142,13 +142,21 @@ class OptimizerStateHandler(StateDictHandler):
                     loaded[key] = exact.to(loaded[key].device)
 
     def _own_state(self) -> Any:
-        """With Adasum each rank steps on its own gradients, so its state is its own."""
-        return self._get() if isinstance(self.value, AdasumOptimizer) and peers.rank() != 0 else None
+        """A rank's own are its int8 residuals, or with Adasum, where it steps alone, all of its state."""
+        if not isinstance(self.value, WrappedOptimizer) or peers.rank() == 0:
+            return None
+        registration = self.value._registration
+        if registration.residuals is not None:
+            return registration.residuals.save(registration.in_groups(), with_others=False) or None
+        return self._get() if isinstance(self.value, AdasumOptimizer) else None
 
     def _resume_own(self, own: Any) -> None:
-        if own is not None:
+        if own is not None and "state" in own:
             self._set({**self._get(), "state": own["state"]})
             self.save()
+        elif isinstance(self.value, WrappedOptimizer) and (held := self.value._registration.residuals):
+            held.resume_own(self.value._registration.in_groups(), own or {})
+            self.save()  # On all ranks, as sharding needs.
 
 
 class SamplerStateHandler(StateDictHandler):

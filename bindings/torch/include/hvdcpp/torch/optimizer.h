@@ -55,10 +55,16 @@ class DistributedOptimizer : public Plain {
     registration_.on_add_param_group();
   }
 
+  /// With Compression::kInt8, the archive also gets this rank's residuals.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    Plain::save(archive);
+    registration_.on_save(archive);
+  }
+
   /// Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others.
   void load(torch::serialize::InputArchive& archive) override {
     Plain::load(archive);
-    registration_.on_load();
+    registration_.on_load(archive);
   }
 
   /// Reduces the gradients that are still local. After an ordinary `backward()` there are none.
@@ -70,7 +76,8 @@ class DistributedOptimizer : public Plain {
 };
 
 /// The same around an optimizer that lives elsewhere and outlives it, such as one chosen at run time. Call
-/// `step()` here; schedulers, torch::save and `broadcast_optimizer_state` take the plain one.
+/// `step()` here; schedulers and `broadcast_optimizer_state` take the plain one. torch::save and torch::load
+/// take either, but only this one has the residuals of Compression::kInt8.
 ///
 ///     std::unique_ptr<torch::optim::Optimizer> plain = make_optimizer(config);
 ///     hvd::DistributedOptimizer optimizer(runtime, *plain);
@@ -98,6 +105,20 @@ class DistributedOptimizer<torch::optim::Optimizer> {
   void synchronize() { registration_.synchronize(); }
   NoSync no_sync() { return NoSync(registration_); }
   torch::optim::Optimizer& plain() const { return plain_; }
+
+  friend torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                                     const DistributedOptimizer& optimizer) {
+    optimizer.plain_.save(archive);
+    optimizer.registration_.on_save(archive);
+    return archive;
+  }
+
+  friend torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                                    DistributedOptimizer& optimizer) {
+    optimizer.plain_.load(archive);
+    optimizer.registration_.on_load(archive);
+    return archive;
+  }
 
  private:
   torch::optim::Optimizer& plain_;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "hvdcpp/torch/detail/requests.h"
+#include "hvdcpp/torch/detail/residuals.h"
 #include "hvdcpp/torch/detail/unwrapped_check.h"
 
 namespace hvd {
@@ -148,7 +149,9 @@ inline void broadcast_optimizer_state(Runtime& runtime, torch::optim::Optimizer&
 
   torch::serialize::InputArchive archive;
   archive.load_from(saved.bytes.data(), saved.bytes.size(), device);
-  if (archive.keys().empty() && state_count > 0) {
+  std::vector<std::string> keys = archive.keys();
+  std::erase(keys, detail::kResidualsKey);
+  if (keys.empty() && state_count > 0) {
     throw UnsupportedError(options.name +
                            ": this optimizer has state, but saves none. Override save() and load().");
   }

@@ -297,6 +297,13 @@ Failure* hvdcpp_end_pass(Runtime*) noexcept;
 Failure* hvdcpp_abandon_pass(Runtime*) noexcept;
 void hvdcpp_free_reducer(Reducer*) noexcept;
 
+// This rank's residual of a parameter under Compression::kInt8. These two may be called at any time.
+
+/// Fills `values` only if the rank holds that many.
+Failure* hvdcpp_get_residual(Reducer*, const void* key, float* values, size_t count, bool* is_held) noexcept;
+/// No values stand for zeros.
+Failure* hvdcpp_set_residual(Reducer*, const void* key, List<float> values) noexcept;
+
 // These two serve an adapter that decides itself who owns a shared parameter, and what the ranks compare.
 // Programs that were built against the first release call them.
 

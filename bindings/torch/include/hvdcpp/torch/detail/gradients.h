@@ -185,9 +185,10 @@ class Gradients {
       const bool is_in_use = make_lendable(index, overlaps) && in_pass;
       const at::Tensor& grad = gradient(index);
       parameters_[index].reduced = Identity(grad);
-      // On a GPU the runtime's own kernels compress.
-      const bool compresses =
-          options_.compression != Compression::kNone && grad.is_floating_point() && grad.is_cpu();
+      // On a GPU, and for int8, the runtime's own kernels compress.
+      const bool compresses = options_.compression != Compression::kNone &&
+                              options_.compression != Compression::kInt8 && grad.is_floating_point() &&
+                              grad.is_cpu();
       at::Tensor lent = grad;
       if (compresses || is_in_use) {
         lent =

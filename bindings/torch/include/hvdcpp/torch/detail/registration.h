@@ -8,6 +8,7 @@
 
 #include "hvdcpp/torch/detail/gradients.h"
 #include "hvdcpp/torch/detail/master_copies.h"
+#include "hvdcpp/torch/detail/residuals.h"
 
 namespace hvd::detail {
 
@@ -22,7 +23,8 @@ class Registration {
       : session_(torch_session(runtime)),
         table_(session_->adapter_state<HookTable>()),
         optimizer_(optimizer),
-        options_(std::move(options)) {
+        options_(std::move(options)),
+        rank_(runtime.rank()) {
     const std::string class_name = c10::demangle(kind.name());
     const c_abi::Optimizer described{.set = session_->id_of(options_.process_set),
                                      .op = options_.op,
@@ -77,7 +79,13 @@ class Registration {
     table_->follow_all(HookTable::OnChange::kExpectGradients);
     tell(c_abi::Event::kCleared);
   }
-  void on_load() { tell(c_abi::Event::kLoaded); }
+  void on_save(torch::serialize::OutputArchive& archive) const {
+    if (has_residuals()) save_residuals(reducer_.get(), parameters_of(optimizer_), rank_, archive);
+  }
+  void on_load(torch::serialize::InputArchive& archive) {
+    if (has_residuals()) load_residuals(reducer_.get(), parameters_of(optimizer_), rank_, archive);
+    tell(c_abi::Event::kLoaded);
+  }
   void synchronize() {
     complete([](c_abi::Reducer* reducer) { return c_abi::hvdcpp_synchronize_optimizer(reducer, false); });
   }
@@ -104,6 +112,8 @@ class Registration {
   static bool can_have_gradient(const at::Tensor& parameter) {
     return parameter.is_floating_point() || parameter.is_complex();
   }
+
+  bool has_residuals() const { return reducer_ && options_.compression == Compression::kInt8; }
 
   bool is_current() const {
     size_t count = 0;
@@ -300,6 +310,7 @@ class Registration {
   const std::shared_ptr<HookTable> table_;
   const torch::optim::Optimizer& optimizer_;
   const DistributedOptions options_;
+  const int rank_;
   bool is_syncing_ = true;
   bool has_learning_rate_ = true;
   /// As of the last `connect`: all that the groups held, the part that can have gradients, and what is
