@@ -7,6 +7,7 @@ add_library(hvdcpp_core STATIC
   engine/device_executor.cpp
   engine/driver.cpp
   engine/executor.cpp
+  engine/fast_path.cpp
   engine/overlapping_tensors.cpp
   engine/part_executor.cpp
   engine/parts.cpp

@@ -10,6 +10,7 @@ add_library(hvdcpp_ops STATIC
   base/waiter.cpp
   cpu/adasum.cpp
   cpu/checksum.cpp
+  cpu/copy.cpp
   cpu/cores.cpp
   cpu/int8.cpp
   cpu/kernels.cpp
@@ -46,6 +47,7 @@ add_library(hvdcpp_ops STATIC
   shm/rendezvous.cpp
   shm/segment.cpp
   shm/shm_backend.cpp
+  shm/single_copy.cpp
   shm/tree_collectives.cpp
   tensor.cpp)
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ops/base/error.h"
+#include "ops/cpu/copy.h"
 
 namespace hvd::ops {
 namespace {
@@ -25,10 +26,7 @@ void copy_row(const std::byte* from, std::byte* to, Axis axis) {
 }
 
 void copy_axes(const std::byte* from, std::byte* to, std::span<const Axis> axes, size_t block) {
-  if (axes.empty()) {
-    std::memcpy(to, from, block);
-    return;
-  }
+  if (axes.empty()) return cpu::copy(from, to, block);
   const Axis outer = axes.front();
   if (axes.size() == 1) {
     switch (block) {

@@ -46,6 +46,7 @@ hvdcpp_add_tests(pure
 hvdcpp_add_tests(threaded
   ops/cpu/adasum_test.cpp
   core/engine/coordinator_test.cpp
+  core/engine/fast_path_test.cpp
   core/groups_test.cpp
   core/training/reducer_test.cpp
   core/runtime_test.cpp
@@ -53,9 +54,11 @@ hvdcpp_add_tests(threaded
   core/transport/host_transport_test.cpp
   ops/base/buffer_test.cpp
   ops/base/waiter_test.cpp
+  ops/shm/exchanger_test.cpp
   ops/shm/message_ring_test.cpp
   ops/shm/rendezvous_test.cpp
   ops/shm/shm_backend_test.cpp
+  ops/shm/single_copy_test.cpp
   ops/shm/tree_collectives_test.cpp
   support/shared_mapping.cpp)
 target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)

@@ -4,8 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
-  native/application.cpp native/buffers.cpp native/capsules.cpp native/group.cpp native/module.cpp
-  native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp)
+  native/application.cpp native/buffers.cpp native/capsules.cpp native/direct_access.cpp native/group.cpp
+  native/module.cpp native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 hvdcpp_make_self_contained(_native native/exports.map)

@@ -36,6 +36,7 @@ Handle Coordinator::submit(Collective collective, Schedule schedule) {
     Handle prepared = prepare(std::move(collective), set, placement_.rank);
     prepared->events = std::move(events);
     prepared->is_asynchronous = is_asynchronous;
+    prepared->is_blocking = schedule == Schedule::kOnWait;
     if (!prepared->key.request->flat) pending_.check_memory(*prepared);
     if (copies) copy_inputs(*prepared);
     return prepared;
@@ -48,6 +49,7 @@ Handle Coordinator::submit(Request request, Duration time_limit) {
   return admit(request.set, [&](const ProcessSet& /*set*/) {
     Handle operation = operation_for(std::move(request));
     operation->time_limit = time_limit;
+    operation->is_blocking = true;
     return operation;
   });
 }
@@ -105,7 +107,7 @@ void Coordinator::wait(Operation& operation, const Check& interrupt) {
   }
 }
 
-void Coordinator::drive_for(const Operation& operation, const Check& interrupt, bool has_spun) {
+void Coordinator::drive_for(Operation& operation, const Check& interrupt, bool has_spun) {
   background_.on_caller_driving();
   try {
     driver_.run_for(operation, interrupt, has_spun);

@@ -52,7 +52,7 @@ class Coordinator {
   Handle admit(int set, const Make& make);
   void start(Operation& operation, Schedule schedule);
   void drive_alone();
-  void drive_for(const Operation& operation, const Check& interrupt, bool has_spun);
+  void drive_for(Operation& operation, const Check& interrupt, bool has_spun);
 
   const std::unique_ptr<Transport> transport_;
   const Placement placement_;

@@ -32,13 +32,13 @@ Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& sea
   waiter_.set_check([this] { check_in_transfer(); });
 }
 
-void Driver::run_for(const Operation& operation, const Check& interrupt, bool has_spun) try {
+void Driver::run_for(Operation& operation, const Check& interrupt, bool has_spun) try {
   interrupt_ = &interrupt;
   waiter_.set_in_background(false);
   const auto has_work = [this] { return this->has_work(); };
   std::optional<Clock::time_point> check_at;  // Set late, so that a quick call never reads the clock.
   while (!operation.is_done()) {
-    const bool is_busy = step() || (!has_spun && waiter_.spin_briefly(has_work));
+    const bool is_busy = step(&operation) || (!has_spun && waiter_.spin_briefly(has_work));
     if (operation.is_done()) return;
     has_spun = !is_busy;
     // The time counts while busy too: other sets' decisions may never end, and the caller can be interrupted.
@@ -62,17 +62,42 @@ void Driver::run_until_idle() try {
   shutdown_.close_after_exception(/*rethrows=*/false);
 }
 
-bool Driver::step() {
+bool Driver::step(Operation* awaited) {
   if (shutdown_.is_closed()) return false;
   // In this order, a note leaves before any announcement that was queued after it.
   pending_.take_announcements(announcements_);
   monitor_.send_notes();
+  if (awaited != nullptr && run_on_fast_path(*awaited)) return true;
   if (!announcements_.empty()) transport_.announce(announcements_);
   if (!transport_.receive(batch_)) return false;
   if (monitor_.timeline().is_on()) monitor_.timeline().mark_cycle();
   for (const FusedDecisions& decisions : plan_fusion(batch_, options_.fusion_threshold)) {
     if (!shutdown_.is_closed()) run(decisions);
   }
+  return true;
+}
+
+bool Driver::run_on_fast_path(Operation& operation) {
+  const bool is_alone = announcements_.size() == 1 && pending_.open_count() == 1 &&
+                        announcements_[0].key.request == operation.key.request;
+  // The timeline and the report show which rank came last, and only the negotiator knows that.
+  if (!is_alone || !FastPath::serves(operation) || monitor_.is_timing()) return false;
+  ops::shm::Exchanger* exchanger = transport_.exchanger();
+  if (exchanger == nullptr) return false;
+  const Decision decision{.key = operation.key, .value = rank_};
+  const SetContext* set = context_of(decision);
+  if (set == nullptr || set->members != pending_.sets().everyone()) return false;
+  if (!fast_path_.offer(exchanger->offer(), operation, *set)) return false;
+  if (!exchanger->exchange([this] { return has_work(); })) return false;
+  if (!fast_path_.compare(*exchanger, *set)) return false;
+  transport_.receive_notes();
+  if (!fast_path_.has_payloads()) {
+    run({&decision});
+    return true;
+  }
+  fast_path_.execute(operation, *set);
+  monitor_.on_progress();
+  pending_.finish(operation);
   return true;
 }
 

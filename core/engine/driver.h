@@ -4,6 +4,7 @@
 
 #include "core/engine/device_executor.h"
 #include "core/engine/driver_seat.h"
+#include "core/engine/fast_path.h"
 #include "core/engine/pending_operations.h"
 #include "core/engine/shutdown.h"
 #include "core/monitor/monitor.h"
@@ -26,7 +27,7 @@ class Driver {
 
   /// Works until the operation is done, or for about one check interval. Throws only what `interrupt` does.
   /// `has_spun`: the caller has waited long already, so it goes to sleep without spinning first.
-  void run_for(const Operation& operation, const Check& interrupt, bool has_spun);
+  void run_for(Operation& operation, const Check& interrupt, bool has_spun);
   /// Does all that can be done without waiting for another rank to submit.
   void run_until_idle();
 
@@ -41,8 +42,9 @@ class Driver {
   }
 
  private:
-  /// Returns false if there was nothing to run.
-  bool step();
+  /// Returns false if there was nothing to run. `awaited` is the operation of the caller that drives.
+  bool step(Operation* awaited = nullptr);
+  bool run_on_fast_path(Operation& operation);
   void run(const FusedDecisions& decisions);
   void start_operations(const FusedDecisions& decisions, std::optional<Clock::time_point> began);
   const SetContext* context_of(const Decision& decision);
@@ -59,6 +61,7 @@ class Driver {
   DeviceExecutor device_;
   Monitor monitor_;
   Shutdown shutdown_;
+  FastPath fast_path_;
 
   const Check* interrupt_ = nullptr;  // Of the caller that drives; null for the background thread.
   int checks_in_transfer_ = 0;

@@ -55,7 +55,8 @@ void allreduce(std::span<const Task> tasks, const Target& target) {
   overlapping.copy_from(tasks);
   std::vector<Piece> pieces;
   for (; dtypes != 0; dtypes &= dtypes - 1, pieces.clear()) {
-    auto reduction = target.reduction(tasks[0].request(), static_cast<DType>(std::countr_zero(dtypes)));
+    auto reduction =
+        reduction_for(tasks[0].request(), static_cast<DType>(std::countr_zero(dtypes)), target.set);
     const double own_prescale = has_identity ? std::exchange(reduction.prescale, 1.0) : 1.0;
     Scratch scratch(target.memory);
     std::vector<ops::Int8Piece> rounded;
@@ -125,7 +126,7 @@ void broadcast_by_splits(const Task& task, const Target& target) {
 
 }  // namespace
 
-ops::Reduction Target::reduction(const Request& request, DType dtype) const {
+ops::Reduction reduction_for(const Request& request, DType dtype, const ProcessSet& set) {
   using enum ops::Combine;
   static constexpr std::array kCombines{kSum, kSum, kSum, kMin, kMax, kProduct, kBitAnd, kBitOr, kBitXor};
   return {.dtype = dtype,

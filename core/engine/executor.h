@@ -45,8 +45,9 @@ struct Target {
   const Device device = memory.device();
 
   bool holds(const TensorSpec& spec) const { return spec.device == device; }
-  ops::Reduction reduction(const Request& request, DType dtype) const;
 };
+
+ops::Reduction reduction_for(const Request& request, DType dtype, const ProcessSet& set);
 
 /// Runs one fused group of tasks: lays their tensors out flat, calls the backend and stores the results.
 /// It takes the tensors that are on `memory`'s device, which is `backend`'s too, and leaves the others.

@@ -65,6 +65,8 @@ struct Operation {
   std::shared_ptr<StreamEvents> events;
   /// Whether the caller goes on with other work, and may touch the tensors by mistake.
   bool is_asynchronous = false;
+  /// Whether the caller waits for it at once, so that no other thread detaches it.
+  bool is_blocking = false;
   /// What `inputs` point to, if they were copied at submission.
   std::vector<ops::OwnedTensor> input_copies;
   std::vector<Skipped> skipped;
@@ -91,8 +93,9 @@ struct Operation {
 
   // The lock of PendingOperations guards the rest.
 
-  /// Nobody needs the name any more, so it is free as soon as the operation is done.
-  bool is_released = false;
+  /// Nobody needs the name any more, so it is free as soon as the operation is done. A blocking caller reads
+  /// it without the lock.
+  std::atomic<bool> is_released = false;
   /// For the watchdog: how long it has been held up, and how many callers are in a long wait for it.
   Duration waited{};
   int waiters = 0;

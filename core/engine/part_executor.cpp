@@ -56,8 +56,9 @@ class Exchange {
       const Bytes result = out[own];
       sort_by_rank(in, target_.set);
       sort_by_rank(out, target_.set);
-      reduces(request.kind) ? target_.backend.reducescatter(in, result, target_.reduction(request, dtype))
-                            : target_.backend.alltoall(in, out);
+      reduces(request.kind)
+          ? target_.backend.reducescatter(in, result, reduction_for(request, dtype, target_.set))
+          : target_.backend.alltoall(in, out);
     }
     scratch.write_back();
   }

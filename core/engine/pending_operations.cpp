@@ -96,7 +96,7 @@ void PendingOperations::enqueue(const Handle& operation) {
          " has the same name as another tensor that is still pending. Synchronize that one first, or pick "
          "another name.");
   }
-  if (key.request->name.empty()) operation->is_released = true;
+  if (key.request->name.empty()) operation->is_released.store(true, std::memory_order_relaxed);
   if (operation->is_asynchronous) memory_.add(operation);
   announce_unblocked();
   ++open_count_;
@@ -132,9 +132,10 @@ void PendingOperations::leave_group(int set) {
 }
 
 void PendingOperations::release(Operation& operation) {
+  if (operation.is_blocking && operation.is_done() && operation.is_released) return;
   const std::scoped_lock lock(mutex_);
   if (operation.is_done() && !operation.is_released) operations_.erase(operation.key);
-  operation.is_released = true;
+  operation.is_released.store(true, std::memory_order_relaxed);
   if (!memory_.empty()) memory_.remove(operation);
 }
 
@@ -146,6 +147,7 @@ void PendingOperations::on_completion(Operation& operation, std::function<void()
 }
 
 void PendingOperations::run_callbacks(std::unique_lock<std::mutex>& lock) {
+  if (due_callbacks_.empty()) return;
   const auto callbacks = std::exchange(due_callbacks_, {});
   lock.unlock();
   for (const auto& callback : callbacks) callback();
@@ -222,6 +224,13 @@ void PendingOperations::finish(const Decision& decision, std::span<const Handle>
                              : std::optional(Error(decision.code, decision.objection)));
   }
   apply(decision);
+  run_callbacks(lock);
+}
+
+void PendingOperations::finish(Operation& operation) {
+  std::unique_lock lock(mutex_);
+  operation.is_released.store(true, std::memory_order_relaxed);
+  complete(operation, std::nullopt);
   run_callbacks(lock);
 }
 

@@ -85,6 +85,8 @@ class PendingOperations {
   /// Completes the operations that ran, and follows a change of the sets, a departure, a timeout, a deadlock
   /// or the end of a join. That is one step, so a caller that sees its operation done also sees the change.
   void finish(const Decision& decision, std::span<const Handle> operations);
+  /// Completes a blocking collective that has succeeded on all members, and frees its name.
+  void finish(Operation& operation);
   /// Fails all open operations, and all later submissions, with `reason`.
   void close(const Error& reason);
 

@@ -69,6 +69,13 @@ Request read_request(wire::Reader& in) {
 
 }  // namespace
 
+void describe(const Key& key, std::string& description) {
+  description.clear();
+  wire::Writer out(description);
+  out.number(key.serial);
+  write_request(out, *key.request);
+}
+
 void Encoder::write_key(wire::Writer& out, const Key& key) {
   out.number(key.serial);
   description_.clear();

@@ -9,6 +9,9 @@
 
 namespace hvd::core {
 
+/// Overwrites `description` with bytes that are equal exactly for equal serials and requests.
+void describe(const Key& key, std::string& description);
+
 /// Turns one sender's messages into bytes. A request that it has sent before travels as its number.
 ///
 /// Each sender numbers its own requests, and each receiver mirrors that cache in a Decoder. So ranks never

@@ -28,6 +28,8 @@ class Negotiator {
   }
 
   const ProcessSets& sets() const { return sets_; }
+  /// Whether some rank has announced a collective or a join that is not decided yet.
+  bool has_undecided() const { return !pending_.empty() || !joined_.empty(); }
 
  private:
   struct Pending {

@@ -5,6 +5,7 @@
 #include "core/negotiation/codec.h"
 #include "core/negotiation/negotiator.h"
 #include "core/transport/combining_transport.h"
+#include "ops/shm/exchanger.h"
 #include "ops/shm/mailbox.h"
 #include "ops/shm/message_ring.h"
 #include "ops/shm/shm_backend.h"
@@ -19,6 +20,7 @@ class HostTransport final : public Transport {
         peers_(rendezvous, options.reduce_threads),
         ring_(peers_),
         mailbox_(peers_),
+        exchanger_(peers_),
         encoder_(options.cache_capacity),
         decoders_(size_),
         negotiator_(size_) {}
@@ -58,6 +60,17 @@ class HostTransport final : public Transport {
     return has_unsent() ? std::chrono::microseconds(200) : Duration::max();
   }
 
+  ops::shm::Exchanger* exchanger() override {
+    const bool is_quiet = !negotiator_.has_undecided() && !has_unsent() && !has_news();
+    return is_quiet && exchanger_.has_room() ? &exchanger_ : nullptr;
+  }
+
+  void receive_notes() override {
+    while (const auto message = mailbox_.receive()) {
+      if (listener_) listener_(Note::decode(message->text));
+    }
+  }
+
   void send(const Note& note) override {
     const std::string message = note.encode();
     for (int rank = 0; rank < size_; ++rank) {
@@ -91,9 +104,7 @@ class HostTransport final : public Transport {
     ring_.flush();
     // Reading to the end makes sure that the last rank to write wakes those who wait for it.
     while (const auto message = ring_.read()) negotiate(*message);
-    while (const auto message = mailbox_.receive()) {
-      if (listener_) listener_(Note::decode(message->text));
-    }
+    receive_notes();
   }
 
   void negotiate(const ops::shm::MessageRing::Message& message) {
@@ -129,6 +140,7 @@ class HostTransport final : public Transport {
   ops::shm::LocalPeers peers_;
   ops::shm::MessageRing ring_;
   ops::shm::Mailbox mailbox_;
+  ops::shm::Exchanger exchanger_;
   std::deque<std::string> behind_notes_;  // This rank's departure, and what it has announced since.
   Encoder encoder_;
   std::vector<Decoder> decoders_;

@@ -10,6 +10,10 @@
 #include "core/transport/note.h"
 #include "ops/backend.h"
 
+namespace hvd::ops::shm {
+class Exchanger;
+}
+
 namespace hvd::core {
 
 /// Where a rank is. The cross group is the ranks with its local rank, one on each host.
@@ -44,6 +48,12 @@ class Transport {
   /// How long this rank may sleep, if nobody rings, before `receive` needs calling again.
   /// `is_waiting`: it has a request of its own open.
   virtual Duration sleep_limit(bool is_waiting) const = 0;
+
+  /// Where all ranks may agree on a request without announcing it; see engine/fast_path.h. Null if the job
+  /// has no such place, or another rank has announced something and so will not come.
+  virtual ops::shm::Exchanger* exchanger() { return nullptr; }
+  /// Hands the listener the notes that were sent before an exchange.
+  virtual void receive_notes() {}
 
   virtual void send(const Note& /*note*/) {}
   /// It is called from within `receive` and `check_peers`, and may send or throw.

@@ -15,6 +15,7 @@
 namespace hvd::ops {
 namespace {
 
+constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 /// Below this, malloc keeps blocks well enough by itself.
 constexpr size_t kSmallestReused = size_t{128} << 10;
@@ -24,7 +25,7 @@ constexpr size_t kSpareBytes = size_t{16} << 20;
 /// Rounds up by at most an eighth, so that a block serves sizes that vary a little.
 size_t capacity_for(size_t size) {
   const size_t unit = std::bit_floor(size) / 8;
-  return size < kSmallestReused ? std::max<size_t>(size, 1) : (size + unit - 1) / unit * unit;
+  return (size + unit - 1) / unit * unit;
 }
 
 /// Freed blocks that are kept for reuse. There is no lock, since a forked child frees its copies of tensors
@@ -115,23 +116,33 @@ class Spares {
 
 constinit Spares spares;
 
+[[noreturn]] void fail_to_allocate(size_t size) {
+  fail(ErrorCode::kSystem, "out of memory: could not allocate ", size, " bytes.", limits_behind(ENOMEM));
+}
+
 }  // namespace
 
 Buffer::Buffer(size_t size) {
+  if (size < kSmallestReused) {
+    // posix_memalign bypasses malloc's cache, and takes ten times as long.
+    auto* block = static_cast<std::byte*>(std::malloc(size + kAlignment));
+    if (block == nullptr) fail_to_allocate(size);
+    const size_t padding = -reinterpret_cast<uintptr_t>(block) % kAlignment;
+    memory_ = {block + padding, Release{size, padding}};
+    return;
+  }
   const size_t capacity = capacity_for(size);
-  void* memory = size < kSmallestReused ? nullptr : spares.take(capacity);
+  void* memory = spares.take(capacity);
   if (memory == nullptr) {
     const bool is_huge = size >= 2 * kHugePage;
-    if (posix_memalign(&memory, is_huge ? kHugePage : 64, capacity) != 0) {
-      fail(ErrorCode::kSystem, "out of memory: could not allocate ", size, " bytes.", limits_behind(ENOMEM));
-    }
+    if (posix_memalign(&memory, is_huge ? kHugePage : kAlignment, capacity) != 0) fail_to_allocate(size);
     if (is_huge) madvise(memory, capacity, MADV_HUGEPAGE);
   }
-  memory_ = {static_cast<std::byte*>(memory), Release{size}};
+  memory_ = {static_cast<std::byte*>(memory), Release{size, 0}};
 }
 
 void Buffer::Release::operator()(std::byte* memory) const {
-  size < kSmallestReused ? std::free(memory) : spares.give(memory, capacity_for(size));
+  size < kSmallestReused ? std::free(memory - padding) : spares.give(memory, capacity_for(size));
 }
 
 }  // namespace hvd::ops

@@ -20,6 +20,7 @@ class Buffer {
  private:
   struct Release {
     size_t size;
+    size_t padding;  ///< Before the aligned memory of a small block.
     void operator()(std::byte* memory) const;
   };
   std::unique_ptr<std::byte, Release> memory_;

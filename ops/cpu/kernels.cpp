@@ -84,23 +84,6 @@ void scale(DType dtype, const std::byte* in, std::byte* out, size_t size, double
   with_type(dtype, [&]<class T>(T) { run<loops::Scale<T>>(isa, in, out, size, factor); });
 }
 
-void copy_streaming(const std::byte* in, std::byte* out, size_t size) {
-  if (in == out) return;
-  size_t done = 0;
-#if defined(__x86_64__)
-  // Only whole cache lines gain from it.
-  constexpr size_t kLine = 64;
-  done = std::min(size, -reinterpret_cast<uintptr_t>(out) % kLine);
-  copy(in, out, done);
-  for (const size_t end = size - (size - done) % kLine; done < end; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(out + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done)));
-  }
-  _mm_sfence();  // Atomics do not order these stores.
-#endif
-  copy(in + done, out + done, size - done);
-}
-
 void widen(DType dtype, const std::byte* in, std::byte* out, size_t size) {
   with_type(dtype, [&]<class T>(T) { run<loops::Widen<T>>(best_isa(), in, out, size); });
 }

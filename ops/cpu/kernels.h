@@ -3,6 +3,7 @@
 #include <cstring>
 #include <span>
 
+#include "ops/cpu/copy.h"
 #include "ops/reduction.h"
 
 /// Element-wise work on host memory. Sizes are in bytes. Every instruction set gives the same bits.
@@ -21,13 +22,6 @@ void reduce(const Reduction& reduction, std::span<const std::byte* const> source
 /// `in` and `out` are the same or do not overlap.
 void scale(DType dtype, const std::byte* in, std::byte* out, size_t size, double factor,
            Isa isa = best_isa());
-
-inline void copy(const std::byte* in, std::byte* out, size_t size) {
-  if (in != out && size > 0) std::memcpy(out, in, size);
-}
-
-/// As `copy`, with non-temporal stores. They do not read `out` first, and do not leave it in the cache.
-void copy_streaming(const std::byte* in, std::byte* out, size_t size);
 
 /// Convert between `size` bytes of `dtype` and the wider type in which `reduce` accumulates it: float32 for
 /// 16-bit floats, int64 for 32-bit integers, and int32 for smaller ones. They serve no other dtype.

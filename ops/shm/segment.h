@@ -16,6 +16,9 @@ namespace hvd::ops::shm {
 inline constexpr size_t kSlotCount = 8;
 inline constexpr size_t kSlotSize = size_t{1} << 20;
 inline constexpr size_t kRingCells = 8192;
+/// A rank's buffer in the Exchanger has room for 8 KiB and a request. Beyond that, a backend is quicker.
+inline constexpr size_t kOfferSize = (size_t{8} << 10) + 512;
+inline constexpr size_t kMostExchanging = 8;
 inline constexpr size_t kPipeSize = size_t{32} << 10;
 
 /// Guards one staging buffer. Its owner fills the buffer and stamps it; the last reader clears the stamp.
@@ -65,8 +68,16 @@ struct PipeHeader {
   std::atomic<uint64_t> read;
 };
 
+/// The memory of the Exchanger.
+struct Exchange {
+  /// The ranks that have come to all exchanges so far, without those that withdrew.
+  alignas(128) std::atomic<uint64_t> arrivals;
+  alignas(128) std::array<std::array<std::byte, kMostExchanging * kOfferSize>, 2> buffers;
+};
+
 struct SharedState {
   Ring ring;
+  Exchange exchange;
   /// The position, plus one, of the first rank found dead. All blame that one, whoever dies later.
   std::atomic<size_t> first_death;
 };

@@ -1,6 +1,7 @@
 #include "ops/shm/shm_backend.h"
 
 #include <array>
+#include <utility>
 
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/tree_reduction.h"
@@ -21,14 +22,11 @@ constexpr size_t kSmallestSwap = 32 * kKiB;
 /// What is read and then overwritten goes in blocks of this size, while it is still in the first-level cache.
 constexpr size_t kBlock = 8 * kKiB;
 
-/// A gathered result of this size would not stay in the cache anyway.
-constexpr size_t kSmallestStreamed = 16 * kKiB * kKiB;
-
 /// The function that writes into the parts of this result.
 auto* copy_for(std::span<const Bytes> out) {
   size_t size = 0;
   for (const Bytes part : out) size += part.size();
-  return size >= kSmallestStreamed ? cpu::copy_streaming : cpu::copy;
+  return size >= cpu::kSmallestStreamed ? cpu::copy_streaming : cpu::copy;
 }
 
 size_t chunk_size_for(const LocalPeers& host) {
@@ -289,6 +287,10 @@ void ShmBackend::exchange(ConstBytes sent, const Reduction& reduction, size_t re
 void ShmBackend::copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
   const Bytes received = out[1 - channel_.self()];
   const auto copy = copy_for(out);
+  if (sent.empty() != received.empty() && single_copy_.suits(sent.size() + received.size()) &&
+      (sent.empty() ? single_copy_.receive(received) : single_copy_.send(sent))) {
+    return copy(kept.data(), out[channel_.self()].data(), kept.size());
+  }
   const auto take = [&](const std::byte* buffer, Extent part) {
     copy(buffer, received.data() + part.offset, part.size);
   };
@@ -373,6 +375,14 @@ void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
 }
 
 void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
+  if (pieces.size() == 1 && single_copy_.suits(pieces[0].size)) {
+    const auto [in, out, size] = pieces[0];
+    if (std::cmp_not_equal(root, channel_.self())) {
+      if (single_copy_.receive({out, size})) return;
+    } else if (single_copy_.send({in, size})) {
+      return cpu::copy(in, out, size);
+    }
+  }
   const PieceStream stream(pieces);
   const auto sender = static_cast<size_t>(root);
   if (tree_ && tree_->broadcast(stream, sender)) return;

@@ -60,7 +60,7 @@ class Session:
     def shutdown(self) -> None: ...
     def submit(
         self,
-        array_functions: tuple[Callable[..., Any], ...],
+        array_functions: tuple[object, ...],
         form: int,
         kind: int,
         arrays: Any,

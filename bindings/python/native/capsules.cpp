@@ -3,7 +3,6 @@
 #include <array>
 #include <memory>
 
-#include "bindings/python/native/dlpack_abi.h"
 #include "ops/base/error.h"
 
 namespace hvd::python {
@@ -52,11 +51,7 @@ void delete_if_unused(PyObject* capsule) {
 
 }  // namespace
 
-ops::Tensor view_capsule(py::handle capsule) {
-  const auto* managed =
-      static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
-  if (managed == nullptr) throw py::error_already_set();
-  const dlpack::Tensor& tensor = managed->tensor;
+ops::Tensor view_of(const dlpack::Tensor& tensor) {
   const std::span<const int64_t> shape(tensor.shape, tensor.ndim);
   if (tensor.data == nullptr && ops::element_count(shape) > 0) {
     fail(ErrorCode::kInvalidArgument,
@@ -71,6 +66,24 @@ ops::Tensor view_capsule(py::handle capsule) {
               ops::canonical_strides(shape, {tensor.strides, tensor.strides != nullptr ? shape.size() : 0})};
 }
 
+dlpack::Tensor describe(ops::Tensor& tensor) {
+  return {.data = tensor.data,
+          .device_type = tensor.device == ops::Device::kCuda ? dlpack::kCuda : dlpack::kCpu,
+          .device_id = tensor.gpu,
+          .ndim = static_cast<int32_t>(tensor.shape.size()),
+          .code = code_of(tensor.dtype),
+          .bits = static_cast<uint8_t>(size_of(tensor.dtype) * 8),
+          .lanes = 1,
+          .shape = tensor.shape.data()};
+}
+
+ops::Tensor view_capsule(py::handle capsule) {
+  const auto* managed =
+      static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  if (managed == nullptr) throw py::error_already_set();
+  return view_of(managed->tensor);
+}
+
 std::vector<ops::Tensor> view_capsules(const py::list& capsules) {
   std::vector<ops::Tensor> tensors;
   tensors.reserve(capsules.size());
@@ -80,18 +93,10 @@ std::vector<ops::Tensor> view_capsules(const py::list& capsules) {
 
 py::object to_capsule(ops::OwnedTensor tensor) {
   auto* result = new Export{std::move(tensor)};
-  ops::Tensor& view = result->owned.view;
   result->managed = {
-      .tensor = {.data = view.data,
-                 .device_type = view.device == ops::Device::kCuda ? dlpack::kCuda : dlpack::kCpu,
-                 .device_id = view.gpu,
-                 .ndim = static_cast<int32_t>(view.shape.size()),
-                 .code = code_of(view.dtype),
-                 .bits = static_cast<uint8_t>(size_of(view.dtype) * 8),
-                 .lanes = 1,
-                 .shape = view.shape.data()},
-      .context = result,
-      .deleter = [](dlpack::ManagedTensor* self) { delete static_cast<Export*>(self->context); }};
+      .tensor = describe(result->owned.view), .context = result, .deleter = [](dlpack::ManagedTensor* self) {
+        delete static_cast<Export*>(self->context);
+      }};
   return py::capsule(&result->managed, kCapsuleName, delete_if_unused);
 }
 

@@ -4,11 +4,16 @@
 
 #include <vector>
 
+#include "bindings/python/native/dlpack_abi.h"
 #include "ops/tensor.h"
 
 namespace hvd::python {
 
 namespace py = pybind11;
+
+ops::Tensor view_of(const dlpack::Tensor& tensor);
+/// For a row-major tensor. The result points to its shape.
+dlpack::Tensor describe(ops::Tensor& tensor);
 
 /// A view of a DLPack capsule. It is valid while the capsule lives, which keeps its tensor alive.
 ops::Tensor view_capsule(py::handle capsule);

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-/// The unversioned DLPack structures, which every torch from 2.4 on exchanges. A test compares them with
-/// the real header.
+/// The DLPack structures. Capsules hold the unversioned ones, which every torch from 2.4 on exchanges. A test
+/// compares them with the real header.
 namespace hvd::python::dlpack {
 
 enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3 };
@@ -26,6 +26,31 @@ struct ManagedTensor {
   Tensor tensor;
   void* context;
   void (*deleter)(ManagedTensor*);
+};
+
+struct Version {
+  uint32_t major;
+  uint32_t minor;
+};
+/// The last one in which a row-major tensor needs no strides.
+inline constexpr Version kVersion{1, 1};
+
+struct VersionedTensor {
+  Version version;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+/// A type's `__dlpack_c_exchange_api__`. A function that fails returns -1, with a Python error set.
+struct ExchangeApi {
+  Version version;
+  void* older_api;
+  void* allocate;
+  void* export_object;
+  int (*make_object)(VersionedTensor* tensor, void** object);
+  int (*view_object)(void* object, Tensor* tensor);  ///< May be null.
 };
 
 }  // namespace hvd::python::dlpack

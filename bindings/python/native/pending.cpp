@@ -58,6 +58,7 @@ Pending::Pending(std::shared_ptr<Session> session, py::handle functions, int for
                  py::handle out, core::Collective&& collective)
     : session_(std::move(session)),
       functions_(py::reinterpret_borrow<py::object>(functions)),
+      direct_(PyTuple_GET_ITEM(functions.ptr(), static_cast<Py_ssize_t>(ArrayFunction::kDirectAccess))),
       form_(form),
       kind_(collective.kind),
       destination_(destination_of(collective, out)) {
@@ -147,6 +148,10 @@ void Pending::take_outputs(py::handle out) {
 }
 
 ops::Tensor Pending::view(Operand& operand, bool is_written, const core::Collective& collective) const {
+  if (std::optional<ops::Tensor> view = direct_.view(operand.given)) {
+    operand.memory = operand.given;
+    return std::move(*view);
+  }
   const bool reduces = core::reduces(kind_);
   const auto export_array = [&] {
     operand.memory = call(ArrayFunction::kExport, operand.array().ptr(), truth(reduces));
@@ -234,6 +239,7 @@ py::object Pending::finish_writing(const Operand& operand) const {
 }
 
 py::object Pending::adopt(Slot& slot, ops::OwnedTensor& made) const {
+  if (slot.input.is_direct()) return direct_.adopt(std::move(made));
   if (!slot.output.memory) slot.output.memory = export_like(slot.input.memory, std::move(made));
   return call(ArrayFunction::kAdopt, slot.output.memory.ptr(), slot.input.array().ptr());
 }

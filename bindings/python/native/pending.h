@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "bindings/python/native/direct_access.h"
 #include "bindings/python/native/session.h"
 
 namespace hvd::python {
@@ -29,6 +30,7 @@ enum class ArrayFunction : uint8_t {
   kCopyBack,
   kRestore,
   kHold,
+  kDirectAccess,  ///< It is no function.
   kCount
 };
 
@@ -63,11 +65,12 @@ class Pending {
     py::object given;
     /// The copy that travels in place of `given`, if the runtime cannot address that.
     py::object converted;
-    /// A capsule or a memoryview, which holds the array's memory in place.
+    /// What holds the array's memory in place: a capsule, a memoryview or, with direct access, the array.
     py::object memory;
     /// Keeps the memory from being freed, should the array get other memory. Null if nothing has to.
     py::object hold;
 
+    bool is_direct() const { return memory.is(given); }
     const py::object& array() const { return converted ? converted : given; }
   };
 
@@ -104,6 +107,7 @@ class Pending {
 
   std::shared_ptr<Session> session_;
   py::object functions_;
+  DirectAccess direct_;
   int form_;
   core::Kind kind_;
   Destination destination_;

@@ -114,7 +114,7 @@ class SubmitMethod {
   static py::object submit(std::shared_ptr<Session> session, Arguments arguments) {
     PyObject* functions = arguments[kFunctions];
     if (!PyTuple_Check(functions) || PyTuple_GET_SIZE(functions) != static_cast<int>(ArrayFunction::kCount)) {
-      throw py::type_error("submit takes a tuple of 9 array functions");
+      throw py::type_error("submit takes an adapter's tuple of array functions");
     }
     const int form = read_int(arguments[kForm], "form", "a form");
     if ((form & kWait) != 0) {

@@ -198,6 +198,21 @@ TEST(Kernels, AStreamingCopyWritesItsRangeAndNoMoreAtAnyAlignment) {
   }
 }
 
+TEST(Kernels, ACopyWritesItsRangeAndNoMoreAtAnyAlignment) {
+  Random random(2);
+  Memory in(5000);
+  for (std::byte& byte : in) byte = static_cast<std::byte>(random.below(256));
+  for (size_t offset = 0; offset <= 64; ++offset) {
+    for (const size_t size : {2047, 2048, 2049, 2112, 4096, 4999}) {
+      Memory out(in.size() + 128);
+      Memory expected = out;
+      std::copy_n(in.data() + in.size() - size, size, expected.data() + offset);
+      ops::cpu::copy(in.data() + in.size() - size, out.data() + offset, size);
+      ASSERT_EQ(out, expected) << offset << " " << size;
+    }
+  }
+}
+
 TEST(Kernels, TheIdentityChangesNothing) {
   for_each_reduction([&](const Reduction& reduction) {
     const Memory values = stored(reduction.dtype, {{-100, 3}, {1, -2}, {0, 1}, {100, 5}});

@@ -34,6 +34,21 @@ CHECK_FIELD(ManagedTensor, context, DLManagedTensor, manager_ctx);
 CHECK_PLACE(ManagedTensor, deleter, DLManagedTensor, deleter);
 static_assert(std::is_same_v<decltype(DLManagedTensor::deleter), void (*)(DLManagedTensor*)>);
 
+static_assert(sizeof(VersionedTensor) == sizeof(DLManagedTensorVersioned));
+CHECK_FIELD(VersionedTensor, version.major, DLManagedTensorVersioned, version.major);
+CHECK_FIELD(VersionedTensor, version.minor, DLManagedTensorVersioned, version.minor);
+CHECK_FIELD(VersionedTensor, context, DLManagedTensorVersioned, manager_ctx);
+CHECK_PLACE(VersionedTensor, deleter, DLManagedTensorVersioned, deleter);
+CHECK_FIELD(VersionedTensor, flags, DLManagedTensorVersioned, flags);
+CHECK_PLACE(VersionedTensor, tensor, DLManagedTensorVersioned, dl_tensor);
+
+CHECK_PLACE(ExchangeApi, version, DLPackExchangeAPI, header.version);
+CHECK_PLACE(ExchangeApi, make_object, DLPackExchangeAPI, managed_tensor_to_py_object_no_sync);
+CHECK_PLACE(ExchangeApi, view_object, DLPackExchangeAPI, dltensor_from_py_object_no_sync);
+static_assert(
+    std::is_same_v<DLPackManagedTensorToPyObjectNoSync, int (*)(DLManagedTensorVersioned*, void**)>);
+static_assert(std::is_same_v<DLPackDLTensorFromPyObjectNoSync, int (*)(void*, DLTensor*)>);
+
 constexpr bool equal(int ours, int theirs) { return ours == theirs; }
 
 static_assert(equal(kCpu, kDLCPU) && equal(kCuda, kDLCUDA) && equal(kCudaHost, kDLCUDAHost));

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from hvdcpp import _native
+from hvdcpp.torch._collectives.tensors import collectives
 
 FOLDER = Path(__file__).resolve().parents[3] / "build" / "emulator"
 _CPU, _CUDA = 1, 2
@@ -50,6 +51,9 @@ def install(gpu: int) -> None:
     os.environ.update(EMULATED_GPU_IS_HOST="1", HVDCPP_NCCL_LIBRARY=str(FOLDER / "libnccl.so.2"))
     driver()
     _native.set_stream_source(lambda _gpu: 0)
+    # Direct access would show the runtime the tensors' true device.
+    collectives.direct_access = None
+    collectives.__init__()
     for name, module in list(sys.modules.items()):
         for replacement in (to_dlpack, from_dlpack):
             if name.startswith("hvdcpp.") and hasattr(module, replacement.__name__):

@@ -45,11 +45,15 @@ class Adapter(abc.ABC, Generic[Array]):
     buffer protocol.
     """
 
+    # A type of array, its `__dlpack_c_exchange_api__`, and a function that is true of an array whose memory
+    # does not hold its values. Plain arrays of exactly that type then skip `export` and `adopt`.
+    direct_access: tuple[type, object, Callable[[Array], bool]] | None = None
+
     def __init__(self) -> None:
         # In the order of ArrayFunction in native/pending.h.
         self._array_functions = (
             self.export, self.convert, self.allocate, self.adopt, self.check_output, self.mark_written,
-            self.copy_back, self.restore, self.hold,
+            self.copy_back, self.restore, self.hold, self.direct_access,
         )  # fmt: skip
 
     @staticmethod

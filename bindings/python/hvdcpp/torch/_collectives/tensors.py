@@ -26,6 +26,8 @@ _COMPLEX_OR_FLOAT8 = _FLOAT8 | {torch.complex32, torch.complex64, torch.complex1
 # would take fresh pages from the system for every call.
 _LARGE_RESULT = 1 << 16
 
+_EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
 # The tests' CUDA emulation replaces `from_dlpack`, and leaves the other name for host memory.
 from_dlpack = _adopt_capsule = _compat.from_dlpack
 
@@ -68,6 +70,8 @@ def _refusal(tensor: Tensor) -> ValueError:
 
 class TensorCollectives(Collectives[Tensor]):
     """The collectives on torch tensors, without autograd. The base class documents these methods."""
+
+    direct_access = _EXCHANGE_API and (Tensor, _EXCHANGE_API, Tensor.is_neg)
 
     @staticmethod
     def export(array: Tensor, reduces: bool) -> Any:
