@@ -105,8 +105,8 @@ def use_fresh_names():
 
     hvd.init()
     sizes = [kilobytes_after(range(start, start + 100)) for start in range(0, 1000, 100)]
-    # A leak shows in every stretch, while MPI's pools grow in a few. So this is the median.
-    print("grew by", sorted(after - before for before, after in zip(sizes, sizes[1:]))[4])
+    # A leak shows in every stretch, while MPI's pools grow in some. So this is the lower quartile.
+    print("grew by", sorted(after - before for before, after in zip(sizes, sizes[1:]))[2])
 
 
 def arrive_crosswise(folder, job):

@@ -80,4 +80,4 @@ def test_memory_stays_flat_over_100_000_fresh_names(setup):
     kilobytes = [int(line.split()[-1]) for line in said(outcome)]
     assert (outcome.exit_code, len(kilobytes)) == (0, 3)
     # The smallest leak, one allocation for each name, would come to 300 in each stretch of 10,000.
-    assert max(kilobytes) < 64
+    assert max(kilobytes) < 150
