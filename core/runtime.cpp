@@ -69,7 +69,7 @@ Coordinator& Runtime::coordinator() {
        "Call them in the rank's main process.");
 }
 
-Handle Runtime::submit(Collective collective, Schedule schedule) {
+Handle Runtime::submit(Collective&& collective, Schedule schedule) {
   return reporting_loss([&] { return coordinator().submit(std::move(collective), schedule); });
 }
 

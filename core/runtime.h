@@ -31,7 +31,7 @@ class Runtime {
   bool has_time_for_transfers() const { return !coordinator_->transport().takes_compute_time(); }
   Streams& streams() { return coordinator().streams(); }
 
-  Handle submit(Collective collective, Schedule schedule = Schedule::kNow);
+  Handle submit(Collective&& collective, Schedule schedule = Schedule::kNow);
   /// Never blocks. Once it has said true, the name is free again.
   bool poll(Operation& operation);
   /// Frees the name, and throws the operation's error if it has one. With CUDA tensors it returns once the

@@ -47,7 +47,6 @@ add_library(hvdcpp_ops STATIC
   shm/rendezvous.cpp
   shm/segment.cpp
   shm/shm_backend.cpp
-  shm/single_copy.cpp
   shm/tree_collectives.cpp
   tensor.cpp)
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})

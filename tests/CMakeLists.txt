@@ -58,7 +58,6 @@ hvdcpp_add_tests(threaded
   ops/shm/message_ring_test.cpp
   ops/shm/rendezvous_test.cpp
   ops/shm/shm_backend_test.cpp
-  ops/shm/single_copy_test.cpp
   ops/shm/tree_collectives_test.cpp
   support/shared_mapping.cpp)
 target_link_options(hvdcpp_threaded_tests PRIVATE LINKER:--wrap=mmap,--wrap=munmap)

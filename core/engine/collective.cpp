@@ -178,7 +178,7 @@ void copy_inputs(Operation& operation) {
   }
 }
 
-Handle prepare(Collective collective, const ProcessSet& set, int rank) {
+Handle prepare(Collective&& collective, const ProcessSet& set, int rank) {
   const Kind kind = collective.kind;
   const bool is_root = collective.root == rank;
   if (!collective.flat && (kind == Kind::kAllgather || kind == Kind::kGather)) {

@@ -70,6 +70,6 @@ bool copies_inputs(const Collective& collective);
 void copy_inputs(Operation& operation);
 
 /// Checks all that one rank can check alone, and throws before anything is sent.
-Handle prepare(Collective collective, const ProcessSet& set, int rank);
+Handle prepare(Collective&& collective, const ProcessSet& set, int rank);
 
 }  // namespace hvd::core

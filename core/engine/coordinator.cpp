@@ -25,7 +25,7 @@ Handle Coordinator::admit(int set, const Make& make) {
   });
 }
 
-Handle Coordinator::submit(Collective collective, Schedule schedule) {
+Handle Coordinator::submit(Collective&& collective, Schedule schedule) {
   std::shared_ptr<StreamEvents> events = streams_.make_events(collective.inputs, collective.outputs);
   Handle operation = admit(collective.set, [&](const ProcessSet& set) {
     // With one rank, a collective is done before this function returns.

@@ -34,7 +34,7 @@ class Coordinator {
   PendingOperations& pending() { return pending_; }
   Monitor& monitor() { return driver_.monitor(); }
 
-  Handle submit(Collective collective, Schedule schedule);
+  Handle submit(Collective&& collective, Schedule schedule);
   /// For the kinds that move no tensor. The caller is about to wait.
   Handle submit(Request request, Duration time_limit = {});
   /// Never blocks.

@@ -69,7 +69,8 @@ Request read_request(wire::Reader& in) {
 
 }  // namespace
 
-void describe(const Key& key, std::string& description) {
+// A call for each byte would be a tenth of a small collective.
+[[gnu::flatten]] void describe(const Key& key, std::string& description) {
   description.clear();
   wire::Writer out(description);
   out.number(key.serial);

@@ -43,12 +43,6 @@ size_t to_next_line(const std::byte* address) { return -reinterpret_cast<uintptr
 
 }  // namespace
 
-bool is_string_copy_slow(const std::byte* in, const std::byte* out) {
-  constexpr uintptr_t kPage = 4096;
-  const uintptr_t ahead = (reinterpret_cast<uintptr_t>(out) - reinterpret_cast<uintptr_t>(in)) % kPage;
-  return ahead != 0 && std::min(ahead, kPage - ahead) < kCacheLine && __builtin_cpu_is("amd");
-}
-
 void copy(const std::byte* in, std::byte* out, size_t size) {
   if (in == out || size == 0) return;
   if (size >= kSmallestStreamed) return copy_streaming(in, out, size);
@@ -70,8 +64,6 @@ void copy_streaming(const std::byte* in, std::byte* out, size_t size) {
 }
 
 #else
-
-bool is_string_copy_slow(const std::byte* /*in*/, const std::byte* /*out*/) { return false; }
 
 void copy(const std::byte* in, std::byte* out, size_t size) {
   if (in != out && size > 0) std::memcpy(out, in, size);

@@ -8,11 +8,8 @@ namespace hvd::ops::cpu {
 /// A result of this size would not stay in the cache anyway.
 inline constexpr size_t kSmallestStreamed = size_t{8} << 20;
 
-/// Whether `rep movsb`, which memcpy and Linux use, would crawl. It takes five times as long on AMD's
-/// processors if the two lie at nearly the same place in their pages, as malloc's blocks and ours do.
-bool is_string_copy_slow(const std::byte* in, const std::byte* out);
-
-/// Use this for tensors in place of memcpy. It does without `rep movsb`.
+/// Use this for tensors in place of memcpy, whose `rep movsb` takes five times as long on AMD's processors if
+/// the two lie at nearly the same place in their pages, as malloc's blocks and ours do.
 void copy(const std::byte* in, std::byte* out, size_t size);
 
 /// As `copy`, with non-temporal stores. They do not read `out` first, and do not leave it in the cache.

@@ -1,7 +1,6 @@
 #include "ops/shm/shm_backend.h"
 
 #include <array>
-#include <utility>
 
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/tree_reduction.h"
@@ -287,10 +286,6 @@ void ShmBackend::exchange(ConstBytes sent, const Reduction& reduction, size_t re
 void ShmBackend::copy_pair(ConstBytes sent, ConstBytes kept, std::span<const Bytes> out) {
   const Bytes received = out[1 - channel_.self()];
   const auto copy = copy_for(out);
-  if (sent.empty() != received.empty() && single_copy_.suits(sent.size() + received.size()) &&
-      (sent.empty() ? single_copy_.receive(received) : single_copy_.send(sent))) {
-    return copy(kept.data(), out[channel_.self()].data(), kept.size());
-  }
   const auto take = [&](const std::byte* buffer, Extent part) {
     copy(buffer, received.data() + part.offset, part.size);
   };
@@ -375,14 +370,6 @@ void ShmBackend::allgather(ConstBytes in, std::span<const Bytes> out) {
 }
 
 void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
-  if (pieces.size() == 1 && single_copy_.suits(pieces[0].size)) {
-    const auto [in, out, size] = pieces[0];
-    if (std::cmp_not_equal(root, channel_.self())) {
-      if (single_copy_.receive({out, size})) return;
-    } else if (single_copy_.send({in, size})) {
-      return cpu::copy(in, out, size);
-    }
-  }
   const PieceStream stream(pieces);
   const auto sender = static_cast<size_t>(root);
   if (tree_ && tree_->broadcast(stream, sender)) return;

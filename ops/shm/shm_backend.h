@@ -3,7 +3,6 @@
 #include "ops/backend.h"
 #include "ops/cpu/piece_stream.h"
 #include "ops/shm/channel.h"
-#include "ops/shm/single_copy.h"
 #include "ops/shm/tree_collectives.h"
 
 namespace hvd::ops::shm {
@@ -58,7 +57,6 @@ class ShmBackend final : public Backend {
 
   Channel channel_;
   std::optional<TreeCollectives> tree_;
-  SingleCopy single_copy_{channel_};
   cpu::Workers& workers_;
   size_t chunk_size_;  // What a step carries to all members.
   size_t part_size_;   // What a step carries to each member, where each gets something else.
