@@ -188,7 +188,7 @@ TEST(Runtime, ADetachedRequestAddsTheIdentityAndSparesThoseFusedWithIt) {
         Collective product = sum_of(values[i]);
         product.op = ReduceOp::kProduct;
         product.prescale = 2;
-        operations[i] = runtime.submit(product, Schedule::kOnWait);
+        operations[i] = runtime.submit(std::move(product), Schedule::kOnWait);
       }
       if (rank == 0) runtime.detach(*operations[detached]);
       if (rank == 0) runtime.barrier();

@@ -60,7 +60,7 @@ TEST(Validation, NamesTheFieldAndTheOddValue) {
 TEST(Validation, RefusesWhatOneRankCanSeeIsWrong) {
   const auto refused = [](ErrorCode code, const char* words, Collective collective, const Tensor& input) {
     collective.inputs.push_back(input);
-    return fails(code, words, [&] { prepare(collective, {.members = {0, 2}}, 0); });
+    return fails(code, words, [&] { prepare(std::move(collective), {.members = {0, 2}}, 0); });
   };
   constexpr ErrorCode kInvalid = ErrorCode::kInvalidArgument;
   const Tensor rows{.shape = {3}};
@@ -91,7 +91,9 @@ TEST(Validation, RefusesFlatTensorsThatDoNotFitEachOther) {
     collective.flat = true;
     for (const int64_t size : in) collective.inputs.push_back({.shape = {size}});
     for (const int64_t size : out) collective.outputs.push_back({.shape = {size}});
-    return fails(ErrorCode::kInvalidArgument, words, [&] { prepare(collective, {.members = {0, 2}}, 0); });
+    return fails(ErrorCode::kInvalidArgument, words, [&] {
+      prepare(std::move(collective), {.members = {0, 2}}, 0);
+    });
   };
   EXPECT_TRUE(refused("5 elements, which do not divide among 2", {.kind = Kind::kAllgather}, {2}, {5}));
   EXPECT_TRUE(refused("2 elements in the input, but 3", {.kind = Kind::kAllgather}, {2}, {6}));

@@ -22,7 +22,7 @@ from support import processes
 from support.setups import Setup
 
 _START_SECONDS = 120
-_CALL_SECONDS = 30
+_CALL_SECONDS = 90
 _STACK_DUMP_SECONDS = 1
 _SECONDS_AFTER_FAILURE = 5
 

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 import hvdcpp.torch as hvd
-from hvdcpp._native import BROADCAST
-from hvdcpp.torch._collectives import IN_PLACE, WAIT, submit
+from hvdcpp._native import BROADCAST, IN_PLACE, WAIT
+from hvdcpp.torch import _collectives
 from hvdcpp.torch._sharding import exchange
 from support.devices import DEVICE
 from support.job import on_ranks
 
 
 def broadcast(tensors, splits):
-    submit(WAIT | IN_PLACE, BROADCAST, tensors, "all", hvd.global_process_set, splits=splits)
+    _collectives.submit(WAIT | IN_PLACE, BROADCAST, tensors, "all", hvd.global_process_set, splits=splits)
 
 
 def test_parts_are_even_and_hold_every_row_once():
