@@ -93,9 +93,8 @@ struct Operation {
 
   // The lock of PendingOperations guards the rest.
 
-  /// Nobody needs the name any more, so it is free as soon as the operation is done. A blocking caller reads
-  /// it without the lock.
-  std::atomic<bool> is_released = false;
+  /// Nobody needs the name any more, so it is free as soon as the operation is done.
+  bool is_released = false;
   /// For the watchdog: how long it has been held up, and how many callers are in a long wait for it.
   Duration waited{};
   int waiters = 0;

@@ -96,7 +96,7 @@ void PendingOperations::enqueue(const Handle& operation) {
          " has the same name as another tensor that is still pending. Synchronize that one first, or pick "
          "another name.");
   }
-  if (key.request->name.empty()) operation->is_released.store(true, std::memory_order_relaxed);
+  if (key.request->name.empty()) operation->is_released = true;
   if (operation->is_asynchronous) memory_.add(operation);
   announce_unblocked();
   ++open_count_;
@@ -132,10 +132,9 @@ void PendingOperations::leave_group(int set) {
 }
 
 void PendingOperations::release(Operation& operation) {
-  if (operation.is_blocking && operation.is_done() && operation.is_released) return;
   const std::scoped_lock lock(mutex_);
   if (operation.is_done() && !operation.is_released) operations_.erase(operation.key);
-  operation.is_released.store(true, std::memory_order_relaxed);
+  operation.is_released = true;
   if (!memory_.empty()) memory_.remove(operation);
 }
 
@@ -229,7 +228,7 @@ void PendingOperations::finish(const Decision& decision, std::span<const Handle>
 
 void PendingOperations::finish(Operation& operation) {
   std::unique_lock lock(mutex_);
-  operation.is_released.store(true, std::memory_order_relaxed);
+  operation.is_released = true;
   complete(operation, std::nullopt);
   run_callbacks(lock);
 }
