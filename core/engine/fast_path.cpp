@@ -19,6 +19,7 @@ bool can_carry(const Operation& operation, const SetContext& set) {
   if (request.kind > Kind::kReducescatter || operation.inputs.size() != 1) return false;
   if (request.op == ReduceOp::kAdasum || request.prescale != 1.0 || !operation.skipped.empty()) return false;
   if (!operation.inputs[0].strides.empty()) return false;
+  if (request.kind == Kind::kBroadcast && !operation.splits.empty()) return false;
   if (keeps_shape(request.kind)) return operation.output(0).strides.empty();
   return operation.outputs.empty() && !request.flat && !set.is_group();
 }

@@ -68,11 +68,17 @@ struct PipeHeader {
   std::atomic<uint64_t> read;
 };
 
+/// A rank's buffer in the Exchanger.
+struct alignas(128) Offer {
+  std::atomic<uint64_t> attempt;
+  alignas(16) std::array<std::byte, kOfferSize> data;
+};
+
 /// The memory of the Exchanger.
 struct Exchange {
-  /// The ranks that have come to all exchanges so far, without those that withdrew.
-  alignas(128) std::atomic<uint64_t> arrivals;
-  alignas(128) std::array<std::array<std::byte, kMostExchanging * kOfferSize>, 2> buffers;
+  /// The last attempt that a rank has contested, and what became of it.
+  alignas(128) std::atomic<uint64_t> verdict;
+  std::array<std::array<Offer, kMostExchanging>, 2> offers;
 };
 
 struct SharedState {

@@ -12,7 +12,7 @@ using namespace core;
 constexpr int kFastRanks = 3;
 
 /// The first of a rank's numbers is 100 times the rank.
-Floats counting(int rank, size_t count) {
+Floats numbers_of(int rank, size_t count) {
   Floats values(count);
   std::iota(values.begin(), values.end(), 100.0F * static_cast<float>(rank));
   return values;
@@ -57,22 +57,22 @@ void on_fast_ranks(const std::function<void(FastRank&, int)>& body) {
 
 TEST(FastPath, CarriesWhatKeepsItsShape) {
   on_fast_ranks([](FastRank& self, int rank) {
-    Floats values = counting(rank, 2);
+    Floats values = numbers_of(rank, 2);
     EXPECT_EQ(self.run({.op = ReduceOp::kAverage, .postscale = 2}, values), Outcome::kCarried);
     EXPECT_EQ(values, (Floats{200, 202}));
-    values = counting(rank, 2048);
+    values = numbers_of(rank, 2048);
     EXPECT_EQ(self.run({.kind = Kind::kBroadcast, .root = 1}, values), Outcome::kCarried);
-    EXPECT_EQ(values, counting(1, 2048));
+    EXPECT_EQ(values, numbers_of(1, 2048));
   });
 }
 
 TEST(FastPath, CarriesRowsOfAnyNumber) {
   on_fast_ranks([](FastRank& self, int rank) {
-    Floats values = counting(rank, rank);
+    Floats values = numbers_of(rank, rank);
     EXPECT_EQ(self.run({.kind = Kind::kAllgather}, values), Outcome::kCarried);
     EXPECT_EQ(self.result(), (Floats{100, 200, 201}));
 
-    values = counting(rank, 4);
+    values = numbers_of(rank, 4);
     EXPECT_EQ(self.run({.kind = Kind::kReducescatter}, values), Outcome::kCarried);
     EXPECT_EQ(self.result(), (std::vector<Floats>{{300, 303}, {306}, {309}})[rank]);
 
@@ -89,6 +89,13 @@ TEST(FastPath, NoRankUsesPayloadsIfOneHasNone) {
     values.resize(4);
     Tensor spaced{.data = view_of(values).data, .shape = {2}, .strides = rank == 2 ? Shape{2} : Shape{}};
     EXPECT_EQ(self.run({.inputs = {std::move(spaced)}}, values), Outcome::kAgreed);
+  });
+}
+
+TEST(FastPath, LeavesABroadcastWithSplitsToTheExecutor) {
+  on_fast_ranks([](FastRank& self, int /*rank*/) {
+    Floats values(2);
+    EXPECT_EQ(self.run({.kind = Kind::kBroadcast, .splits = {{0, 1, 0}}}, values), Outcome::kAgreed);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace hvd::test {
 namespace {
 
-TEST(Exchanger, ARankThatComesAloneWithdraws) {
+TEST(Exchanger, ARankThatComesAloneCancels) {
   on_hosts(2, [](ops::shm::LocalPeers& host, int rank) {
     ops::shm::Exchanger exchanger(host);
     for (int attempt = 0; rank == 0 && attempt < 3; ++attempt) {
@@ -20,9 +20,10 @@ TEST(Exchanger, AllPassOrNoneWhileRanksGiveUpAtRandom) {
     ops::shm::Exchanger exchanger(host);
     Random random(rank);
     const auto number = [](int round, int position) { return static_cast<std::byte>(3 * round + position); };
-    for (int round = 0; round < 100; ++round) {
+    for (int round = 0; round < 300; ++round) {
       exchanger.offer().front() = exchanger.offer().back() = number(round, rank);
-      while (!exchanger.exchange([&] { return random.below(2000) == 0; })) continue;
+      const int patience = round % 2 == 0 ? 20 : 2000;
+      while (!exchanger.exchange([&] { return random.below(patience) == 0; })) continue;
       for (int position = 0; position < 3; ++position) {
         EXPECT_EQ(exchanger.offer_of(position)[0], number(round, position));
         EXPECT_EQ(exchanger.offer_of(position)[ops::shm::kOfferSize - 1], number(round, position));
