@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hvdcpp.torch as hvd
-from support.compiling import compiled, on_two_ranks
+from support.compiling import compiled, needs_ordered_operators, on_two_ranks
 from support.job import on_ranks
 from support.setups import SETUPS
 
@@ -165,3 +165,24 @@ def test_a_model_whose_pieces_do_not_compile_is_compiled_whole():
     optimizer = wrapped(model)
     with pytest.warns(RuntimeWarning, match="could not compile this model in pieces.*no pieces"):
         check_step(compiled(model, backend=only_whole), model, optimizer, batch())
+
+
+class WithCollectives(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = layers()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = hvd.allreduce(layer(x)).tanh()
+        return x
+
+
+@needs_ordered_operators
+@on_two_ranks
+@on_ranks
+def test_a_model_that_calls_collectives_is_cut_too():
+    model, backend = WithCollectives(), CountingBackend()
+    optimizer = wrapped(model)
+    check_step(compiled(model, backend=backend, fullgraph=True), model, optimizer, batch())
+    assert backend.graphs == 3

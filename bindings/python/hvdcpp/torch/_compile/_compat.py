@@ -191,7 +191,10 @@ def compile_pieces(whole: GraphModule, split: GraphModule, backend: Backend, inp
     hooks_off = _find(
         "torch._dynamo.utils:_disable_saved_tensors_hooks_during_tracing", contextlib.nullcontext
     )
-    with torch._guards.tracing(copy.copy(outer)), hooks_off():
+    # The tokens that keep operators in order must stay inside a piece, as Inductor has them. With other
+    # backends, torch would take them for the piece's first results when it compiles the next.
+    tokens_inside = _require("torch._functorch.config:patch")(unlift_effect_tokens=True)
+    with torch._guards.tracing(copy.copy(outer)), hooks_off(), tokens_inside:
         Compiler(split, backend, outer.fake_mode).run(*inputs)
     split.recompile()
 
