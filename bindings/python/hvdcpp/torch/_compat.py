@@ -172,12 +172,13 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
 
 def call_before_backward(
     callback: Callable[[Sequence[Any]], contextlib.AbstractContextManager[object]],
+    around_grad: Callable[[], contextlib.AbstractContextManager[object]],
     decorate: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> bool:
     """Runs every `backward()` from now on inside the context that `callback` makes of its roots.
 
-    torch has no hook for the start of a pass, so this wraps the function that enters its engine. It returns
-    False if torch has no such function.
+    Every `autograd.grad()` runs inside `around_grad()`. torch has no hook for the start of a pass, so this
+    wraps the function that enters its engine. It returns False if torch has no such function.
     """
     run = _find("torch.autograd.graph:_engine_run_backward", None)
     if run is None:
@@ -186,9 +187,7 @@ def call_before_backward(
     @decorate
     @functools.wraps(run)
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad"):  # autograd.grad() comes this way too.
-            return run(roots, *args, **kwargs)
-        with callback(roots):
+        with callback(roots) if kwargs.get("accumulate_grad") else around_grad():
             return run(roots, *args, **kwargs)
 
     for module in (torch.autograd, torch.autograd.graph):

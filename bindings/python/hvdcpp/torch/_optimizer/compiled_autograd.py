@@ -35,18 +35,27 @@ def _replace(handle: RemovableHandle, hook: Any, undo: contextlib.ExitStack) -> 
 
 
 @contextlib.contextmanager
+def without_guards(all_gradients: Sequence[Gradients]) -> Iterator[None]:
+    """A guard is native code, at which the graph would break."""
+    with contextlib.ExitStack() as undo:
+        for gradients in all_gradients:
+            for _, _, guard in gradients.handles():
+                if guard is not None:
+                    _replace(guard, _do_nothing, undo)
+        yield
+
+
+@contextlib.contextmanager
 def compiled_pass(all_gradients: Sequence[Gradients], reached: set[Tensor]) -> Iterator[None]:
     """`reached` has the leaves into which the pass may accumulate."""
     reports: dict[Tensor, list[Any]] = {}
-    with contextlib.ExitStack() as undo:
+    with without_guards(all_gradients), contextlib.ExitStack() as undo:
         for gradients in all_gradients:
             for index, hook, guard in gradients.handles():
                 parameter = gradients.parameters[index]
                 reports.setdefault(parameter, []).append(_replace(hook, _note, undo))
-                if guard is not None:
-                    _replace(guard, _do_nothing, undo)
-                    if parameter in reached:
-                        gradients.prepare(index)
+                if guard is not None and parameter in reached:
+                    gradients.prepare(index)
         _accumulated.clear()
         undo.callback(_accumulated.clear)
         yield

@@ -12,7 +12,7 @@ from torch import Tensor
 from hvdcpp._core import ProcessSet, id_of
 from hvdcpp.torch import _compat
 from hvdcpp.torch._compile._compat import is_autograd_compiled, skip_function
-from hvdcpp.torch._optimizer.compiled_autograd import compiled_pass
+from hvdcpp.torch._optimizer.compiled_autograd import compiled_pass, without_guards
 from hvdcpp.torch._optimizer.gradients import Gradients
 from hvdcpp.torch._optimizer.passes import passes
 
@@ -40,6 +40,10 @@ def _leaves(roots: Iterable[Any]) -> set[Tensor]:
     return leaves
 
 
+def _around_grad() -> contextlib.AbstractContextManager[None]:
+    return without_guards(Gradients.all()) if is_autograd_compiled() else contextlib.nullcontext()
+
+
 class Followers:
     """The optimizers that train with other ranks. It is also the context in which each `backward()` runs."""
 
@@ -52,7 +56,7 @@ class Followers:
 
     @functools.cached_property
     def sees_backward(self) -> bool:
-        return _compat.call_before_backward(self._around_backward, skip_function)
+        return _compat.call_before_backward(self._around_backward, _around_grad, skip_function)
 
     def add(self, registration: Registration) -> None:
         if self.sees_backward:

@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 
 from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import Max, allreduce_
+from hvdcpp.torch._compile._compat import without_dynamo
 from hvdcpp.torch._optimizer.driven import driven_optimizers
 from hvdcpp.torch._optimizer.subclass import is_torchs_own
 from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hooks
@@ -154,6 +155,7 @@ class ShardedOptimizer(WrappedOptimizer):
 
         return closure_before_update
 
+    @without_dynamo
     def _hvd_begin_update(self) -> None:
         """The gradients are final, and the plain step is about to go through the groups."""
         if self._hvd_exchange is not None:
