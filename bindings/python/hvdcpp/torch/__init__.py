@@ -74,7 +74,7 @@ from hvdcpp.torch._collectives.in_place import allreduce_, broadcast_, grouped_a
 from hvdcpp.torch._collectives.rooted import gather, reduce, scatter
 from hvdcpp.torch._collectives.sparse import sparse_allreduce_async
 from hvdcpp.torch._collectives.tensors import collectives as _tensors
-from hvdcpp.torch._compile.frames import hide_training_code as _hide_training_code
+from hvdcpp.torch._compile import frames as _frames
 from hvdcpp.torch._distributed.on_job import init_process_group
 from hvdcpp.torch._evaluation import EvaluationSampler, WeightedAverage
 from hvdcpp.torch._optimizer.wrap import DistributedOptimizer
@@ -210,4 +210,5 @@ from hvdcpp.torch import elastic, functions, mpi_ops, optimizer, sync_batch_norm
 _compat.allow_in_checkpoints([*_moved.data_classes(), (int, "builtins.int")])
 _local_batch_norm_check.install()
 _distributed.register()
-_hide_training_code()
+_frames.hide_training_code()
+_frames.hide_eager_calls()

@@ -1,5 +1,7 @@
 """The collectives inside a compiled graph send what the eager calls send, and give the same results."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -124,6 +126,21 @@ def test_without_fullgraph_the_graph_breaks_where_it_must():
         return [hvd.allreduce(even) * count, hvd.allgather(uneven), hvd.allreduce_(even.detach().clone())]
 
     torch.testing.assert_close(results_and_gradients(compiled(function)), results_and_gradients(function))
+
+
+@needs_ordered_operators
+@on_two_ranks
+@on_ranks
+def test_dynamo_stays_out_of_the_calls_that_are_no_operators():
+    def function(x):
+        total = hvd.synchronize(hvd.allreduce_async(x + 1, op=hvd.Sum))
+        return total * hvd.allreduce(1, op=hvd.Sum), hvd.allgather_object(hvd.rank())
+
+    # Dynamo warns of each native function that it meets.
+    with mock.patch("torch._dynamo.utils.warn_once") as warn:
+        total, ranks = compiled(function)(torch.zeros(1))
+    assert (total.item(), ranks) == (4, [0, 1])
+    warn.assert_not_called()
 
 
 def import_and_reduce():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from hvdcpp._core.collectives import Collectives
 from hvdcpp.torch._compile import _compat
 from hvdcpp.torch._compile._compat import set_frame_callback, skip_function
 
@@ -22,6 +23,15 @@ def hide_training_code() -> None:
         hide_modules("hvdcpp._core.session")
 
 
+def hide_eager_calls() -> None:
+    """Hides the calls that are no operators, so that a compiled function runs them as they are written."""
+    skip_function(Collectives.submit, with_callees=True)
+    hide_modules("hvdcpp._core.handles", "hvdcpp._core.objects")
+    if not _compat.CAN_SKIP_CALLEES:
+        # Such a Dynamo would trace what `submit` calls, and never finish the range check of an integer.
+        hide_modules(*(f"hvdcpp.torch._collectives.{name}" for name in ("holds", "numbers", "tensors")))
+
+
 def hide_modules(*names: str) -> None:
     """Hides the functions of these imported modules, and all that they call."""
     for name in names:
@@ -34,6 +44,7 @@ def hide_modules(*names: str) -> None:
 def _functions_in(owner: object, module_name: str) -> Iterator[FunctionType]:
     for member in vars(owner).values():
         value = member.fget if isinstance(member, property) else member
+        value = value.__func__ if isinstance(value, staticmethod) else value
         if isinstance(value, (FunctionType, type)) and value.__module__ == module_name:
             yield from _functions_in(value, module_name) if isinstance(value, type) else [value]
 
