@@ -270,6 +270,20 @@ def test_a_checkpoint_of_one_rank_or_of_another_size_counts_each_residual_once()
 
 @on_hosts
 @on_ranks
+def test_an_elastic_state_holds_only_the_own_residuals_after_a_consolidation():
+    trainer = Trainer()
+    trainer.train([0])
+    trainer.optimizer.consolidate_state_dict()
+    state = hvd.elastic.TorchState(optimizer=trainer.optimizer)
+    assert list(trainer.residuals()) == LEADERS
+    expected = trainer.train([1])
+    state.restore()
+    assert list(trainer.residuals()) == [hvd.rank()] * (hvd.rank() in LEADERS)
+    assert trainer.train([1]) == expected
+
+
+@on_hosts
+@on_ranks
 def test_residuals_outlast_a_new_group_and_a_rank_that_has_joined():
     trainer, expected = Trainer(), Trainer().train(range(3))
     trainer.train([0])

@@ -95,6 +95,11 @@ class Residuals:
         others = self._others if with_others else {}
         return _stored(len(self._members), {**others, self._position: self._own(parameters)})
 
+    def drop_others_from(self, state: dict[str, Any]) -> None:
+        members, by_position = _read(state)
+        state.pop(KEY, None)
+        state.update(_stored(members, {self._position: by_position.get(self._position, {})}))
+
     def read(self, parameters: Sequence[Tensor], state: Mapping[str, Any]) -> dict[int, ByIndex]:
         """What each member is to have after `state` is loaded. Raises if that does not fit the parameters."""
         members, by_position = _read(state)

@@ -127,9 +127,14 @@ class OptimizerStateHandler(StateDictHandler):
         broadcast_optimizer_state(self.value, root_rank=0)
 
     def _get(self) -> Any:
-        if isinstance(self.value, WrappedOptimizer):
-            self.value._hvd_consolidate(None)  # Residuals stay with their ranks.
-        return super()._get()
+        if not isinstance(self.value, WrappedOptimizer):
+            return super()._get()
+        self.value._hvd_consolidate(None)
+        state = super()._get()
+        if (held := self.value._registration.residuals) is not None:
+            # Each rank commits its own. Copies from the script's consolidation would be counted twice.
+            held.drop_others_from(state)
+        return state
 
     def _set(self, state: Any) -> None:
         """Undoes torch's cast of each state to its parameter's dtype, which would round float32 moments."""
