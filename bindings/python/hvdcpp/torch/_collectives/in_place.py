@@ -63,11 +63,11 @@ def broadcast_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """Overwrite `tensor` with the root's, and return it."""
-    result: Tensor
-    if is_dynamo_compiling() or is_transforming():
-        result = traced.broadcast(tensor, root_rank, name, process_set, in_place=True)
-    else:
-        result = submit(_ONE_TENSOR, BROADCAST, tensor, name, process_set, root=root_rank)
+    result: Tensor = (
+        traced.broadcast(tensor, root_rank, name, process_set, in_place=True)
+        if is_dynamo_compiling() or is_transforming()
+        else submit(_ONE_TENSOR, BROADCAST, tensor, name, process_set, root=root_rank)
+    )
     return result
 
 

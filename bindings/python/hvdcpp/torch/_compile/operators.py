@@ -24,7 +24,7 @@ from hvdcpp.torch._collectives.autograd import padded
 from hvdcpp.torch._collectives.tensors import collectives, submit
 from hvdcpp.torch._compile import _compat
 
-_library = torch.library.Library("hvdcpp", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("hvdcpp", "DEF")
 
 
 @dataclass(frozen=True)
@@ -285,7 +285,7 @@ def _run(kind: Any, tensors: list[Tensor], *arguments: Any) -> Any:
 
 
 def _differentiate(kind: Any, tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
-    return list(_Derivatives.apply(kind(*arguments), *tensors))  # type: ignore[no-untyped-call]
+    return list(_Derivatives.apply(kind(*arguments), *tensors))
 
 
 def _run_with_autograd(kind: Any, tensors: list[Tensor], *arguments: Any) -> Any:
@@ -309,7 +309,7 @@ def _register(kind: Any) -> None:
         (_compat.BEFORE_TRANSFORMS, _differentiate),
     ):
         hidden = _compat.without_dynamo(functools.partial(kernel, kind))
-        _library.impl(kind.operator, hidden, key)  # type: ignore[no-untyped-call]
+        _library.impl(kind.operator, hidden, key)
     _compat.keep_in_order(_library, name)
 
 

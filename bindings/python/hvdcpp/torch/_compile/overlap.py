@@ -61,7 +61,9 @@ def _first_uses(graph: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Ten
     seen: set[int] = set()
     for node in filter(is_differentiated, graph.graph.nodes):
         # An old Dynamo leaves the parameters in their modules.
-        values = [*graph.get_submodule(node.target).parameters()] if node.op == "call_module" else []
+        values: list[Any] = (
+            [*graph.get_submodule(node.target).parameters()] if node.op == "call_module" else []
+        )
         for argument in node.all_input_nodes:
             values.append(
                 getattr(graph, argument.target, None) if argument.op == "get_attr" else given.get(argument)
