@@ -3,9 +3,12 @@
 import itertools
 import json
 import os
+import sys
 
 import pytest
 
+from hvdcpp._launcher.agent.main import _spawn
+from hvdcpp._launcher.agent.protocol import StartRank
 from hvdcpp._launcher.base import topology
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.topology import bindable_topology, divide_cpus, format_cpu_list, read_topology
@@ -99,6 +102,8 @@ def test_each_host_is_divided_by_itself_if_the_threads_fit():
     assert planned("--mpi-args", "--tag-output", "true") == ["0-1", "2-3", "", "0-2", "3-5", "", ""]
     for variable in ("OMP_NUM_THREADS=3,1", "MKL_NUM_THREADS=3", "HVDCPP_REDUCE_THREADS=3"):
         assert planned("-x", variable, "true") == ["", "", "", "0-2", "3-5", "", ""]
+    for command in (["env", "OMP_NUM_THREADS=3", "true"], ["sh", "-c", "export OMP_NUM_THREADS='3'; true"]):
+        assert planned(*command) == ["", "", "", "0-2", "3-5", "", ""]
 
 
 def test_the_users_own_choice_holds(tmp_path):
@@ -112,6 +117,8 @@ def test_the_users_own_choice_holds(tmp_path):
         ["--mpi-args", "-bind-to none"],
         ["-x", "OMPI_MCA_hwloc_base_binding_policy=core"],
         ["/usr/bin/numactl", "--interleave=all"],
+        ["sh", "-c", "cd work && numactl -C $LOCAL_RANK python train.py"],
+        ["env", "GOMP_CPU_AFFINITY=0-3"],
     ]:
         assert not any(planned(*words, "true")), words
     assert any(planned("--config-file", str(config), "--bind", "true"))
@@ -123,6 +130,16 @@ def test_hosts_on_the_same_cpus_of_one_machine_stay_unbound():
     hosts = {"a": ("one", [low]), "b": ("one", [low]), "c": ("one", [high]), "d": ("two", [low])}
     found = {name: here._replace(kernel=kernel, topology=nodes) for name, (kernel, nodes) in hosts.items()}
     assert _unshared_topologies(found) == {"c": [high], "d": [low]}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_an_agent_leaves_a_rank_unbound_whose_threads_would_not_fit(monkeypatch):
+    allowed = sorted(os.sched_getaffinity(0))
+    command = [sys.executable, "-c", "import os; print(sorted(os.sched_getaffinity(0)))"]
+    start = StartRank(command, ".", {}, "empty", cpus=allowed[:1])
+    for threads, expected in (("1", allowed[:1]), ("2", allowed)):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)  # As a login script on the agent's host might.
+        assert json.loads(_spawn(start, {}).communicate()[0]) == expected
 
 
 @pytest.mark.skipif(not divide_cpus(bindable_topology(), 2), reason="needs two cores of its own")

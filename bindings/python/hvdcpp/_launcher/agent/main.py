@@ -19,22 +19,13 @@ from collections.abc import Mapping
 
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
-from hvdcpp._launcher.agent.protocol import (
-    THREAD_COUNT_VARIABLES,
-    Channel,
-    Exited,
-    Link,
-    Reported,
-    Signal,
-    StartFailed,
-    StartRank,
-)
+from hvdcpp._launcher.agent.protocol import Channel, Exited, Link, Reported, Signal, StartFailed, StartRank
 from hvdcpp._launcher.agent.python_watch import PythonWatch
 from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
 from hvdcpp._launcher.base import processes
 from hvdcpp._launcher.base.loop import keep_threads_small
-from hvdcpp._launcher.base.machine import reserve_port, usable_cores
+from hvdcpp._launcher.base.machine import THREAD_COUNT_VARIABLES, reserve_port, thread_count, usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
 from hvdcpp._limits import Limits
 
@@ -105,13 +96,14 @@ def _spawn(start: StartRank, sockets: Mapping[str, str]) -> subprocess.Popen[byt
     if not any(environment.get(name) for name in THREAD_COUNT_VARIABLES):
         share = usable_cores() // int(environment["HOROVOD_LOCAL_SIZE"])
         environment["OMP_NUM_THREADS"] = str(max(1, share))
+    # hvdrun knows neither a login script's thread count, nor the CPUs that a batch system gave this agent.
+    binds = len(start.cpus) >= max(1, thread_count(environment)) and os.sched_getaffinity(0) >= {*start.cpus}
     die_with_agent = processes.die_with_parent(signal.SIGKILL)
 
     def prepare() -> None:
         die_with_agent()
-        # If mpirun or a batch system has already bound this agent elsewhere, that holds.
-        with contextlib.suppress(OSError):
-            if start.cpus and os.sched_getaffinity(0).issuperset(start.cpus):
+        if binds:
+            with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, start.cpus)
 
     return subprocess.Popen(

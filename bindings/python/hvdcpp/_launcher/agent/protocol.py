@@ -14,7 +14,6 @@ from hvdcpp import _ipc
 
 STDOUT, STDERR = 1, 2
 CHUNK_BYTES = 1 << 16
-THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class StartRank(NamedTuple):

@@ -7,11 +7,12 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
+THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _SIOCGIFADDR = 0x8915
 
 
@@ -49,6 +50,12 @@ def interface_addresses() -> dict[str, str]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     return max(1, int(min([cores, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])))
+
+
+def thread_count(environment: Mapping[str, str]) -> int:
+    """The most threads that these variables ask for. OpenMP takes a list, for nested regions."""
+    texts = [environment.get(name, "").partition(",")[0].strip() for name in THREAD_COUNT_VARIABLES]
+    return max((int(text) for text in texts if text.isdecimal()), default=1)
 
 
 def cgroup_quotas(membership: Path, mount: Path) -> Iterator[float]:

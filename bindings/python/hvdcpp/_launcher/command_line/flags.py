@@ -211,6 +211,10 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
 
 REFUSED_FLAGS = {
     "--jsrun": "hvdrun cannot drive jsrun; run `jsrun python train.py` itself, or list the hosts with -H",
+    **dict.fromkeys(
+        ("--bind-to", "-bind-to"),
+        "hvdrun binds ranks unless `--no-bind` is given; `--binding-args` hands flags to mpirun",
+    ),
     # Those of torchrun.
     **dict.fromkeys(
         ("-r", "--redirects", "--logs-specs", "--duplicate-stdout-filters", "--duplicate-stderr-filters"),

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from hvdcpp._launcher.agent.protocol import THREAD_COUNT_VARIABLES
 from hvdcpp._launcher.base.hosts import Host
+from hvdcpp._launcher.base.machine import thread_count
 from hvdcpp._launcher.base.topology import Cpus, Topology, divide_cpus
 from hvdcpp._launcher.command_line.options import Options
 
@@ -21,8 +21,14 @@ _BINDING_VARIABLE = re.compile(
 
 def bind_ranks(options: Options, hosts: Sequence[Host], topologies: Mapping[str, Topology]) -> list[Cpus]:
     """The CPUs of each rank, in order; none for a rank that stays unbound, as on a host with no topology."""
-    is_wanted = options.value("bind") and not _is_bound_by_user(options)
-    threads = _thread_count(options)
+    # The command may be `env NAME=value ...`, or hold a whole line for a shell.
+    words = [word.strip("'\"") for text in options.command for word in re.split(r"[\s;&|()]+", text)]
+    assigned = {
+        name: value.strip("'\"") for name, _, value in (word.partition("=") for word in words) if value
+    }
+    variables = {**os.environ, **options.variables(), **assigned}
+    is_wanted = options.value("bind") and not _is_bound_by_user(options, words, variables)
+    threads = max(1, options.value("reduce_threads"), thread_count(variables))
     cpus: list[Cpus] = []
     for host in hosts:
         shares = divide_cpus(topologies.get(host.name, []), host.slots, threads) if is_wanted else []
@@ -30,17 +36,10 @@ def bind_ranks(options: Options, hosts: Sequence[Host], topologies: Mapping[str,
     return cpus
 
 
-def _is_bound_by_user(options: Options) -> bool:
-    variables = {**os.environ, **options.variables()}
+def _is_bound_by_user(options: Options, words: Sequence[str], variables: Mapping[str, str]) -> bool:
     return (
         "--binding-args" in options.mpirun_flags
         or any(map(_BINDING_ARGUMENT.search, options.mpi_arguments))
         or any(value and _BINDING_VARIABLE.match(name) for name, value in variables.items())
-        or any(os.path.basename(word) in _BINDING_COMMANDS for word in options.command)
+        or any(os.path.basename(word) in _BINDING_COMMANDS for word in words)
     )
-
-
-def _thread_count(options: Options) -> int:
-    """The most threads that the user has asked for in a rank. OpenMP takes a list, for nested regions."""
-    texts = [(options.setting(name) or "").partition(",")[0].strip() for name in THREAD_COUNT_VARIABLES]
-    return max([1, options.value("reduce_threads"), *(int(text) for text in texts if text.isdecimal())])
