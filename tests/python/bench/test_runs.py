@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import logging
 import mmap
 import os
 import sys
@@ -154,10 +155,11 @@ def compare_with_all(folder):
     assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", "Gloo"])
     assert "MPI leaves out rows: it does not reduce 16-bit floats" in comments
 
+    logging.disable(logging.WARNING)  # Dynamo logs a warning on every rank that compiles DDP.
     words = ["wide", "-n", 1, "--scale", 0.1, "--compression", "--compile-backend", "aot_eager"]
-    with mock.patch.object(torch, "compile", wraps=torch.compile) as compiler:
-        code, rows, comments, _ = bench("train", *words, "--device", "cpu")
-    assert (code, compiler.call_count) == (0, len(rows)), comments
+    code, rows, comments, _ = bench("train", *words, "--device", "cpu")
+    # No engine runs a graph that was compiled for another.
+    assert (code, torch._dynamo.utils.counters["stats"]["unique_graphs"]) == (0, len(rows)), comments
     assert {"hvdcpp int8", "DDP fp16 hook"} <= {" ".join(row[3:-3]) for row in rows if row[-1] == "OK"}
 
 

@@ -84,7 +84,7 @@ def plan(options: Namespace) -> Iterator[Case]:
     datatypes = [name for name in flags.DATATYPES if options.datatype in (name, flags.ALL)]
     for datatype, offset in itertools.product(datatypes, options.offset or ()):
         if offset % (element := getattr(torch, datatype).itemsize):
-            raise RefusalError(f"--offset {offset} would split a {datatype}. Give multiples of {element}.")
+            raise RefusalError(f"--offset {offset} would misalign {datatype}. Give multiples of {element}.")
 
     def cases_of(datatype: str, op: str | None, root: int | None) -> Iterator[Case]:
         counts = (Case.count_for(size, collective, datatype, ranks) for size in _sizes(options))

@@ -7,6 +7,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 
 import torch
 import torch.distributed as dist
@@ -70,6 +71,12 @@ def _with_ddp(engine: str, model: nn.Module, group: dist.ProcessGroup | None) ->
     return ddp
 
 
+def _give_own_code(model: nn.Module) -> None:
+    """Dynamo keeps graphs with the code. Shared, it would run each engine in the pieces cut for another."""
+    forward = type(model).forward
+    model.forward = MethodType(FunctionType(forward.__code__.replace(), forward.__globals__), model)
+
+
 def _stepper(
     engine: str,
     task: Task,
@@ -78,6 +85,8 @@ def _stepper(
     group: dist.ProcessGroup | None,
     compile_backend: str | None,
 ) -> Callable[[], None]:
+    if compile_backend:
+        _give_own_code(model)
     optimizer = task.optimizer(model.parameters())
     if engine in (OURS, SHARDED, INT8):
         compression = hvd.Compression.int8 if engine == INT8 else hvd.Compression.none
