@@ -27,6 +27,20 @@ size_t to_next_line(const std::byte* address) { return -reinterpret_cast<uintptr
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(out) + 1, high);
 }
 
+/// All loads come first: one that follows a store to the same place in another page has to wait for it.
+void stream_line(const std::byte* in, std::byte* out) {
+  const auto* from = reinterpret_cast<const __m128i*>(in);
+  auto* to = reinterpret_cast<__m128i*>(out);
+  const __m128i first = _mm_loadu_si128(from);
+  const __m128i second = _mm_loadu_si128(from + 1);
+  const __m128i third = _mm_loadu_si128(from + 2);
+  const __m128i fourth = _mm_loadu_si128(from + 3);
+  _mm_stream_si128(to, first);
+  _mm_stream_si128(to + 1, second);
+  _mm_stream_si128(to + 2, third);
+  _mm_stream_si128(to + 3, fourth);
+}
+
 /// One side is usually in another core's cache, so both are fetched well ahead.
 [[gnu::target("avx2,prfchw")]] void copy_in_vectors(const std::byte* in, std::byte* out, size_t size) {
   constexpr size_t kAhead = 2048;
@@ -55,10 +69,8 @@ void copy_streaming(const std::byte* in, std::byte* out, size_t size) {
   // Only whole cache lines gain from it.
   size_t done = std::min(size, to_next_line(out));
   copy(in, out, done);
-  for (const size_t end = size - (size - done) % kCacheLine; done < end; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(out + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done)));
-  }
+  for (const size_t end = size - (size - done) % kCacheLine; done < end; done += kCacheLine)
+    stream_line(in + done, out + done);
   _mm_sfence();  // Atomics do not order these stores.
   copy(in + done, out + done, size - done);
 }

@@ -51,7 +51,7 @@ struct alignas(64) Tile : std::array<A, kTile> {};
 template <class A>
 constexpr auto wrapping(A value) {
   if constexpr (std::is_integral_v<A>) {
-    return static_cast<std::make_unsigned_t<A>>(value);
+    return static_cast<std::make_unsigned_t<decltype(+value)>>(+value);
   } else {
     return value;
   }
@@ -139,6 +139,15 @@ void add_and_scale(const A* a, const A* b, A* out, size_t count, const Reduction
   }
 }
 
+/// Vector units cannot divide integers. A double gives the exact quotient of any sum of 32-bit integers, and
+/// `sum_in_128_bits` has the wider ones.
+template <class A>
+void divide(A* values, size_t count, int divisor) {
+  using Real = std::conditional_t<std::is_integral_v<A>, double, A>;
+  for (size_t i = 0; i < count; ++i)
+    values[i] = static_cast<A>(static_cast<Real>(values[i]) / static_cast<Real>(divisor));
+}
+
 template <class A>
 void accumulate(const A* a, const A* b, A* out, size_t count, const Reduction& reduction, bool last) {
   if constexpr (std::is_floating_point_v<A>) {
@@ -151,9 +160,7 @@ void accumulate(const A* a, const A* b, A* out, size_t count, const Reduction& r
   } else {
     combine(reduction.combine, a, b, out, count);
   }
-  if (last && reduction.divisor != 1) {
-    for (size_t i = 0; i < count; ++i) out[i] /= static_cast<A>(reduction.divisor);
-  }
+  if (last && reduction.divisor != 1) divide(out, count, reduction.divisor);
   if (last && reduction.postscale != 1.0) multiply(out, out, count, reduction.postscale);
 }
 
@@ -182,16 +189,25 @@ struct Reduce {
   template <class Halves>
   static void run(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
                   std::byte* out, size_t size) {
-    using A = Accumulator<T>;
-    constexpr bool kNative = std::is_same_v<T, A>;
-    Tile<A> total;
-    Tile<A> operand;
     const size_t count = size / sizeof(T);
     if constexpr (std::is_integral_v<T> && sizeof(T) == 8) {
       if (needs_128_bits(reduction)) {
         return sum_in_128_bits(reduction, sources, offset, reinterpret_cast<T*>(out), count);
       }
+    } else if constexpr (std::is_integral_v<T>) {
+      // With nothing to divide or scale, a wider type would wrap around to the same bits.
+      if (reduction.divisor == 1 && reduction.postscale == 1.0)
+        return run_in<Halves, T>(reduction, sources, offset, out, count);
     }
+    run_in<Halves, Accumulator<T>>(reduction, sources, offset, out, count);
+  }
+
+  template <class Halves, class A>
+  static void run_in(const Reduction& reduction, std::span<const std::byte* const> sources, size_t offset,
+                     std::byte* out, size_t count) {
+    constexpr bool kNative = std::is_same_v<T, A>;
+    Tile<A> total;
+    Tile<A> operand;
     const size_t stride = kNative && sources.size() == 2 ? count : kTile;  // One pass needs no tile.
     for (size_t start = 0; start < count; start += stride) {
       const size_t length = std::min(stride, count - start);
