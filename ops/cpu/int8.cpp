@@ -82,12 +82,21 @@ std::byte* encode_block(float* __restrict values, size_t count, float* __restric
 }
 
 template <class T>
+void prefetch(const T* values, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(values + i, /*rw=*/0, /*locality=*/2);
+}
+
+template <class T>
 struct EncodeInt8 {
   template <class Halves>
   static void run(const Int8Source& source, std::span<const std::byte*> addends, std::byte** out) {
     BlockOf<float> values;
     for (size_t start = 0; start < source.count; start += kInt8Block) {
       const size_t count = std::min(kInt8Block, source.count - start);
+      if (source.ahead != 0) {
+        prefetch(reinterpret_cast<const T*>(source.data) + source.ahead + start, count);
+        if (source.residual != nullptr) prefetch(source.residual + source.ahead + start, count);
+      }
       const float* wide =
           loops::widen<Halves>(reinterpret_cast<const T*>(source.data) + start, values.data(), count);
       loops::multiply(wide, values.data(), count, source.factor);

@@ -23,6 +23,8 @@ struct Int8Source {
   float factor = 1;
   /// Null, or a value for each element. It is added before rounding, and replaced by the rounding error.
   float* residual = nullptr;
+  /// How many elements further on a later call will start, or 0. Those are fetched meanwhile.
+  size_t ahead = 0;
 };
 
 /// Encodes `source` times its factor, plus the encoded `addends`, each of which is moved past what was read.

@@ -71,8 +71,11 @@ std::byte* Int8Allreduce::encode(const Stripe& stripe, std::span<const std::byte
   const size_t width = size_of(dtype_);
   float* residual =
       piece.residual != nullptr ? piece.residual->values(piece.size / width) + stripe.start : nullptr;
-  return cpu::encode_int8({dtype_, piece.in + stripe.start * width, stripe.count, factor_, residual}, addends,
-                          out);
+  // The processor does not foresee the jump to the owner's next stripe.
+  size_t ahead = ranks_.size() * kStripeElements;
+  if (stripe.start + ahead + stripe.count > piece.size / width) ahead = 0;
+  return cpu::encode_int8({dtype_, piece.in + stripe.start * width, stripe.count, factor_, residual, ahead},
+                          addends, out);
 }
 
 void Int8Allreduce::send_to_owners(const Plan& plan, Segment& segment) const {
