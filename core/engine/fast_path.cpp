@@ -1,17 +1,25 @@
 #include "core/engine/fast_path.h"
 
 #include <numeric>
+#include <utility>
 
 #include "core/negotiation/codec.h"
 #include "ops/cpu/kernels.h"
-#include "ops/cpu/piece_stream.h"
 
 namespace hvd::core {
 namespace {
 
 using ops::Extent;
 
+constexpr size_t kCacheLine = 64;
+
 constexpr size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+bool is_shifted(const Tensor& input, const Tensor& output) {
+  const auto [low, high] =
+      std::minmax({reinterpret_cast<uintptr_t>(input.data), reinterpret_cast<uintptr_t>(output.data)});
+  return low != high && high - low < input.size_bytes();
+}
 
 /// Whether the operation's tensors are simple enough to do without the executor.
 bool can_carry(const Operation& operation, const SetContext& set) {
@@ -20,7 +28,8 @@ bool can_carry(const Operation& operation, const SetContext& set) {
   if (request.op == ReduceOp::kAdasum || request.prescale != 1.0 || !operation.skipped.empty()) return false;
   if (!operation.inputs[0].strides.empty()) return false;
   if (request.kind == Kind::kBroadcast && !operation.splits.empty()) return false;
-  if (keeps_shape(request.kind)) return operation.output(0).strides.empty();
+  if (keeps_shape(request.kind))
+    return operation.output(0).strides.empty() && !is_shifted(operation.inputs[0], operation.output(0));
   return operation.outputs.empty() && !request.flat && !set.is_group();
 }
 
@@ -97,35 +106,45 @@ bool FastPath::offer(ops::Bytes buffer, const Operation& operation, const SetCon
 
 /// No description begins with another one, so the bytes behind it do not matter.
 bool FastPath::compare(const ops::shm::Exchanger& exchanger, const SetContext& set) {
-  payloads_.resize(set.members.size());
-  for (size_t rank = 0; rank < payloads_.size(); ++rank) {
-    const std::byte* offer = exchanger.offer_of(rank);
+  offers_.resize(set.members.size());
+  for (size_t rank = 0; rank < offers_.size(); ++rank) {
+    const std::byte* offer = offers_[rank] = exchanger.offer_of(rank);
     if (std::memcmp(offer + 1, description_.data(), description_.size()) != 0) return false;
     has_payloads_ = has_payloads_ && offer[0] != std::byte{0};
-    payloads_[rank] = offer + payload_offset_;
   }
   return true;
 }
 
 const int64_t* FastPath::rows_of(size_t rank) const {
-  return reinterpret_cast<const int64_t*>(payloads_[rank] - payload_offset_ + rows_offset_);
+  return reinterpret_cast<const int64_t*>(offers_[rank] + rows_offset_);
+}
+
+Extent FastPath::part_from(size_t rank, const Operation& operation, size_t self) const {
+  const Request& request = *operation.key.request;
+  const Tensor& input = operation.inputs[0];
+  switch (request.kind) {
+    case Kind::kAllgather: return in_bytes(split_for(rows_of(rank), 0), input);
+    case Kind::kAlltoall: return in_bytes(split_for(rows_of(rank), self), input);
+    case Kind::kReducescatter: return in_bytes(share_for(input, self, offers_.size()), input);
+    case Kind::kBroadcast: return {0, std::cmp_equal(rank, request.target) ? input.size_bytes() : 0};
+    default: return {0, input.size_bytes()};
+  }
 }
 
 /// An allgather or an alltoall.
 void FastPath::join_rows(Operation& operation, size_t self) {
-  const Tensor& input = operation.inputs[0];
   const bool is_alltoall = operation.key.request->kind == Kind::kAlltoall;
-  const auto rows_from = [&](size_t rank) { return split_for(rows_of(rank), is_alltoall ? self : 0); };
   size_t total = 0;
-  if (is_alltoall) operation.received_splits.resize(payloads_.size());
-  for (size_t rank = 0; rank < payloads_.size(); ++rank) {
-    total += rows_from(rank).size;
-    if (is_alltoall) operation.received_splits[rank] = rows_of(rank)[self];
+  if (is_alltoall) operation.received_splits.resize(offers_.size());
+  for (size_t rank = 0; rank < offers_.size(); ++rank) {
+    const int64_t rows = rows_of(rank)[is_alltoall ? self : 0];
+    total += static_cast<size_t>(rows);
+    if (is_alltoall) operation.received_splits[rank] = rows;
   }
   std::byte* out = add_result(operation, total);
-  for (size_t rank = 0; rank < payloads_.size(); ++rank) {
-    const Extent part = in_bytes(rows_from(rank), input);
-    ops::cpu::copy((rank == self ? input.data : payloads_[rank]) + part.offset, out, part.size);
+  for (size_t rank = 0; rank < offers_.size(); ++rank) {
+    const Extent part = part_from(rank, operation, self);
+    ops::cpu::copy(payloads_[rank] + part.offset, out, part.size);
     out += part.size;
   }
 }
@@ -134,22 +153,24 @@ void FastPath::execute(Operation& operation, const SetContext& set) {
   const Request& request = *operation.key.request;
   const Tensor& input = operation.inputs[0];
   const auto self = static_cast<size_t>(set.rank);
+  payloads_.resize(offers_.size());
+  for (size_t rank = 0; rank < offers_.size(); ++rank)
+    payloads_[rank] = rank == self ? input.data : offers_[rank] + payload_offset_;
   if (request.kind == Kind::kBroadcast) {
-    std::byte* out = operation.output(0).data;
-    if (request.target != set.rank || out != input.data)
-      ops::cpu::copy(payloads_[request.target], out, input.size_bytes());
-  } else if (request.kind == Kind::kAllreduce) {
-    ops::cpu::reduce(reduction_for(request, input.dtype, set), payloads_, 0, operation.output(0).data,
-                     input.size_bytes());
-  } else if (request.kind == Kind::kReducescatter) {
-    const Extent rows = share_for(input, self, payloads_.size());
-    const Extent part = in_bytes(rows, input);
-    payloads_[self] = input.data;
-    ops::cpu::reduce(reduction_for(request, input.dtype, set), payloads_, part.offset,
-                     add_result(operation, rows.size), part.size);
+    ops::cpu::copy(payloads_[request.target], operation.output(0).data, input.size_bytes());
+  } else if (reduces(request.kind)) {
+    const Extent part = part_from(self, operation, self);
+    std::byte* out = request.kind == Kind::kAllreduce
+                         ? operation.output(0).data
+                         : add_result(operation, share_for(input, self, offers_.size()).size);
+    ops::cpu::reduce(reduction_for(request, input.dtype, set), payloads_, part.offset, out, part.size);
   } else {
     join_rows(operation, self);
   }
+  if (offers_.size() != 2) return;
+  // The peer still reads the first cache line of its own offer.
+  const Extent read = part_from(1 - self, operation, self);
+  ops::shm::make_dirty(read.within({kCacheLine, read.size}).of(offers_[1 - self] + payload_offset_));
 }
 
 }  // namespace hvd::core

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/engine/executor.h"
+#include "ops/cpu/piece_stream.h"
 #include "ops/shm/exchanger.h"
 
 namespace hvd::core {
@@ -32,12 +33,16 @@ class FastPath {
   /// The rows that a rank has for each member or, in an allgather, for all.
   const int64_t* rows_of(size_t rank) const;
   void join_rows(Operation& operation, size_t self);
+  /// The bytes that this rank reads of another one's payload.
+  ops::Extent part_from(size_t rank, const Operation& operation, size_t self) const;
 
   std::string description_;
   // An offer holds a byte that says whether it has a payload, the description, the rows and the payload.
   size_t rows_offset_ = 0;
   size_t payload_offset_ = 0;
   bool has_payloads_ = false;
+  std::vector<std::byte*> offers_;
+  /// This rank's entry is its input itself.
   std::vector<const std::byte*> payloads_;
 };
 

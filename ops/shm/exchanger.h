@@ -20,7 +20,7 @@ class Exchanger {
   /// This rank's buffer for the next `exchange`.
   Bytes offer() const { return shared_.offers[side_][host_.self()].data; }
   /// What a rank offered in the last `exchange` that all passed. It is valid until the next call of that.
-  const std::byte* offer_of(size_t position) const { return shared_.offers[1 - side_][position].data.data(); }
+  std::byte* offer_of(size_t position) const { return shared_.offers[1 - side_][position].data.data(); }
 
   /// Returns whether all ranks have come. This one cancels after a brief wait, or once `gives_up` is true.
   template <class GivesUp>

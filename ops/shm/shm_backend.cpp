@@ -39,12 +39,6 @@ size_t part_size_for(size_t chunk_size, size_t members) {
   return std::min(wanted, kSlotSize / members) / 64 * 64;
 }
 
-/// Writes to each cache line that this rank has read. The buffer's owner can then take the line back in one
-/// transfer. Between cores with no common cache, that takes half as long as invalidating a clean copy.
-void make_dirty(Bytes lines) {
-  for (size_t at = 0; at < lines.size(); at += 64) lines[at] = {};
-}
-
 /// A member's own operand of a reduction into `out`. It needs no staging buffer: `out` can hold it if it must
 /// be prescaled.
 const std::byte* own_operand(const std::byte* in, Bytes out, const Reduction& reduction) {

@@ -92,6 +92,26 @@ TEST(FastPath, NoRankUsesPayloadsIfOneHasNone) {
   });
 }
 
+TEST(FastPath, LeavesAnOutputThatOverlapsItsInputToTheExecutor) {
+  on_fast_ranks([](FastRank& self, int /*rank*/) {
+    Floats values(3);
+    const Tensor input{.data = view_of(values).data, .shape = {2}};
+    const Tensor output{.data = input.data + sizeof(float), .shape = {2}};
+    EXPECT_EQ(self.run({.inputs = {input}, .outputs = {output}}, values), Outcome::kAgreed);
+  });
+}
+
+TEST(FastPath, TwoRanksLeaveEachOthersValuesWhole) {
+  on_ranks(2, [](Runtime& runtime, int rank) {
+    for (int step = 0; step < 200; ++step) {
+      Floats values(1000, static_cast<float>(step + rank) + 0.1F);
+      runtime.wait(*runtime.submit(sum_of(values), Schedule::kOnWait));
+      ASSERT_EQ(values,
+                Floats(1000, (static_cast<float>(step) + 0.1F) + (static_cast<float>(step + 1) + 0.1F)));
+    }
+  });
+}
+
 TEST(FastPath, LeavesABroadcastWithSplitsToTheExecutor) {
   on_fast_ranks([](FastRank& self, int /*rank*/) {
     Floats values(2);
