@@ -21,11 +21,13 @@ constexpr size_t kSmallestSwap = 32 * kKiB;
 /// What is read and then overwritten goes in blocks of this size, while it is still in the first-level cache.
 constexpr size_t kBlock = 8 * kKiB;
 
-/// The function that writes into the parts of this result.
+/// The function that writes into the parts of a result.
+auto* copy_for(size_t size) { return size >= cpu::kSmallestStreamed ? cpu::copy_streaming : cpu::copy; }
+
 auto* copy_for(std::span<const Bytes> out) {
   size_t size = 0;
   for (const Bytes part : out) size += part.size();
-  return size >= cpu::kSmallestStreamed ? cpu::copy_streaming : cpu::copy;
+  return copy_for(size);
 }
 
 size_t chunk_size_for(const LocalPeers& host) {
@@ -368,16 +370,17 @@ void ShmBackend::broadcast(std::span<const Piece> pieces, int root) {
   const auto sender = static_cast<size_t>(root);
   if (tree_ && tree_->broadcast(stream, sender)) return;
   channel_.next_operation(stream.whole().size);
+  const auto copy = copy_for(stream.whole().size);
   for (size_t step = 0; step < stream.whole().chunk_count(chunk_size_); ++step) {
     const Extent chunk = stream.whole().chunk(step, chunk_size_);
     if (channel_.self() == sender) {
       stage(step, stream, chunk, {});
-      stream.for_each(chunk, [](Piece part, size_t) { cpu::copy(part.in, part.out, part.size); });
+      stream.for_each(chunk, [&](Piece part, size_t) { copy(part.in, part.out, part.size); });
     } else {
       std::byte* buffer = channel_.await(sender, step);
       in_blocks(chunk, [&](Extent block) {
         std::byte* staged = buffer + (block.offset - chunk.offset);
-        unstage(staged, stream, block);
+        stream.for_each(block, [&](Piece part, size_t at) { copy(staged + at, part.out, part.size); });
         if (channel_.size() == 2) make_dirty({staged, block.size});
       });
       channel_.release(sender, step);
