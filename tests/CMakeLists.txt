@@ -40,6 +40,7 @@ hvdcpp_add_tests(pure
   ops/cpu/kernels_test.cpp
   ops/cpu/zero_blocks_test.cpp
   ops/footprint_test.cpp
+  ops/mpi/transfers_test.cpp
   ops/rank_set_test.cpp
   ops/tensor_test.cpp)
 

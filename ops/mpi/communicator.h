@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <exception>
 
 #include "ops/base/waiter.h"
 #include "ops/mpi/library.h"
@@ -68,16 +69,20 @@ class Transfers {
   }
 
   void cancel() {
-    for (; !pending_.empty(); pending_.pop_front()) comm_.library->cancel(pending_.front().transfer);
+    for (; !pending_.empty(); pending_.pop_front()) {
+      if (!pending_.front().failure) comm_.library->cancel(pending_.front().transfer);
+    }
   }
 
  private:
   struct Pending {
     Transfer transfer;
     Bytes to_restore{};
+    /// MPI frees a transfer that has failed, so it must be neither tested again nor cancelled.
+    std::exception_ptr failure{};
   };
 
-  bool try_to_finish(const Pending& pending) const;
+  bool try_to_finish(Pending& pending) const;
 
   Communicator comm_;
   std::deque<Pending> pending_;

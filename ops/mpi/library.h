@@ -54,7 +54,7 @@ class Library {
   virtual Transfer send(Comm comm, int peer, int tag, ConstBytes data) = 0;
   virtual Transfer receive(Comm comm, int peer, int tag, Bytes data) = 0;
   virtual Transfer allgather(Comm comm, ConstBytes own, Bytes all) = 0;
-  /// Moves all transfers on. Once it has said true, `transfer` is spent.
+  /// Moves all transfers on. Once it has said true or thrown, `transfer` is spent.
   virtual bool test(Transfer transfer) = 0;
   /// Likewise. Once the message has come, it returns its length, which may be less than there was room for.
   virtual std::optional<size_t> test_receive(Transfer transfer) = 0;
