@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import pickle
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -24,10 +25,19 @@ _last_groups: list[dist.ProcessGroup] = []
 
 
 @contextlib.contextmanager
+def _folder_for_store() -> Iterator[str]:
+    folder = tempfile.mkdtemp(dir="/tmp")  # The test hosts share /tmp, but not $TMPDIR.
+    try:
+        yield folder
+    finally:
+        # Another rank's FileStore may make the file again as it is destroyed.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
     """The default group, on all ranks of the running job."""
-    # The test hosts share /tmp, but not $TMPDIR.
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, mock.patch.dict(os.environ, _GLOO_ON_LOOPBACK):
+    with _folder_for_store() as folder, mock.patch.dict(os.environ, _GLOO_ON_LOOPBACK):
         store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"), -1)
         dist.init_process_group(backend, store=store, rank=hvd.rank(), world_size=hvd.size(), **options)
         try:
