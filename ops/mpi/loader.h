@@ -23,8 +23,8 @@ struct Expectation {
 };
 
 /// The process's one MPI library, loaded on first use: the one that HVDCPP_MPI_LIBRARY names, else one that
-/// is loaded already, else the launcher's own, else one on the system's paths. Throws, saying where it
-/// looked, if there is none or if it does not suit the launcher.
+/// is loaded already, else the launcher's own, else that of a wheel installed beside hvdcpp, else one on the
+/// system's paths. Throws, saying where it looked, if there is none or if it does not suit the launcher.
 Library& load(const Expectation& expected);
 
 }  // namespace hvd::ops::mpi

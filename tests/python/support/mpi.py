@@ -14,7 +14,7 @@ WITH_HOSTS = _ROOT / "tests" / "hosts" / "with-hosts"
 
 def prefix(kind: str) -> Path:
     """Where that MPI is installed. Fails the test if it is not."""
-    path = _ROOT / "build" / "mpi" / kind
+    path = (_ROOT / "build" / "mpi" / kind).resolve()
     requirement = _REQUIREMENTS[kind]
     if not (path / "bin" / "mpirun").exists():
         pytest.fail(
