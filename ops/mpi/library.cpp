@@ -16,6 +16,9 @@ namespace {
 static_assert(std::endian::native == std::endian::little,
               "a narrow handle is kept in the low bytes of a wide one");
 
+/// Open MPI makes a communicator by ordinary messages with this tag, so it must differ from every `Tag`.
+constexpr int kSubsetTag = 100;
+
 std::string path_of(void* library) {
   link_map* object = nullptr;
   return dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&object)) == 0 ? object->l_name : "the library";
@@ -72,7 +75,7 @@ class BoundLibrary final : public Library {
   Comm subset(Comm comm, std::span<const int> ranks) override {
     H all = make(api_.Comm_group, unwrap(comm));
     H some = make(api_.Group_incl, all, static_cast<int>(ranks.size()), ranks.data());
-    const H result = make(api_.Comm_create_group, unwrap(comm), some, 0);
+    const H result = make(api_.Comm_create_group, unwrap(comm), some, kSubsetTag);
     check(api_.Group_free(&some));
     check(api_.Group_free(&all));
     return wrap<Comm>(result);
@@ -103,6 +106,27 @@ class BoundLibrary final : public Library {
   Transfer allgather(Comm comm, ConstBytes own, Bytes all) override {
     return wrap<Transfer>(
         make(api_.Iallgather, own.data(), count(own), byte_, all.data(), count(own), byte_, unwrap(comm)));
+  }
+
+  Transfer allgatherv(Comm comm, ConstBytes own, Bytes all, const int* sizes, const int* offsets) override {
+    return wrap<Transfer>(make(api_.Iallgatherv, own.data(), count(own), byte_, all.data(), sizes, offsets,
+                               byte_, unwrap(comm)));
+  }
+
+  Transfer broadcast(Comm comm, Bytes data, int root) override {
+    return wrap<Transfer>(make(api_.Ibcast, data.data(), count(data), byte_, root, unwrap(comm)));
+  }
+
+  Transfer allreduce(Comm comm, ConstBytes in, Bytes out, DType dtype, Combine combine) override {
+    const auto elements = static_cast<int>(in.size() / size_of(dtype));
+    return wrap<Transfer>(
+        make(api_.Iallreduce, in.data(), out.data(), elements, datatype(dtype), op(combine), unwrap(comm)));
+  }
+
+  Transfer reducescatter(Comm comm, ConstBytes in, Bytes out, const int* counts, DType dtype,
+                         Combine combine) override {
+    return wrap<Transfer>(make(api_.Ireduce_scatter, in.data(), out.data(), counts, datatype(dtype),
+                               op(combine), unwrap(comm)));
   }
 
   bool test(Transfer transfer) override {
@@ -157,6 +181,18 @@ class BoundLibrary final : public Library {
     // An application that is linked to MPI holds the one true copy of such an object itself.
     void* address = dlsym(RTLD_DEFAULT, name);
     return address != nullptr ? address : symbol(library_, name);
+  }
+
+  H op(Combine combine) const { return predefined(Abi::kOps.at(static_cast<size_t>(combine))); }
+
+  H datatype(DType dtype) const {
+    switch (dtype) {
+      case DType::kInt32: return predefined(Abi::kInt32);
+      case DType::kInt64: return predefined(Abi::kInt64);
+      case DType::kFloat32: return predefined(Abi::kFloat);
+      case DType::kFloat64: return predefined(Abi::kDouble);
+      default: return byte_;
+    }
   }
 
   void check(int code) const {

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "ops/reduction.h"
 #include "ops/tensor.h"
 
 namespace hvd::ops::mpi {
@@ -53,7 +54,17 @@ class Library {
   /// A message must be shorter than 2 GiB.
   virtual Transfer send(Comm comm, int peer, int tag, ConstBytes data) = 0;
   virtual Transfer receive(Comm comm, int peer, int tag, Bytes data) = 0;
+
+  /// A collective cannot be given up, so all that it is given must stay valid until it is done. Its input and
+  /// its output must not overlap.
   virtual Transfer allgather(Comm comm, ConstBytes own, Bytes all) = 0;
+  virtual Transfer allgatherv(Comm comm, ConstBytes own, Bytes all, const int* sizes, const int* offsets) = 0;
+  virtual Transfer broadcast(Comm comm, Bytes data, int root) = 0;
+  /// `dtype` is float32, float64, int32 or int64, or uint8 for a bitwise op. `counts` are in elements.
+  virtual Transfer allreduce(Comm comm, ConstBytes in, Bytes out, DType dtype, Combine combine) = 0;
+  virtual Transfer reducescatter(Comm comm, ConstBytes in, Bytes out, const int* counts, DType dtype,
+                                 Combine combine) = 0;
+
   /// Moves all transfers on. Once it has said true or thrown, `transfer` is spent.
   virtual bool test(Transfer transfer) = 0;
   /// Likewise. Once the message has come, it returns its length, which may be less than there was room for.

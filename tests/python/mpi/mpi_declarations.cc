@@ -24,8 +24,9 @@ template <class T, class... Choices>
 constexpr bool kIsOneOf = (std::is_same_v<T, Choices> || ...);
 
 template <class T>
-constexpr bool kIsHandle = kIsOneOf<T, MPI_Comm, MPI_Group, MPI_Datatype, MPI_Request, MPI_Errhandler> &&
-                           sizeof(T) == sizeof(H) && std::is_pointer_v<T> == std::is_pointer_v<H>;
+constexpr bool kIsHandle =
+    kIsOneOf<T, MPI_Comm, MPI_Group, MPI_Datatype, MPI_Op, MPI_Request, MPI_Errhandler> &&
+    sizeof(T) == sizeof(H) && std::is_pointer_v<T> == std::is_pointer_v<H>;
 
 /// A type of mpi.h as abi.h spells it, with one type for all handles and none for a status.
 template <class T>
@@ -65,6 +66,12 @@ int main() {
   assert(predefined(Abi::kCommWorld) == MPI_COMM_WORLD);
   assert(predefined(Abi::kCommSelf) == MPI_COMM_SELF);
   assert(predefined(Abi::kByte) == MPI_BYTE);
+  assert(predefined(Abi::kInt32) == MPI_INT32_T);
+  assert(predefined(Abi::kInt64) == MPI_INT64_T);
+  assert(predefined(Abi::kFloat) == MPI_FLOAT);
+  assert(predefined(Abi::kDouble) == MPI_DOUBLE);
+  const std::array ops{MPI_SUM, MPI_MIN, MPI_MAX, MPI_PROD, MPI_BAND, MPI_BOR, MPI_BXOR};
+  for (size_t i = 0; i < ops.size(); ++i) assert(predefined(Abi::kOps.at(i)) == ops[i]);
   assert(predefined(Abi::kErrorsReturn) == MPI_ERRORS_RETURN);
   assert(Abi::kStatusIgnore == reinterpret_cast<intptr_t>(MPI_STATUS_IGNORE));
 }
