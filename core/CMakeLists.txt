@@ -33,12 +33,20 @@ add_library(hvdcpp_core STATIC
   negotiation/validation.cpp
   negotiation/waits.cpp
   options.cpp
+  pmi/admission.cpp
+  pmi/client.cpp
+  pmi/message.cpp
+  pmi/server.cpp
+  pmi/service.cpp
+  pmi/socket.cpp
+  pmi/world.cpp
   rank_claim.cpp
   runtime.cpp
   transport/cluster.cpp
   transport/cluster_transport.cpp
   transport/combining_transport.cpp
   transport/host_transport.cpp
+  transport/start_watch.cpp
   transport/transport.cpp
   transport/tree_link.cpp)
 target_link_libraries(hvdcpp_core PUBLIC hvdcpp_ops)

@@ -45,6 +45,26 @@ bool is_slurm_task() {
          std::strtoull(environment("SLURM_STEP_ID").c_str(), nullptr, 10) < 0xfffffff0;
 }
 
+bool has_scheduler_variables() {
+  return std::ranges::all_of(std::array{"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}, is_set);
+}
+
+Launch read_scheduler_launch() {
+  return read_launch(Launcher::kScheduler, "RANK", "WORLD_SIZE", Launch::kUnknown,
+                     job_from({"MASTER_ADDR", "MASTER_PORT"}));
+}
+
+pmi::Rendezvous rendezvous_from_environment() {
+  const auto port_in = [](const char* name) {
+    return static_cast<int>(number_from_environment(name, 0, UINT16_MAX));
+  };
+  // torchrun gives all ranks its --rdzv-id, so one that cannot be guessed serves as a secret too.
+  return {.address = environment("MASTER_ADDR"),
+          .master_port = port_in("MASTER_PORT"),
+          .port = port_in("HVDCPP_PMI_PORT"),
+          .secret = environment("HVDCPP_JOB_SECRET") + environment("TORCHELASTIC_RUN_ID")};
+}
+
 /// Launchers nest and their variables are inherited, so the one that tends to be innermost comes first.
 Launch detect_launcher() {
   if (is_set("HVDCPP_JOB_ID")) {
@@ -57,6 +77,7 @@ Launch detect_launcher() {
         Launcher::kTorchrun, "RANK", "WORLD_SIZE", count_in("LOCAL_WORLD_SIZE"),
         job_from({"TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"}));
   }
+  if (has_scheduler_variables() && is_set("HVDCPP_PMI_PORT")) return read_scheduler_launch();
   if (is_set("OMPI_COMM_WORLD_SIZE")) {
     return read_launch(Launcher::kOpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                        count_in("OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -70,6 +91,10 @@ Launch detect_launcher() {
                        daemon ? cat("hydra.", daemon->pid, ".", pid_namespace) : "");
   }
   if (is_slurm_task()) {
+    // srun often starts another launcher on each host, and then counts those and not the ranks.
+    if (has_scheduler_variables() && environment("WORLD_SIZE") != environment("SLURM_STEP_NUM_TASKS")) {
+      return read_scheduler_launch();
+    }
     const bool is_one_host = environment("SLURM_STEP_NUM_NODES") == "1";
     return read_launch(Launcher::kSlurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
                        is_one_host ? count_in("SLURM_STEP_NUM_TASKS") : Launch::kUnknown,
@@ -83,7 +108,7 @@ Launch detect_launcher() {
             .local_size = Launch::kUnknown,
             .inherited_variable = assignment_of(is_set("PMIX_RANK") ? "PMIX_RANK" : "PMI_RANK")};
   }
-  return {};
+  return has_scheduler_variables() ? read_scheduler_launch() : Launch();
 }
 
 ops::mpi::Expectation expected_mpi() {
@@ -97,15 +122,24 @@ ops::mpi::Expectation expected_mpi() {
 }  // namespace
 
 std::string_view name_of(Launcher launcher) {
-  static constexpr auto kNames = std::to_array<std::string_view>(
-      {"no launcher", "hvdrun", "torchrun", "Open MPI's mpirun", "MPICH's mpiexec", "srun", "the launcher"});
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"no launcher", "hvdrun", "torchrun", "Open MPI's mpirun",
+                                       "MPICH's mpiexec", "srun", "the launcher", "the scheduler"});
   return kNames.at(static_cast<size_t>(launcher));
 }
 
 Launch Launch::from_environment() {
   Launch launch = detect_launcher();
   launch.mpi = expected_mpi();
+  const bool starts_no_mpi =
+      launch.launcher == Launcher::kTorchrun || launch.launcher == Launcher::kScheduler;
+  if (starts_no_mpi && launch.size > 1) launch.meet_at(rendezvous_from_environment());
   return launch;
+}
+
+void Launch::meet_at(pmi::Rendezvous place) {
+  rendezvous = std::move(place);
+  mpi = {Flavor::kMpich, /*is_guess=*/false, /*is_own_server=*/true};  // Open MPI speaks only PMIx.
 }
 
 void Launch::check_subset(int world_rank, int world_size) const {

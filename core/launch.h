@@ -4,12 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "core/pmi/rendezvous.h"
 #include "core/types.h"
 #include "ops/mpi/loader.h"
 
 namespace hvd::core {
 
-enum class Launcher : uint8_t { kNone, kHvdrun, kTorchrun, kOpenMpi, kHydra, kSlurm, kOtherMpi };
+/// kScheduler is any program that sets only RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+enum class Launcher : uint8_t { kNone, kHvdrun, kTorchrun, kOpenMpi, kHydra, kSlurm, kOtherMpi, kScheduler };
 
 std::string_view name_of(Launcher launcher);
 
@@ -27,6 +29,8 @@ struct Launch {
   /// the launcher gives nothing from which to make one.
   std::string job;
   ops::mpi::Expectation mpi;
+  /// Set if the launcher cannot start MPI, so that the ranks must serve it themselves.
+  std::optional<pmi::Rendezvous> rendezvous;
   /// One of the launcher's variables, as "NAME=value", which all processes of this rank have.
   std::string inherited_variable;
   /// Whether this is a job inside the launcher's, such as the job of one that a rank's child gets. The
@@ -39,6 +43,9 @@ struct Launch {
   std::optional<uintptr_t> comm;
 
   static Launch from_environment();
+
+  /// Has the ranks meet at rank 0's server, unless they are known to share a host.
+  void meet_at(pmi::Rendezvous place);
 
   /// The launch of `subset` alone, for a job on one host.
   Launch narrowed() const;

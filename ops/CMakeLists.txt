@@ -1,9 +1,11 @@
 add_library(hvdcpp_ops STATIC
   backend.cpp
   base/buffer.cpp
+  base/close_on_fork.cpp
   base/doorbell.cpp
   base/file.cpp
   base/held_name.cpp
+  base/hmac.cpp
   base/limits.cpp
   base/processes.cpp
   base/text.cpp

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "bindings" / "python"))  # The table of this checkout, not of an installed copy.
 
 from hvdcpp._launcher.command_line.flags import FLAGS_BY_GROUP, REFUSED_FLAGS, Flag  # noqa: E402
-from hvdcpp._settings import IGNORED_VARIABLES, SETTINGS, FilePath, Number, OneOf, Setting, Switch  # noqa: E402
+from hvdcpp._settings import IGNORED_VARIABLES, SETTINGS, Number, OneOf, Setting, Switch, Text  # noqa: E402
 
 BEGIN, END = "Start of what tools/settings.py writes.", "End of what tools/settings.py writes."
 COLUMNS = 110
@@ -61,7 +61,7 @@ def cpp_type(setting: Setting, is_public: bool) -> str:
 def cpp_default(setting: Setting) -> str:
     if isinstance(setting.kind, OneOf):
         return enumerator(setting.kind, setting.default)
-    if isinstance(setting.kind, FilePath):
+    if isinstance(setting.kind, Text):
         return f'"{setting.default}"' if setting.default else ""
     if is_duration(setting):
         return f"std::chrono::milliseconds({round(setting.default * 1000):_})".replace("_", "'")
@@ -110,7 +110,7 @@ def public_receives() -> Iterator[str]:
         kind, field = setting.kind, f"options.{setting.name}"
         if isinstance(kind, Number):
             call = f"{'seconds' if is_duration(setting) else 'count'}({field}, {highest(kind)})"
-        elif isinstance(kind, FilePath):
+        elif isinstance(kind, Text):
             call = f"text({field})"
         else:
             call = f"count({field}, {len(kind.names) - 1 if isinstance(kind, OneOf) else 1})"

@@ -42,7 +42,7 @@ class Shutdown {
   void close_after_exception(bool rethrows) {
     const int rank = transport_.placement().rank;
     try {
-      throw;
+      rethrow_cause();
     } catch (const Error& error) {
       close(error, error.peer() >= 0 ? error.peer() : rank);
     } catch (const std::bad_alloc&) {
@@ -56,6 +56,15 @@ class Shutdown {
  private:
   /// How long a departure waits for a peer that has stopped in the middle of a transfer.
   static constexpr Duration kPatience = std::chrono::seconds(1);
+
+  [[noreturn]] void rethrow_cause() {
+    try {
+      throw;
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kSystem && !is_closed_) transport_.explain_failure();
+      throw;
+    }
+  }
 
   void close(const Error& reason, std::optional<int> culprit) {
     if (is_closed_.exchange(true)) return;

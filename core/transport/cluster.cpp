@@ -1,17 +1,13 @@
 #include "core/transport/cluster.h"
 
-#include <unistd.h>
-
 #include <array>
-#include <cstdlib>
-#include <filesystem>
-#include <future>
 #include <map>
 #include <random>
 
 #include "core/negotiation/validation.h"
-#include "ops/base/file.h"
-#include "ops/base/thread.h"
+#include "core/pmi/world.h"
+#include "core/transport/start_watch.h"
+#include "ops/base/processes.h"
 #include "ops/mpi/process.h"
 
 namespace hvd::core {
@@ -19,48 +15,13 @@ namespace {
 
 namespace mpi = ops::mpi;
 
-/// Enforces the start timeout, unless it is destroyed in time. A wait inside MPI_Init cannot be given up, so
-/// the only way out is to end the process.
-class StartDeadline {
- public:
-  StartDeadline(const Launch& launch, const Options& options)
-      : thread_(ops::start_thread("hvd-mpi-start",
-                                  [&, met = met_.get_future()] { watch(met, launch, options); })) {}
-  StartDeadline(const StartDeadline&) = delete;
-  StartDeadline& operator=(const StartDeadline&) = delete;
-
-  ~StartDeadline() {
-    met_.set_value();
-    thread_.join();
-  }
-
- private:
-  /// Counts short waits, so that a job that is suspended and resumed does not run out of time.
-  static void watch(const std::future<void>& met, const Launch& launch, const Options& options) {
-    for (Duration waited{}; waited <= options.start_timeout; waited += ops::Waiter::kCheckInterval) {
-      if (met.wait_for(ops::Waiter::kCheckInterval) == std::future_status::ready) return;
-    }
-    options.say(
-        LogLevel::kFatal,
-        cat("some rank did not reach init() within ",
-            std::chrono::duration<double>(options.start_timeout).count(),
-            " s. MPI starts only once every launched process calls init() or imports mpi4py.MPI, even "
-            "one that `comm` leaves out. Check that, or allow more time with hvdrun's --start-timeout "
-            "or HOROVOD_START_TIMEOUT."));
-    launch.report("timeout");
-    if (options.may_exit) std::_Exit(EXIT_FAILURE);
-  }
-
-  std::promise<void> met_;
-  std::thread thread_;
-};
-
 /// Waits for the MPI collectives of the start, before there is a transport with a waiter of its own.
 class StartWaiter {
  public:
   explicit StartWaiter(const Check& interrupt) {
     waiter_.set_check([&interrupt] {
       try {
+        pmi::check_world();
         if (interrupt) interrupt();
       } catch (...) {
         mpi::mark_broken();  // A collective that is given up stays pending.
@@ -85,17 +46,9 @@ struct RankInfo {
   uint64_t backend = 0;
 };
 
-/// Equal for processes that can meet on an abstract socket; a host name alone does not prove that.
-uint64_t host_identity() {
-  std::error_code unreadable;
-  return std::hash<std::string>()(
-      cat(ops::read_file("/proc/sys/kernel/random/boot_id"), ops::read_file("/proc/sys/kernel/hostname"),
-          std::filesystem::read_symlink("/proc/self/ns/net", unreadable).native(), " ", geteuid()));
-}
-
-RankInfo own_info(const Options& options) {
+RankInfo own_info(const Launch& launch, const Options& options) {
   std::random_device random;
-  RankInfo info{.host = host_identity(),
+  RankInfo info{.host = launch.rendezvous ? ops::container_identity() : ops::host_identity(),
                 .nonce = std::uniform_int_distribution<uint64_t>()(random),
                 .backend = static_cast<uint64_t>(options.backend)};
   std::string_view(HVDCPP_VERSION).copy(info.version.data(), info.version.size() - 1);
@@ -175,11 +128,12 @@ mpi::Lease lease_mpi(const mpi::Communicator& comm, const Check& interrupt) {
 }
 
 Cluster form_cluster(const Launch& launch, const Options& options, const Check& interrupt) {
-  const StartDeadline deadline(launch, options);
+  const StartWatch watch(launch, options);
   const StartWaiter start_waiter(interrupt);
   const ops::Waiter& waiter = start_waiter.get();
-  Cluster cluster{.comm = make_communicator(launch, waiter, interrupt)};
-  const std::vector<RankInfo> infos = cluster.comm.allgather(own_info(options), waiter);
+  Cluster cluster{.comm = make_communicator(launch, waiter, interrupt),
+                  .is_whole_world = launch.subset.empty() && !launch.comm};
+  const std::vector<RankInfo> infos = cluster.comm.allgather(own_info(launch, options), waiter);
   mpi::Library& library = *cluster.comm.library;
   if (cluster.comm.size == library.size(library.world())) mpi::unlink_shared_files();
   check_ranks_match(infos);

@@ -14,6 +14,8 @@ struct Cluster {
   size_t own_host = 0;
   /// A name for the ranks of a host to meet under.
   std::string job;
+  /// Whether its ranks have the launcher's numbers.
+  bool is_whole_world = true;
 
   const RankSet& neighbours() const { return hosts[own_host]; }
   Placement placement() const;

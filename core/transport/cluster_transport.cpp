@@ -1,5 +1,6 @@
 #include "core/transport/cluster.h"
 
+#include "core/pmi/world.h"
 #include "core/transport/tree_link.h"
 #include "ops/cpu/solo_backend.h"
 #include "ops/mpi/process.h"
@@ -47,7 +48,11 @@ class ClusterTransport final : public Transport {
     return link_->node().receive(batch);
   }
 
-  bool has_news() override { return link_->node().has_decisions() || link_->has_mail(); }
+  bool has_news() override try {
+    return link_->node().has_decisions() || pmi::has_lost_rank() || link_->has_mail();
+  } catch (const Error&) {
+    return true;  // `receive` throws it again, where it ends the runtime.
+  }
 
   /// An MPI message wakes nobody, so the rank polls. The longer nothing has happened, the longer it sleeps.
   Duration sleep_limit(bool is_waiting) const override {
@@ -94,21 +99,33 @@ class ClusterTransport final : public Transport {
     if (host_) host_->check_peers();
   }
 
+  void explain_failure() override { check_world(1s); }
+
   void close(std::optional<int> culprit) override {
     set_shutdown(nullptr);
     link_->set_on_sent(nullptr);
     if (host_) host_->leave(/*as_dead=*/culprit == cluster_.comm.rank);
     if (culprit) {
       ops::mpi::mark_broken();
+      // All ranks hear of a loss, and a send to a dead rank can crash MPI.
+      if (pmi::has_lost_rank()) return;
+      if (pmi::world() != nullptr && cluster_.is_whole_world) pmi::world()->blame(*culprit);
       link_->spread_failure(*culprit);
     } else {
-      ops::mpi::finish_in_background(
-          [link = link_, lease = std::move(lease_)] { return link->relay_until_all_have_left(); });
+      ops::mpi::finish_in_background([link = link_, lease = std::move(lease_)] {
+        pmi::check_world();
+        return link->relay_until_all_have_left();
+      });
     }
   }
 
  private:
+  void check_world(Duration patience) const try { pmi::check_world(patience); } catch (const Error& loss) {
+    throw Error(loss.code(), loss.what(), cluster_.is_whole_world ? loss.peer() : -1);
+  }
+
   void pump() {
+    check_world({});
     if (link_->pump()) last_news_ = Clock::now();
   }
 

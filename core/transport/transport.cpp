@@ -1,6 +1,7 @@
 #include "core/transport/transport.h"
 
 #include "core/negotiation/negotiator.h"
+#include "core/pmi/world.h"
 #include "core/transport/cluster.h"
 #include "ops/cpu/solo_backend.h"
 
@@ -52,17 +53,21 @@ bool needs_mpi(const Launch& launch, const Options& options) {
 }
 
 bool is_mpi_job(const Launch& launch, const Options& options) {
-  if (launch.launcher == Launcher::kNone || launch.launcher == Launcher::kTorchrun) return false;
+  if (pmi::world() != nullptr) return true;
+  if (launch.launcher == Launcher::kNone || launch.rendezvous || launch.launcher == Launcher::kTorchrun)
+    return false;
   if (launch.launcher != Launcher::kHvdrun && launch.mpi.flavor) return true;
   return options.backend == BackendChoice::kMpi || needs_mpi(launch, options);
 }
 
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt) {
   if (!needs_mpi(launch, options)) return connect_on_one_host(launch.narrowed(), options, interrupt);
-  if (launch.launcher == Launcher::kTorchrun) {
-    fail(ErrorCode::kUnsupported, "torchrun cannot start MPI, which hvdcpp needs ",
-         launch.local_size == launch.size ? "for HVDCPP_BACKEND=mpi or a communicator" : "between hosts",
-         ". Use hvdrun -np N -H host1:n,host2:n, mpirun or srun instead.");
+  if (launch.rendezvous) {
+    if (const std::optional<std::string> name = pmi::meet(launch, options, interrupt)) {
+      Launch named = launch;
+      named.job = *name;
+      return connect_on_one_host(named.narrowed(), options, interrupt);
+    }
   }
   Cluster cluster = form_cluster(launch, options, interrupt);
   const ops::mpi::Communicator comm = cluster.comm;

@@ -73,6 +73,8 @@ class Transport {
 
   /// Throws if a rank is known to have died. May be called in the middle of a transfer.
   virtual void check_peers() = 0;
+  /// Throws the error that names a dead rank, if that turns out to be why MPI has just failed.
+  virtual void explain_failure() {}
   /// The last call. There is no `culprit` if the others have been told that this rank leaves; else the
   /// job has failed because of that rank, which may be this one.
   virtual void close(std::optional<int> culprit) = 0;

@@ -1,58 +1,33 @@
 #include "ops/base/held_name.h"
 
-#include <pthread.h>
-
 #include <cerrno>
-#include <map>
+#include <list>
 #include <mutex>
 
-#include "ops/base/file.h"
 #include "ops/base/unix_socket.h"
 
 namespace hvd::ops {
 namespace {
 
-/// The sockets of all names, so that a forked child can close them. Those that are kept have no owner.
-struct Sockets {
-  std::mutex mutex;
-  std::multimap<const HeldName*, File> by_owner;
-};
-
-Sockets& sockets() {
-  static auto* const kSockets = new Sockets;  // Never destroyed, since a runtime may end in an exit handler.
-  [[maybe_unused]] static const int kRegistered =
-      pthread_atfork([] { kSockets->mutex.lock(); }, [] { kSockets->mutex.unlock(); },
-                     [] {
-                       for (auto& entry : kSockets->by_owner) entry.second = File();
-                       kSockets->mutex.unlock();
-                     });
-  return *kSockets;
-}
-
-File new_socket() { return File(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)); }
-
-void hold(const HeldName* owner, std::string_view name) {
-  const std::scoped_lock lock(sockets().mutex);
-  File socket = new_socket();
-  const AbstractAddress address(name);
-  if (bind(socket.get(), address.get(), address.size()) == 0 && listen(socket.get(), SOMAXCONN) == 0) {
-    sockets().by_owner.emplace(owner, std::move(socket));
-  }
-}
+int new_socket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); }
 
 }  // namespace
 
-HeldName::HeldName(std::string_view name) { hold(this, name); }
-
-HeldName::~HeldName() {
-  const std::scoped_lock lock(sockets().mutex);
-  sockets().by_owner.erase(this);
+HeldName::HeldName(std::string_view name) {
+  const int socket = socket_.emplace(new_socket).get();
+  const AbstractAddress address(name);
+  if (bind(socket, address.get(), address.size()) != 0 || listen(socket, SOMAXCONN) != 0) socket_.reset();
 }
 
-void HeldName::keep(std::string_view name) { hold(nullptr, name); }
+void HeldName::keep(std::string_view name) {
+  static std::mutex mutex;
+  static auto* const kKept = new std::list<HeldName>;  // Never destroyed: exit handlers may still look it up.
+  const std::scoped_lock lock(mutex);
+  if (!kKept->emplace_back(name).socket_) kKept->pop_back();
+}
 
 std::optional<int> HeldName::holder(std::string_view name) {
-  const File socket = new_socket();
+  const File socket(new_socket());
   const AbstractAddress address(name);
   if (connect(socket.get(), address.get(), address.size()) != 0) {
     return errno == EAGAIN ? std::optional(kUnknownHolder) : std::nullopt;

@@ -3,6 +3,8 @@
 #include <optional>
 #include <string_view>
 
+#include "ops/base/close_on_fork.h"
+
 namespace hvd::ops {
 
 /// Holds a name that the other processes of this host can look up, as an abstract socket. The name is free
@@ -11,9 +13,6 @@ class HeldName {
  public:
   /// Holds nothing if the name is taken.
   explicit HeldName(std::string_view name);
-  HeldName(const HeldName&) = delete;
-  HeldName& operator=(const HeldName&) = delete;
-  ~HeldName();
 
   /// Holds the name until the process ends.
   static void keep(std::string_view name);
@@ -23,6 +22,9 @@ class HeldName {
   /// The name is held, but by a process in another pid namespace, or it has been looked up so often that the
   /// socket's backlog is full.
   static constexpr int kUnknownHolder = 0;
+
+ private:
+  std::optional<CloseOnFork> socket_;
 };
 
 }  // namespace hvd::ops

@@ -8,6 +8,27 @@
 #include "ops/base/file.h"
 
 namespace hvd::ops {
+namespace {
+
+std::string own_namespace(std::string_view kind) {
+  std::error_code unreadable;
+  return std::filesystem::read_symlink(cat("/proc/self/ns/", kind), unreadable);
+}
+
+}  // namespace
+
+uint64_t host_identity() {
+  return std::hash<std::string>()(cat(read_file("/proc/sys/kernel/random/boot_id"),
+                                      read_file("/proc/sys/kernel/hostname"), own_namespace("net"), " ",
+                                      geteuid()));
+}
+
+uint64_t container_identity() {
+  struct stat folder {};
+  stat("/dev/shm", &folder);
+  return std::hash<std::string>()(
+      cat(host_identity(), own_namespace("ipc"), own_namespace("pid"), folder.st_dev, " ", folder.st_ino));
+}
 
 int parent_of(int pid) {
   // "<pid> (<name>) <state> <parent> ...", where the name may hold anything.

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
 /// What /proc tells of the other processes of this host.
 namespace hvd::ops {
+
+/// Equal for processes that can meet on an abstract socket; a host name alone does not prove that.
+uint64_t host_identity();
+/// Equal only if they also see each other's processes and /dev/shm, as MPI's own shared memory needs.
+uint64_t container_identity();
 
 /// 0 if the process has no parent, or is gone.
 int parent_of(int pid);

@@ -147,6 +147,12 @@ Library& load(const Expectation& expected) {
   const std::scoped_lock lock(mutex);
   if (library == nullptr) library = Library::bind(open_library(expected)).release();
   if (expected.is_guess || library->flavor() == expected.flavor) return *library;
+  if (expected.is_own_server) {
+    fail(ErrorCode::kSystem,
+         "without mpirun or srun, only an MPI of MPICH's family can start, but the library is ",
+         library->description(), ". Install one (", how_to_install(expected),
+         "), and unset HVDCPP_MPI_LIBRARY or name that one in it.");
+  }
   // Going on would abort inside MPI_Init, or start every rank as a job of its own.
   fail(ErrorCode::kSystem, "this job was started by the launcher of ", name_of(*expected.flavor),
        ", but the MPI library is ", library->description(),

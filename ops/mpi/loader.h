@@ -20,6 +20,8 @@ struct Expectation {
   std::optional<Flavor> flavor;
   /// Whether the flavor is only the likelier one, as under srun.
   bool is_guess = true;
+  /// Whether hvdcpp's own PMI server stands in for the launcher.
+  bool is_own_server = false;
 };
 
 /// The process's one MPI library, loaded on first use: the one that HVDCPP_MPI_LIBRARY names, else one that

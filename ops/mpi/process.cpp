@@ -20,6 +20,7 @@ struct Process {
   Library* library = nullptr;
   pid_t pid = 0;
   bool owns_mpi = false;
+  std::function<void()> finalize;
   std::atomic<bool> broken = false;
   std::atomic<bool> finishing = false;
   std::atomic<bool> is_leased = false;
@@ -42,12 +43,16 @@ void await_finisher() {
   if (process().finisher.joinable()) process().finisher.join();
 }
 
-void prepare_to_finalize() {
+void shut_down_runtime() {
   std::unique_lock lock(process().mutex);
   const std::function<void()> shut_down = process().shut_down;
   lock.unlock();
   if (shut_down) shut_down();
   await_finisher();
+}
+
+void prepare_to_finalize() {
+  shut_down_runtime();
   // In MPI_Finalize, MPICH over UCX has its peers confirm each disconnection, and then stops answering. A
   // rank that confirms one while still in an ordinary call would later hang in its own MPI_Finalize. So all
   // ranks get time to end their last call.
@@ -62,7 +67,12 @@ void at_exit(int status) {
   await_finisher();
   if (!self.owns_mpi || self.broken) return;
   try {
-    if (!self.library->is_finalized()) self.library->finalize();
+    if (self.finalize) {
+      shut_down_runtime();
+      self.finalize();
+    } else if (!self.library->is_finalized()) {
+      self.library->finalize();
+    }
   } catch (const Error&) {
     return;  // The work is done, and the launcher reports a rank that did not finalise.
   }
@@ -123,6 +133,8 @@ void set_on_exit(std::function<void(int)> on_exit) {
   const std::scoped_lock lock(process().mutex);
   process().on_exit_hook = std::move(on_exit);
 }
+
+void replace_finalize(std::function<void()> finalize) { process().finalize = std::move(finalize); }
 
 void finish_in_background(std::function<bool()> step) {
   await_finisher();

@@ -26,6 +26,9 @@ void set_shutdown(std::function<void()> shut_down);
 /// Sets what is called with the exit code when the process exits, before it waits for the other ranks.
 void set_on_exit(std::function<void(int)> on_exit);
 
+/// Sets what a successful exit calls in place of MPI_Finalize. It may throw. Call it before `start`.
+void replace_finalize(std::function<void()> finalize);
+
 /// Calls `step` on a thread of its own until it returns true, sleeping in between. MPI is finalised only
 /// after.
 void finish_in_background(std::function<bool()> step);

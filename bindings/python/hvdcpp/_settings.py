@@ -72,12 +72,16 @@ class OneOf(NamedTuple):
         raise ValueError(f"expected one of {', '.join(self.names)}, got {text!r}")
 
 
-class FilePath(NamedTuple):
+class Text(NamedTuple):
     def parse(self, text: str) -> str:
         return text
 
 
-Kind = Union[Number, Switch, OneOf, FilePath]
+class FilePath(Text):
+    pass
+
+
+Kind = Union[Number, Switch, OneOf, Text]
 
 # The headings of `hvdrun --help-all` and of docs/options.md.
 Group = Literal[
@@ -206,6 +210,12 @@ _ROWS = (
     Setting("mpi_library", "HVDCPP_MPI_LIBRARY", FilePath(), "",
             "MPI", "the path of the MPI library",
             "By default it is [searched for](mpi.md#which-library)."),
+    Setting("job_secret", "HVDCPP_JOB_SECRET", Text(), "",
+            "MPI", "the secret that admits a rank where no mpirun or srun starts the job",
+            "Give all ranks the same one. See [who may join](launchers.md#who-may-join)."),
+    Setting("pmi_port", "HVDCPP_PMI_PORT", Number("count", 65535), 0,
+            "MPI", "the port at which rank 0 awaits the others where no mpirun or srun starts the job",
+            "With 0 it [follows from `MASTER_PORT`](launchers.md#how-the-ranks-meet)."),
     Setting("elastic_timeout", "HOROVOD_ELASTIC_TIMEOUT", _TIMEOUT, 600,
             "elastic limits", "how long to wait for enough slots",
             flags=("--elastic-timeout",)),

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "bindings/python/native/application.h"
+#include "ops/base/processes.h"
 
 namespace hvd::python {
 
@@ -66,23 +67,32 @@ std::shared_ptr<Session> join_launched_job(std::vector<int> subset, std::optiona
   return std::make_shared<Session>(launch, core::Options::from_environment());
 }
 
+/// A scheduler's variables do not count, since scripts often set those themselves for torch.distributed.
+bool has_launcher() {
+  const core::Launcher launcher = core::Launch::from_environment().launcher;
+  return launcher != core::Launcher::kNone && launcher != core::Launcher::kScheduler;
+}
+
 /// A job of processes on this host that have agreed on its name and their ranks by other means.
 std::shared_ptr<Session> join_named_job(std::string job, int rank, int size) {
-  const core::Launch launch{.rank = rank,
-                            .size = size,
-                            .local_size = size,
-                            .job = std::move(job),
-                            .is_child = core::Launch::from_environment().launcher != core::Launcher::kNone};
+  const core::Launch launch{
+      .rank = rank, .size = size, .local_size = size, .job = std::move(job), .is_child = has_launcher()};
   auto options = core::Options::from_environment();
   options.backend = core::BackendChoice::kSharedMemory;  // MPI knows only the launcher's processes.
   return std::make_shared<Session>(launch, std::move(options));
+}
+
+/// The same for processes on any hosts. `address` is rank 0's, and `port` stands for MASTER_PORT.
+std::shared_ptr<Session> join_job_at(std::string address, int port, std::string secret, int rank, int size) {
+  core::Launch launch{.rank = rank, .size = size, .local_size = core::Launch::kUnknown};
+  launch.meet_at({.address = std::move(address), .master_port = port, .secret = std::move(secret)});
+  return std::make_shared<Session>(launch, core::Options::from_environment());
 }
 
 /// This process's rank and the size, if a launcher started it for a job that the runtime can join.
 std::optional<std::pair<int, int>> launched_rank_and_size() {
   const auto launch = core::Launch::from_environment();
   if (launch.launcher == core::Launcher::kNone || core::RankClaim::has_parent_in_job(launch)) return {};
-  if (launch.launcher == core::Launcher::kTorchrun && launch.local_size != launch.size) return {};
   return std::pair(launch.rank, launch.size);
 }
 
@@ -138,12 +148,15 @@ void bind_session(py::module_& module) {
   });
 
   module.def("launched_rank_and_size", &launched_rank_and_size);
+  module.def("has_launcher", &has_launcher);
+  module.def("container_identity", &ops::container_identity);
 
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
   bind_placement(session);
   session.def(py::init(&join_launched_job))
       .def_static("join_named_job", &join_named_job)
+      .def_static("join_job_at", &join_job_at)
       .def_property_readonly("is_running", [](Session& self) { return self.runtime().is_running(); })
       .def("shutdown", &Session::shutdown)
       .def("check_adasum", &check_adasum)

@@ -63,3 +63,11 @@ def fails(command, main, *args):
     finished = run_script(command, main, *args, time_limit=TIME_LIMIT)
     assert finished.exit_code != 0
     return finished.output
+
+
+def scheduled(places, **variables):
+    """Ranks that get only RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. See support/scheduler.py."""
+    hosts = {place for place in places.split(",") if place.startswith("host")}
+    variables = {"HVDCPP_MPI_LIBRARY": library("mpich"), "HOROVOD_START_TIMEOUT": TIME_LIMIT, **variables}
+    scheduler = [sys.executable, "-m", "support.scheduler", places]
+    return [*(on_hosts(len(hosts)) if hosts else []), *env(**variables), *scheduler]

@@ -39,7 +39,9 @@ def total(number, **options):
 
 def launched_rank():
     """The launcher's number for this process, which is known before `init`."""
-    return int(next(filter(None, map(os.getenv, ["HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]))))
+    return int(
+        next(filter(None, map(os.getenv, ["HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"])))
+    )
 
 
 def mapped_mpi_libraries():

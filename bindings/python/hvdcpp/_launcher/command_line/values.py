@@ -10,7 +10,7 @@ import shlex
 from typing import Callable
 
 from hvdcpp._launcher.base.hosts import MAX_SLOTS
-from hvdcpp._settings import FilePath, Kind, OneOf, Switch, parse_number
+from hvdcpp._settings import FilePath, Kind, OneOf, Switch, Text, parse_number
 
 _LARGEST_AMOUNT = 1e9
 _LONGEST_COOLDOWN = 3600
@@ -25,8 +25,8 @@ def parser_for(kind: Kind) -> tuple[str | None, Callable[[str], object] | None]:
         return None, None
     if isinstance(kind, OneOf):
         return "NAME", kind.parse
-    if isinstance(kind, FilePath):
-        return "FILE", parse_path
+    if isinstance(kind, Text):
+        return ("FILE", parse_path) if isinstance(kind, FilePath) else ("TEXT", kind.parse)
     parsers: dict[str, tuple[str, Callable[[str], object]]] = {
         "count": ("N", whole_number(0)),
         "bytes": ("MIB", lambda text: int(_amount(text, "MiB") * 2**20)),

@@ -40,7 +40,8 @@ def _connect(options: Any) -> Communicator:
     elif (default_world := start.current_world()) is not None:
         return Communicator(default_world, options.group_id, ranks, rank, timeout, owns_world=False)
     else:
-        world = start.join_group(options.store, rank, ranks, timeout)
+        is_whole_world = len(ranks) == distributed_c10d.get_world_size()
+        world = start.join_group(options.store, rank, ranks, timeout, is_whole_world=is_whole_world)
     try:
         return Communicator(world, options.group_id, ranks, rank, timeout, owns_world=True)
     except BaseException:

@@ -1,20 +1,19 @@
 """Finds or starts the runtime for the ranks of torch.distributed's world.
 
 The ranks tell each other through torch's store what they have, and so all choose alike. They use the runtime
-that is running, or else start the launcher's job, or else start a job of their own on their host.
+that is running, or else start the launcher's job, or else start a job of their own.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import secrets
+import socket
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from multiprocessing import parent_process
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -22,6 +21,7 @@ from hvdcpp import _native
 from hvdcpp._core import lifecycle, sharing
 from hvdcpp._core.session import is_initialized, session
 from hvdcpp._native import HorovodInternalError
+from hvdcpp.torch._distributed.store_exchange import StoreExchange
 
 
 class SeveralHostsError(HorovodInternalError):
@@ -59,10 +59,13 @@ class World:
 class _Member(NamedTuple):
     """What a rank tells the others. `running` and `launched` are its rank and the size in those jobs."""
 
-    host: str
+    host: int
+    host_name: str
     nonce: str
     running: Sequence[int] | None
     launched: Sequence[int] | None
+    has_launcher: bool
+    may_start_mpi: bool
 
 
 _default_world: World | None = None
@@ -76,7 +79,7 @@ def join_world(store: Store, rank: int, size: int, timeout: timedelta) -> World:
         _default_world.close()
     if is_initialized() and not session().is_running:
         lifecycle.shutdown()  # It has failed, or belongs to the process that this one was forked from.
-    _default_world = join_group(store, rank, range(size), timeout)
+    _default_world = join_group(store, rank, range(size), timeout, is_whole_world=True)
     if is_initialized() and session().size == 1 < size:
         warnings.warn(
             f"hvd.init() made a job of one rank before torch.distributed made one of {size}, so "
@@ -94,37 +97,44 @@ def current_world() -> World | None:
     return _default_world
 
 
-def join_group(store: Store, place: int, global_ranks: Sequence[int], timeout: timedelta) -> World:
+def join_group(
+    store: Store, place: int, global_ranks: Sequence[int], timeout: timedelta, *, is_whole_world: bool
+) -> World:
     """A world of one group's members alone, as when the default group has another backend, such as NCCL."""
     size = len(global_ranks)
     running = session() if is_initialized() and session().is_running else sharing.shared()
     own = _Member(
-        host=_host(),
+        host=_native.container_identity(),
+        host_name=socket.gethostname(),
         nonce=secrets.token_hex(16),
         running=None if running is None else (running.rank, running.size),
         # A worker of `multiprocessing`, such as the one that writes checkpoints, only inherits the variables.
         launched=None if running or parent_process() else _native.launched_rank_and_size(),
+        has_launcher=_native.has_launcher(),
+        # MPI starts once in a process, so a group of only some ranks must not take it from the others.
+        may_start_mpi=is_whole_world and "HVDCPP_JOB_ID" not in os.environ,
     )
-    members = [_Member(*fields) for fields in _allgather(store, own, place, size, timeout)]
+    exchange = StoreExchange(store, place, size, timeout)
+    members = [_Member(*fields) for fields in exchange.allgather(own)]
     name = members[0].nonce
     if running is not None and _are_in_one_job([member.running for member in members]):
         runtime = running
     elif _are_the_launched_job(members):
-        runtime = _start_launched_job()
-    elif len({member.host for member in members}) == 1:
+        runtime = _share(_native.Session([], None))
+    elif _share_a_host(members):
         runtime = _native.Session.join_named_job(name, place, size)
+    elif all(member.may_start_mpi for member in members):
+        runtime = _share(_start_job_at_store(store, members[0], place, size))
     else:
         raise SeveralHostsError(
             f"the {size} ranks of this process group are on several hosts, which hvdcpp connects through "
-            "MPI, but they are not the ranks of a job that MPI has started. torchrun cannot start MPI. Use "
-            "`hvdrun --as-torchrun -np N -H host1:n,host2:n`, mpirun or srun. If you did, and the group "
-            "has only some of the job's ranks, call hvd.init() on all ranks first."
+            "MPI, but they are not all the ranks of a job. If the group has only some of them, call "
+            "hvd.init() on all ranks first. If they are the children of hvdrun's ranks, start them with "
+            "`hvdrun --as-torchrun -np N -H host1:n,host2:n` instead."
         )
     sharing.shut_down_at_exit()
     # Only MPI can tell the ranks that some launchers give.
-    return World(
-        runtime, name, dict(zip(global_ranks, _allgather(store, runtime.rank, place, size, timeout)))
-    )
+    return World(runtime, name, dict(zip(global_ranks, exchange.allgather(runtime.rank))))
 
 
 def _keep_serving(store: Store) -> None:
@@ -133,15 +143,15 @@ def _keep_serving(store: Store) -> None:
     Otherwise a rank that is quick to init again would connect to it just before rank 0 closes it.
     """
     global _served_store
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
+    store = _innermost(store)
     if isinstance(store, TCPStore) and str(store.port) == os.environ.get("MASTER_PORT"):
         _served_store = store
 
 
-def _host() -> str:
-    """The same for processes that can share memory: they have one kernel and one network namespace."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
+def _innermost(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _are_in_one_job(ranks_and_sizes: list[Sequence[int] | None]) -> bool:
@@ -149,40 +159,36 @@ def _are_in_one_job(ranks_and_sizes: list[Sequence[int] | None]) -> bool:
     return len(set(known)) == len(ranks_and_sizes) and len({size for _, size in known}) == 1
 
 
+def _share_a_host(members: list[_Member]) -> bool:
+    return len({member.host for member in members}) == 1
+
+
 def _are_the_launched_job(members: list[_Member]) -> bool:
     """Whether the members are all the ranks that the launcher has started."""
     launched = sorted(tuple(member.launched or ()) for member in members)
     size = len(members)
-    # A plain PMIx launcher gives no size. Only between hosts is it worth starting MPI to find out.
-    is_left_to_mpi = launched == [(0, 0)] * size and len({member.host for member in members}) > 1
-    return is_left_to_mpi or launched == [(rank, size) for rank in range(size)]
+    if _share_a_host(members):
+        if not all(member.has_launcher for member in members):
+            return False
+    elif launched == [(0, 0)] * size:
+        return (
+            True  # A plain PMIx launcher gives no size. Between hosts it is worth starting MPI to find out.
+        )
+    return launched == [(rank, size) for rank in range(size)]
 
 
-def _start_launched_job() -> _native.Session:
-    runtime = _native.Session([], None)
+def _start_job_at_store(store: Store, first: _Member, place: int, size: int) -> _native.Session:
+    """For ranks that no variables describe, as under `mp.spawn`. Rank 0 serves a TCP store itself."""
+    inner = _innermost(store)
+    address = inner.host if isinstance(inner, TCPStore) else first.host_name
+    port = inner.port if isinstance(inner, TCPStore) else int(first.nonce[:4], 16)
+    secret = first.nonce + os.environ.get("HVDCPP_JOB_SECRET", "")
+    return _native.Session.join_job_at(address, port, secret, place, size)
+
+
+def _share(runtime: _native.Session) -> _native.Session:
     sharing.share(runtime)
     if runtime.local_size < runtime.size:
         # Between hosts only all ranks together can start it, so it stays for a later world of fewer ranks.
         sharing.hold(runtime)
     return runtime
-
-
-def _allgather(store: Store, value: object, place: int, size: int, timeout: timedelta) -> list[Any]:
-    """Every rank's `value`, by way of JSON."""
-    # torchrun's store outlives a world, and even a restart of the ranks, so each exchange needs fresh keys.
-    prefix = f"hvdcpp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}"
-    exchange = (store.add(f"{prefix}/arrivals", 1) - 1) // size
-    keys = [f"{prefix}/{exchange}/{rank}" for rank in range(size)]
-    store.set(keys[place], json.dumps(value))
-    try:
-        store.wait(keys, timeout)
-    except RuntimeError as error:
-        missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
-        # Withdraw, so that the ranks can try again.
-        store.delete_key(keys[place])
-        store.add(f"{prefix}/arrivals", -1)
-        raise HorovodInternalError(
-            f"Timed out after {timeout.total_seconds():g} s, waiting for ranks {missing} of {size} to make "
-            "the process group. Check that every rank makes it, with the same backend and size."
-        ) from error
-    return [json.loads(text) for text in store.multi_get(keys)]

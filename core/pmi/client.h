@@ -1,0 +1,67 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "core/pmi/admission.h"
+#include "core/pmi/server.h"
+
+namespace hvd::core::pmi {
+
+/// A rank's side of the protocol; rank 0's also owns the server. Its thread passes MPI's commands on to the
+/// server, and hears of ranks that are lost. All methods are thread-safe.
+class Client {
+ public:
+  /// Returns when all ranks have come.
+  static std::unique_ptr<Client> join(const Rendezvous& rendezvous, const Member& member, Duration timeout,
+                                      const Check& interrupt);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
+
+  const Member& member() const { return member_; }
+  /// Differs from any other job's.
+  const std::string& job_name() const { return job_name_; }
+  int host_count() const { return host_count_; }
+  /// The value for PMI_FD.
+  int mpi_descriptor() const { return mpi_ends_.second.descriptor(); }
+
+  /// Waits for all ranks. Throws if one is lost.
+  void barrier(const Check& interrupt);
+
+  /// Whether a rank's process has ended, or its host has fallen silent.
+  bool has_lost_rank() const { return is_over_.load(std::memory_order_relaxed); }
+  /// The error that names that rank, if the news comes in time.
+  std::optional<Error> await_loss(Duration patience);
+  /// This rank's runtime has failed because of `culprit`. If its process ends now, the others name that rank.
+  void blame(int culprit);
+
+ private:
+  Client() = default;
+
+  void await_start(Duration timeout, const Check& interrupt);
+  void run();
+  void handle(const Message& message);
+  void lose(int rank);
+  void end(Error reason);
+  void send(std::string_view line);
+
+  std::optional<Server> server_;
+  Link link_;
+  std::pair<Socket, Socket> mpi_ends_ = Socket::pair();
+  Member member_;
+  Duration timeout_{};
+
+  std::mutex mutex_;  // Guards what follows, and sends on the link.
+  std::condition_variable changed_;
+  std::string job_name_;
+  int host_count_ = 0;
+  int barriers_passed_ = 0;
+  std::optional<int> blamed_;
+  std::optional<Error> ending_;
+  std::atomic<bool> is_over_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace hvd::core::pmi
