@@ -2,6 +2,7 @@
 
 #include "core/options.h"
 #include "ops/base/error.h"
+#include "ops/ccl/loader.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/workers.h"
 #include "ops/cuda/driver.h"
@@ -25,6 +26,12 @@ Finding probe_mpi() {
   } catch (const ops::Error& error) {
     return {"MPI", false, error.what()};
   }
+}
+
+Finding probe_ccl() try {
+  return {"oneCCL", true, ops::ccl::description(ops::ccl::load())};
+} catch (const Error& error) {
+  return {"oneCCL", false, error.what()};
 }
 
 Finding probe_tbb() {
@@ -56,7 +63,7 @@ Finding probe_nccl() try {
 }  // namespace
 
 std::vector<Finding> probe_backends() {
-  return {probe_shared_memory(), probe_mpi(), probe_tbb(), probe_cuda(), probe_nccl()};
+  return {probe_shared_memory(), probe_mpi(), probe_ccl(), probe_tbb(), probe_cuda(), probe_nccl()};
 }
 
 }  // namespace hvd::core

@@ -1,11 +1,18 @@
 #include "core/options.h"
 
+#include <algorithm>
 #include <array>
 #include <concepts>
 #include <cstdlib>
 
+#include "core/launch.h"
+
 namespace hvd::core {
 namespace {
+
+// hvdrun has the same two, in bindings/python/hvdcpp/_launcher/starters/start_limits.py.
+constexpr Duration kStartTimePerHost = std::chrono::seconds(1);
+constexpr Duration kLongestDefaultStart = std::chrono::minutes(10);
 
 // Each overload leaves `field` as it is if the variable is unset or empty. hvdrun must accept the same
 // spellings, so change the kinds in bindings/python/hvdcpp/_settings.py together with these.
@@ -52,7 +59,7 @@ void read_variable(const char* variable, Duration& field, double highest_seconds
 }  // namespace
 
 std::string_view name_of(BackendChoice choice) {
-  return std::to_array<std::string_view>({"auto", "shm", "mpi"}).at(static_cast<size_t>(choice));
+  return std::to_array<std::string_view>({"auto", "shm", "mpi", "ccl"}).at(static_cast<size_t>(choice));
 }
 
 std::string_view name_of(ReplicaCheck check) {
@@ -71,8 +78,9 @@ double number_from_environment(const char* name, double fallback, double highest
 
 Options Options::from_environment() {
   Options options;
+  if (upper_case(environment("HOROVOD_CPU_OPERATIONS")) == "CCL") options.backend = BackendChoice::kCcl;
   // Start of what tools/settings.py writes.
-  read_variable("HVDCPP_BACKEND", options.backend, BackendChoice::kMpi);
+  read_variable("HVDCPP_BACKEND", options.backend, BackendChoice::kCcl);
   read_variable("HOROVOD_FUSION_THRESHOLD", options.fusion_threshold, 1e14);
   read_variable("HOROVOD_CACHE_CAPACITY", options.cache_capacity, 1e9);
   read_variable("HVDCPP_REDUCE_THREADS", options.reduce_threads, 1024);
@@ -90,12 +98,24 @@ Options Options::from_environment() {
   bool hides_log_time = true;
   read_variable("HOROVOD_LOG_HIDE_TIME", hides_log_time);
   read_variable("HOROVOD_TIMELINE_MARK_CYCLES", options.timeline_marks_cycles);
+  read_variable("HOROVOD_MPI_THREADS_DISABLE", options.mpi_threads_disable);
   // End of what tools/settings.py writes.
 
   if (disables_stall_check) options.stall_warning = options.stall_shutdown = {};
   // In Horovod this value names no file. It only permits start_timeline(), which always works here.
   if (options.timeline == "DYNAMIC") options.timeline.clear();
   options.log = stderr_sink(!hides_log_time);
+  return options;
+}
+
+Options Options::from_environment(const Launch& launch) {
+  Options options = from_environment();
+  if (!environment("HOROVOD_START_TIMEOUT").empty()) return options;
+  // If the launcher does not say how many ranks share a host, each may have its own.
+  const int ranks_a_host = std::max(launch.local_size, 1);
+  const int more_hosts = std::max(launch.size - 1, 0) / ranks_a_host;
+  options.start_timeout =
+      std::min(options.start_timeout + more_hosts * kStartTimePerHost, kLongestDefaultStart);
   return options;
 }
 

@@ -10,8 +10,15 @@
 
 namespace hvd::core {
 
-enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi };
+struct Launch;
+
+enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi, kCcl };
 enum class ReplicaCheck : uint8_t { kError, kWarn, kOff };
+
+/// Whether even a job on one host needs MPI. With oneCCL, MPI carries the negotiation.
+constexpr bool always_starts_mpi(BackendChoice choice) {
+  return choice == BackendChoice::kMpi || choice == BackendChoice::kCcl;
+}
 
 std::string_view name_of(BackendChoice choice);
 std::string_view name_of(ReplicaCheck check);
@@ -20,7 +27,8 @@ std::string_view name_of(ReplicaCheck check);
 struct Options {
   // Start of what tools/settings.py writes.
   /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
-  /// `shm` and `mpi` use one alone.
+  /// `shm` and `mpi` use one alone. `ccl` uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is
+  /// `CCL`.
   BackendChoice backend = BackendChoice::kAuto;
   /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
   /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
@@ -34,8 +42,8 @@ struct Options {
   /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
   /// loaded, such as torch's, or else the system's.
   std::string nccl_library;
-  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. A value of 0 does not lift the
-  /// limit, so the flag refuses it.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The default grows by a second for
+  /// each further host, up to 600. A value of 0 does not lift the limit, so the flag refuses it.
   Duration start_timeout = std::chrono::milliseconds(30'000);
   /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
   /// warning repeats at that interval.
@@ -59,6 +67,9 @@ struct Options {
   LogLevel log_level = LogLevel::kWarning;
   /// HOROVOD_TIMELINE_MARK_CYCLES: mark each round of negotiation in the trace.
   bool timeline_marks_cycles = false;
+  /// HOROVOD_MPI_THREADS_DISABLE: start MPI without `MPI_THREAD_MULTIPLE`. Some libraries are faster so. The
+  /// application must not call MPI while the job runs.
+  bool mpi_threads_disable = false;
   // End of what tools/settings.py writes.
 
   /// Receives the messages of `log_level` and above.
@@ -73,6 +84,8 @@ struct Options {
 
   /// The defaults, overridden by the variables that are set. Throws if one of them holds a bad value.
   static Options from_environment();
+  /// The same for a job that was launched so. Its default `start_timeout` grows with its hosts.
+  static Options from_environment(const Launch& launch);
 
   void say(LogLevel level, const std::string& text) const {
     if (level >= log_level && log) log(level, text);

@@ -10,6 +10,8 @@ add_library(hvdcpp_ops STATIC
   base/processes.cpp
   base/text.cpp
   base/waiter.cpp
+  ccl/ccl_backend.cpp
+  ccl/loader.cpp
   cpu/adasum.cpp
   cpu/checksum.cpp
   cpu/copy.cpp

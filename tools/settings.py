@@ -25,6 +25,7 @@ COLUMNS = 110
 NO_EFFECT = "These flags of horovodrun are accepted, and hvdrun names those that you gave in one line."
 TORCHRUN = "These flags need `--as-torchrun`. They may be written with underscores, or abbreviated."
 NO_EFFECT_VARIABLES = "These variables tune Gloo or Horovod's internals, and have no effect either"
+EXCEPTION = "Only `HOROVOD_CPU_OPERATIONS=CCL` has one: it chooses [oneCCL](oneccl.md)."
 
 
 def rows(*uses: str) -> list[Setting]:
@@ -157,7 +158,7 @@ def docs() -> Iterator[str]:
             yield from (TORCHRUN, "")
         yield from markdown_table([docs_row(flag, group) for flag in flags])
     yield ""
-    yield from textwrap.wrap(f"{NO_EFFECT_VARIABLES}: {code(IGNORED_VARIABLES)}.", COLUMNS)
+    yield from textwrap.wrap(f"{NO_EFFECT_VARIABLES}: {code(IGNORED_VARIABLES)}. {EXCEPTION}", COLUMNS)
     yield from ("", "## Refused", "")
     yield from markdown_table(
         [{"flag": code([name]), "why": f"{why}."} for name, why in REFUSED_FLAGS.items()]

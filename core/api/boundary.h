@@ -64,6 +64,6 @@ std::vector<core::Term> to_core(c_abi::List<c_abi::Term> terms);
 core::Duration to_limit(double seconds, const char* call);
 
 /// The environment's options, with the application's settings and callbacks in their place.
-core::Options options_for(const c_abi::Start& start);
+core::Options options_for(const c_abi::Start& start, const core::Launch& launch);
 
 }  // namespace hvd::api

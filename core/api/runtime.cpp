@@ -43,8 +43,9 @@ Failure* hvdcpp_start(const Start* given, Runtime** started, Placement* placemen
   const Start start = api::read_struct(given);
   auto runtime = std::make_unique<Runtime>();
   runtime->interrupt = interrupt_for(start);
+  const core::Launch launch = launch_for(start);
   runtime->inner =
-      std::make_unique<core::Runtime>(launch_for(start), api::options_for(start), runtime->interrupt);
+      std::make_unique<core::Runtime>(launch, api::options_for(start, launch), runtime->interrupt);
   // Python's init() does the same, so that ranks of both languages can share a job.
   runtime->inner->agree("init()", {{"the number of process sets", cat(start.process_set_count)}},
                         core::kGlobalSet, runtime->interrupt);

@@ -3,7 +3,7 @@
 namespace hvd::api {
 namespace {
 
-static_assert(static_cast<int>(Backend::kMpi) == static_cast<int>(core::BackendChoice::kMpi));
+static_assert(static_cast<int>(Backend::kCcl) == static_cast<int>(core::BackendChoice::kCcl));
 static_assert(static_cast<int>(ReplicaCheck::kOff) == static_cast<int>(core::ReplicaCheck::kOff));
 static_assert(static_cast<int>(LogLevel::kFatal) == static_cast<int>(core::LogLevel::kFatal));
 
@@ -25,7 +25,7 @@ void apply(const c_abi::Setting& setting, core::Options& options) {
 
   const std::string_view name = setting.name;
   // Start of what tools/settings.py writes.
-  if (name == "backend") return count(options.backend, 2);
+  if (name == "backend") return count(options.backend, 3);
   if (name == "fusion_threshold") return count(options.fusion_threshold, 1e14);
   if (name == "cache_capacity") return count(options.cache_capacity, 1e9);
   if (name == "reduce_threads") return count(options.reduce_threads, 1024);
@@ -44,8 +44,8 @@ void apply(const c_abi::Setting& setting, core::Options& options) {
 
 }  // namespace
 
-core::Options options_for(const c_abi::Start& start) {
-  auto options = core::Options::from_environment();
+core::Options options_for(const c_abi::Start& start, const core::Launch& launch) {
+  auto options = core::Options::from_environment(launch);
   options.may_exit = false;
   for (const c_abi::Setting& setting : start.settings) apply(setting, options);
   if (start.log != nullptr) {

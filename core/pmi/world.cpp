@@ -55,7 +55,7 @@ void start_mpi(std::unique_ptr<Client> client, const Launch& launch, const Optio
   // MPI_Finalize would hang for good if a rank died meanwhile, and no launcher waits for it.
   ops::mpi::replace_finalize([world] { world->barrier({}); });
   const StartWatch watch(launch, options, [world] { return world->await_loss({}); });
-  ops::mpi::start(launch.mpi, interrupt);
+  ops::mpi::start(launch.mpi, options.mpi_threads_disable, interrupt);
 }
 
 }  // namespace

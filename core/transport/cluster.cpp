@@ -58,11 +58,14 @@ RankInfo own_info(const Launch& launch, const Options& options) {
 void check_ranks_match(std::span<const RankInfo> infos) {
   std::vector<Announcement> variants;
   for (size_t rank = 0; rank < infos.size(); ++rank) {
-    const bool is_mpi_alone = infos[rank].backend == static_cast<uint64_t>(BackendChoice::kMpi);
+    // Where `shm` works at all, it is what `auto` does.
+    const auto given = static_cast<BackendChoice>(
+        std::min<uint64_t>(infos[rank].backend, static_cast<uint64_t>(BackendChoice::kCcl)));
+    const BackendChoice backend = given == BackendChoice::kSharedMemory ? BackendChoice::kAuto : given;
     const Request request{.kind = Kind::kAgreement,
                           .name = "init()",
                           .terms = {{"the version of hvdcpp", infos[rank].version.data()},
-                                    {"HVDCPP_BACKEND", is_mpi_alone ? "mpi" : "auto"}}};
+                                    {"HVDCPP_BACKEND", std::string(name_of(backend))}}};
     Announcement variant{.ranks = {static_cast<int>(rank)}};
     variant.key.request = std::make_shared<const Request>(request);
     merge(std::move(variant), variants);
@@ -82,8 +85,9 @@ void check_world(mpi::Library& library, const Launch& launch) {
        " another library in HVDCPP_MPI_LIBRARY.");
 }
 
-mpi::Communicator make_communicator(const Launch& launch, const ops::Waiter& waiter, const Check& interrupt) {
-  mpi::Library& library = mpi::start(launch.mpi, interrupt);
+mpi::Communicator make_communicator(const Launch& launch, const Options& options, const ops::Waiter& waiter,
+                                    const Check& interrupt) {
+  mpi::Library& library = mpi::start(launch.mpi, options.mpi_threads_disable, interrupt);
   check_world(library, launch);
   launch.report("mpi");
   mpi::set_on_exit([launch](int code) { launch.report("exiting", cat(code & 0xff)); });
@@ -131,7 +135,7 @@ Cluster form_cluster(const Launch& launch, const Options& options, const Check& 
   const StartWatch watch(launch, options);
   const StartWaiter start_waiter(interrupt);
   const ops::Waiter& waiter = start_waiter.get();
-  Cluster cluster{.comm = make_communicator(launch, waiter, interrupt),
+  Cluster cluster{.comm = make_communicator(launch, options, waiter, interrupt),
                   .is_whole_world = launch.subset.empty() && !launch.comm};
   const std::vector<RankInfo> infos = cluster.comm.allgather(own_info(launch, options), waiter);
   mpi::Library& library = *cluster.comm.library;

@@ -2,6 +2,8 @@
 
 #include "core/pmi/world.h"
 #include "core/transport/tree_link.h"
+#include "ops/ccl/ccl_backend.h"
+#include "ops/ccl/loader.h"
 #include "ops/cpu/solo_backend.h"
 #include "ops/mpi/process.h"
 #include "ops/mpi/two_level_backend.h"
@@ -17,7 +19,8 @@ class ClusterTransport final : public Transport {
   ClusterTransport(Cluster cluster, const Options& options, const Check& interrupt)
       : cluster_(std::move(cluster)),
         lease_(lease_mpi(cluster_.comm, interrupt)),
-        uses_mpi_alone_(options.backend == BackendChoice::kMpi) {
+        uses_mpi_alone_(options.backend == BackendChoice::kMpi),
+        uses_ccl_(options.backend == BackendChoice::kCcl) {
     const int rank = cluster_.comm.rank;
     const RankSet& neighbours = cluster_.neighbours();
     if (!uses_mpi_alone_ && neighbours.size() > 1) {
@@ -25,6 +28,10 @@ class ClusterTransport final : public Transport {
           ops::shm::RendezvousOptions{cluster_.job, neighbours.to_vector(), neighbours.position_of(rank),
                                       options.start_timeout, interrupt},
           options.reduce_threads);
+    }
+    if (uses_ccl_) {
+      ops::ccl::configure(ops::ccl::load(),
+                          {neighbours.position_of(rank), neighbours.size(), cluster_.hosts.size() > 1});
     }
     waiter().never_spin();
     context_ = {.comm = cluster_.comm,
@@ -77,6 +84,12 @@ class ClusterTransport final : public Transport {
   }
 
   std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
+    if (!uses_ccl_) return make_own_backend(set, members);
+    return ops::ccl::make_backend(make_own_backend(set, members), members.position_of(cluster_.comm.rank),
+                                  members.size(), waiter());
+  }
+
+  std::unique_ptr<ops::Backend> make_own_backend(int set, const RankSet& members) {
     std::vector<RankSet> hosts;
     for (const RankSet& host : cluster_.hosts) {
       if (RankSet there = host.within(members); !there.empty()) hosts.push_back(std::move(there));
@@ -141,6 +154,7 @@ class ClusterTransport final : public Transport {
   Cluster cluster_;
   ops::mpi::Lease lease_;
   bool uses_mpi_alone_;
+  bool uses_ccl_;
   ops::Doorbell own_doorbell_;
   ops::Waiter own_waiter_{own_doorbell_, /*crowded=*/true};
   std::optional<ops::shm::LocalPeers> host_;

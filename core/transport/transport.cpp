@@ -3,6 +3,7 @@
 #include "core/negotiation/negotiator.h"
 #include "core/pmi/world.h"
 #include "core/transport/cluster.h"
+#include "ops/ccl/loader.h"
 #include "ops/cpu/solo_backend.h"
 
 namespace hvd::core {
@@ -49,7 +50,7 @@ std::unique_ptr<Transport> connect_on_one_host(const Launch& launch, const Optio
 bool needs_mpi(const Launch& launch, const Options& options) {
   if (launch.comm) return true;
   if (launch.size == 1) return false;
-  return options.backend == BackendChoice::kMpi || launch.job.empty() || launch.local_size != launch.size;
+  return always_starts_mpi(options.backend) || launch.job.empty() || launch.local_size != launch.size;
 }
 
 bool is_mpi_job(const Launch& launch, const Options& options) {
@@ -57,7 +58,7 @@ bool is_mpi_job(const Launch& launch, const Options& options) {
   if (launch.launcher == Launcher::kNone || launch.rendezvous || launch.launcher == Launcher::kTorchrun)
     return false;
   if (launch.launcher != Launcher::kHvdrun && launch.mpi.flavor) return true;
-  return options.backend == BackendChoice::kMpi || needs_mpi(launch, options);
+  return always_starts_mpi(options.backend) || needs_mpi(launch, options);
 }
 
 std::unique_ptr<Transport> connect(const Launch& launch, const Options& options, const Check& interrupt) {
@@ -69,9 +70,11 @@ std::unique_ptr<Transport> connect(const Launch& launch, const Options& options,
       return connect_on_one_host(named.narrowed(), options, interrupt);
     }
   }
+  if (options.backend == BackendChoice::kCcl)
+    ops::ccl::load();  // Before the others wait for this rank in MPI.
   Cluster cluster = form_cluster(launch, options, interrupt);
   const ops::mpi::Communicator comm = cluster.comm;
-  if (comm.size == 1 || (cluster.hosts.size() == 1 && options.backend != BackendChoice::kMpi)) {
+  if (comm.size == 1 || (cluster.hosts.size() == 1 && !always_starts_mpi(options.backend))) {
     comm.library->free(comm.handle);
     return connect_on_one_host({.rank = comm.rank, .size = comm.size, .job = cluster.job}, options,
                                interrupt);

@@ -8,7 +8,7 @@
 
 namespace hvd::ops::cuda {
 
-/// One of NVIDIA's shared libraries. It is never unloaded, since its threads may outlive its users.
+/// A vendor's shared library. It is never unloaded, since its threads may outlive its users.
 class Library {
  public:
   /// A bare file name finds the copy that the process has loaded already, and else the system's.

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-/// The parts of the two MPI ABIs that are used. Tests compare each declaration with the real headers.
+/// The parts of the three MPI ABIs that are used. Tests compare each declaration with the real headers.
 namespace hvd::ops::mpi {
 
 /// Open MPI 4 and 5. A predefined handle is the address of the symbol that is named here.
@@ -22,6 +22,7 @@ struct OpenMpiAbi {
                                    "ompi_mpi_op_bxor"};
   static constexpr const char* kErrorsReturn = "ompi_mpi_errors_return";
   static constexpr intptr_t kStatusIgnore = 0;
+  static constexpr std::array kThreadLevels{0, 1, 2, 3};
 };
 
 /// MPICH, and Intel MPI, MVAPICH and Cray MPICH, which share its ABI.
@@ -38,13 +39,31 @@ struct MpichAbi {
                                    0x58000006, 0x58000008, 0x5800000a};
   static constexpr Handle kErrorsReturn = 0x54000001;
   static constexpr intptr_t kStatusIgnore = 1;
+  static constexpr std::array kThreadLevels{0, 1, 2, 3};
 };
 
+/// The standard ABI of MPI 5, in any library's libmpi_abi. A predefined handle is a pointer with this value.
+struct StandardAbi {
+  using Handle = void*;
+  static constexpr int kCommWorld = 0x101;
+  static constexpr int kCommSelf = 0x102;
+  static constexpr int kByte = 0x247;
+  static constexpr int kInt32 = 0x250;
+  static constexpr int kInt64 = 0x258;
+  static constexpr int kFloat = 0x210;
+  static constexpr int kDouble = 0x214;
+  static constexpr std::array kOps{0x21, 0x22, 0x23, 0x24, 0x28, 0x29, 0x2a};
+  static constexpr int kErrorsReturn = 0x143;
+  static constexpr intptr_t kStatusIgnore = 0;
+  static constexpr std::array kThreadLevels{0, 1024, 2048, 4096};
+};
+
+/// A thread level is named by its position in `kThreadLevels`.
 inline constexpr int kThreadSerialized = 2;
 inline constexpr int kThreadMultiple = 3;
-/// Room for the version string and the error string of either.
+/// Room for the version string and the error string of any of them.
 inline constexpr int kLongestText = 8192;
-/// Room for an MPI_Status of either. Only MPI reads it.
+/// Room for an MPI_Status of any of them. Only MPI reads it.
 using Status = std::array<uint64_t, 4>;
 
 /// Calls `X(name, parameters)` for each function, without its `MPI_` prefix. All return an int. `H` is the

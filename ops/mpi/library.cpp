@@ -3,11 +3,14 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 
 #include "ops/base/error.h"
+#include "ops/base/file.h"
 #include "ops/mpi/abi.h"
 
 namespace hvd::ops::mpi {
@@ -30,6 +33,39 @@ void* symbol(void* library, const char* name) {
        ". Name the libmpi of Open MPI or MPICH in HVDCPP_MPI_LIBRARY.");
 }
 
+/// Sites set Cray MPICH's MPICH_GPU_SUPPORT_ENABLED for all jobs, and its MPI_Init then aborts a program that
+/// lacks the GTL library. The runtime gives MPI only host memory, so this turns the variable off meanwhile.
+class WithoutCrayGpuSupport {
+ public:
+  WithoutCrayGpuSupport() {
+    if (read_file("/proc/self/maps").find("/libmpi_gtl_") == std::string::npos)
+      value_ = environment(kVariable);
+    if (!value_.empty()) setenv(kVariable, "0", /*replace=*/1);
+  }
+  WithoutCrayGpuSupport(const WithoutCrayGpuSupport&) = delete;
+  WithoutCrayGpuSupport& operator=(const WithoutCrayGpuSupport&) = delete;
+
+  ~WithoutCrayGpuSupport() {
+    if (!value_.empty()) setenv(kVariable, value_.c_str(), /*replace=*/1);
+  }
+
+ private:
+  static constexpr const char* kVariable = "MPICH_GPU_SUPPORT_ENABLED";
+  std::string value_;
+};
+
+/// A library with an ABI of its own may have this function too, and then gives the version -1.
+bool has_standard_abi(void* library) {
+  const auto get_version = reinterpret_cast<int (*)(int*, int*)>(dlsym(library, "MPI_Abi_get_version"));
+  int major = -1;
+  int minor = -1;
+  if (get_version == nullptr || get_version(&major, &minor) != 0 || major < 1) return false;
+  if (major == 1) return true;
+  fail(ErrorCode::kUnsupported, path_of(library), " has version ", major,
+       " of the standard MPI ABI, and hvdcpp knows only version 1. Name the libmpi beside it in "
+       "HVDCPP_MPI_LIBRARY.");
+}
+
 template <class Abi>
 class BoundLibrary final : public Library {
   using H = typename Abi::Handle;
@@ -37,7 +73,9 @@ class BoundLibrary final : public Library {
  public:
   explicit BoundLibrary(void* library) : library_(library) {}
 
-  Flavor flavor() const override { return std::is_pointer_v<H> ? Flavor::kOpenMpi : Flavor::kMpich; }
+  Flavor flavor() const override {
+    return dlsym(library_, OpenMpiAbi::kCommWorld) != nullptr ? Flavor::kOpenMpi : Flavor::kMpich;
+  }
 
   std::string description() const override {
     std::array<char, kLongestText> text{};
@@ -53,8 +91,17 @@ class BoundLibrary final : public Library {
 
   bool is_initialized() override { return ask(api_.Initialized) != 0; }
   bool is_finalized() override { return ask(api_.Finalized) != 0; }
-  void initialize() override { ask(api_.Init_thread, nullptr, nullptr, kThreadMultiple); }
-  int thread_level() override { return ask(api_.Query_thread); }
+
+  void initialize(int thread_level) override {
+    const WithoutCrayGpuSupport for_now;
+    ask(api_.Init_thread, nullptr, nullptr, Abi::kThreadLevels.at(thread_level));
+  }
+
+  int thread_level() override {
+    const auto level = std::ranges::lower_bound(Abi::kThreadLevels, ask(api_.Query_thread));
+    return static_cast<int>(level - Abi::kThreadLevels.begin());
+  }
+
   void finalize() override { check(api_.Finalize()); }
 
   void before_finalize(void (*callback)()) override {
@@ -176,7 +223,7 @@ class BoundLibrary final : public Library {
     return handle;
   }
 
-  static H predefined(int value) { return value; }
+  static H predefined(int value) { return unwrap(static_cast<uintptr_t>(value)); }
   H predefined(const char* name) const {
     // An application that is linked to MPI holds the one true copy of such an object itself.
     void* address = dlsym(RTLD_DEFAULT, name);
@@ -221,13 +268,10 @@ class BoundLibrary final : public Library {
 }  // namespace
 
 std::unique_ptr<Library> Library::bind(void* handle) {
+  // This comes first, because Open MPI's libmpi_abi also has the symbols of its own ABI.
+  if (has_standard_abi(handle)) return std::make_unique<BoundLibrary<StandardAbi>>(handle);
   if (dlsym(handle, OpenMpiAbi::kCommWorld) != nullptr)
     return std::make_unique<BoundLibrary<OpenMpiAbi>>(handle);
-  if (dlsym(handle, "MPI_Abi_get_version") != nullptr && dlsym(handle, "MPIR_Dup_fn") == nullptr) {
-    fail(ErrorCode::kUnsupported, path_of(handle),
-         " has the MPI 5 standard ABI. Name the libmpi beside it in HVDCPP_MPI_LIBRARY (and for mpi4py, in "
-         "MPI4PY_LIBMPI).");
-  }
   return std::make_unique<BoundLibrary<MpichAbi>>(handle);
 }
 

@@ -11,13 +11,14 @@
 
 namespace hvd::ops::mpi {
 
+/// The family of a library, which decides the launchers that it can talk to.
 enum class Flavor : uint8_t { kOpenMpi, kMpich };
 
 constexpr std::string_view name_of(Flavor flavor) {
   return flavor == Flavor::kOpenMpi ? "Open MPI" : "MPICH";
 }
 
-/// The bits of a handle of either ABI.
+/// The bits of a handle of any ABI.
 enum class Comm : uintptr_t {};
 enum class Transfer : uintptr_t {};
 
@@ -34,7 +35,8 @@ class Library {
 
   virtual bool is_initialized() = 0;
   virtual bool is_finalized() = 0;
-  virtual void initialize() = 0;
+  /// Thread levels are those of abi.h.
+  virtual void initialize(int thread_level) = 0;
   virtual int thread_level() = 0;
   virtual void finalize() = 0;
   /// Has MPI_Finalize start by calling `callback`, whoever calls it.

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
+#include <cstdlib>
 #include <mutex>
 #include <set>
 
@@ -24,26 +26,18 @@ constexpr auto kDaemonNames = std::to_array<std::string_view>(
 // Open MPI's plug-ins need its symbols to be global.
 constexpr int kMode = RTLD_NOW | RTLD_GLOBAL;
 
+/// Never destroyed: it is needed until the process has ended.
+std::atomic<Library*>& bound_library() {
+  static std::atomic<Library*> library = nullptr;
+  return library;
+}
+
 /// Those of both flavors, if none is given.
 std::vector<std::string> sonames(std::optional<Flavor> flavor) {
   std::vector<std::string> names;
   if (flavor != Flavor::kOpenMpi) names = {"libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"};
   if (flavor != Flavor::kMpich) names.insert(names.begin(), "libmpi.so.40");
   return names;
-}
-
-/// The path of an MPI library that the application, or mpi4py, has loaded; empty if there is none.
-std::string loaded_library() {
-  std::string found;
-  const auto inspect = [](dl_phdr_info* object, size_t /*size*/, void* result) {
-    const std::string name = fs::path(object->dlpi_name).filename();
-    for (const char* stem : {"libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_gnu", "libmpi_intel"}) {
-      if (name.starts_with(stem)) *static_cast<std::string*>(result) = object->dlpi_name;
-    }
-    return 0;
-  };
-  dl_iterate_phdr(inspect, &found);
-  return found;
 }
 
 /// The daemon that started this process, then the mpirun of each folder in which hvdrun would look.
@@ -73,23 +67,6 @@ std::optional<fs::path> python_prefix() {
   return python.parent_path().parent_path();
 }
 
-/// A launcher's installation comes first, because two versions of one MPI share their soname.
-void add_candidates(const std::vector<std::string>& names, std::vector<std::string>& paths) {
-  std::vector<fs::path> prefixes;
-  for (const fs::path& program : launcher_programs()) prefixes.push_back(program.parent_path().parent_path());
-  if (const auto prefix = python_prefix()) prefixes.push_back(*prefix);
-  for (const fs::path& prefix : prefixes) {
-    for (const char* folder :
-         {"lib", "lib64", "lib/release", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
-      for (const std::string& name : names) {
-        const fs::path path = prefix / folder / name;
-        if (std::error_code error; fs::exists(path, error)) paths.push_back(path);
-      }
-    }
-  }
-  paths.insert(paths.end(), names.begin(), names.end());
-}
-
 /// Suggests only what the launcher can talk to.
 std::string_view how_to_install(const Expectation& expected) {
   if (expected.is_guess) return "pip install 'hvdcpp[mpi]', or apt install openmpi-bin";
@@ -99,8 +76,12 @@ std::string_view how_to_install(const Expectation& expected) {
 
 std::vector<std::string> candidates(const Expectation& expected) {
   std::vector<std::string> paths;
-  if (expected.flavor) add_candidates(sonames(expected.flavor), paths);
-  if (expected.is_guess) add_candidates(sonames(std::nullopt), paths);
+  const auto add = [&](const std::vector<std::string>& names) {
+    std::ranges::copy(places_of(names), std::back_inserter(paths));
+  };
+  if (expected.flavor) add(sonames(expected.flavor));
+  if (expected.is_guess) add(sonames(std::nullopt));
+  add({"libmpi_abi.so.1"});  // Of either flavor.
   return paths;
 }
 
@@ -129,6 +110,39 @@ void* open_library(const Expectation& expected) {
 
 }  // namespace
 
+std::string loaded_library() {
+  std::string found;
+  const auto inspect = [](dl_phdr_info* object, size_t /*size*/, void* result) {
+    const std::string name = fs::path(object->dlpi_name).filename();
+    for (const char* stem :
+         {"libmpi.so", "libmpi_abi.so", "libmpich.so", "libmpi_cray.so", "libmpi_gnu", "libmpi_intel"}) {
+      if (name.starts_with(stem)) *static_cast<std::string*>(result) = object->dlpi_name;
+    }
+    return 0;
+  };
+  dl_iterate_phdr(inspect, &found);
+  return found;
+}
+
+/// A launcher's installation comes first, because two versions of one MPI share their soname.
+std::vector<std::string> places_of(const std::vector<std::string>& names) {
+  std::vector<std::string> paths;
+  std::vector<fs::path> prefixes;
+  for (const fs::path& program : launcher_programs()) prefixes.push_back(program.parent_path().parent_path());
+  if (const auto prefix = python_prefix()) prefixes.push_back(*prefix);
+  for (const fs::path& prefix : prefixes) {
+    for (const char* folder :
+         {"lib", "lib64", "lib/release", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
+      for (const std::string& name : names) {
+        const fs::path path = prefix / folder / name;
+        if (std::error_code error; fs::exists(path, error)) paths.push_back(path);
+      }
+    }
+  }
+  paths.insert(paths.end(), names.begin(), names.end());
+  return paths;
+}
+
 std::optional<Daemon> find_daemon() {
   for (int pid = getppid(); pid > 0; pid = parent_of(pid)) {
     std::error_code unreadable;
@@ -141,11 +155,22 @@ std::optional<Daemon> find_daemon() {
   return std::nullopt;
 }
 
+void add_fabric_providers(const fs::path& library) {
+  const fs::path folder = library.parent_path() / "libfabric";
+  if (std::error_code unreadable; !fs::is_directory(folder, unreadable)) return;
+  const std::string path = environment("FI_PROVIDER_PATH");
+  if (std::ranges::count(split(path, ':'), folder.native()) > 0) return;
+  setenv("FI_PROVIDER_PATH", cat(path, path.empty() ? "" : ":", folder.native()).c_str(), /*replace=*/1);
+}
+
 Library& load(const Expectation& expected) {
   static std::mutex mutex;
-  static Library* library = nullptr;  // Never destroyed: it is needed until the process has ended.
   const std::scoped_lock lock(mutex);
-  if (library == nullptr) library = Library::bind(open_library(expected)).release();
+  if (bound_library() == nullptr) {
+    bound_library() = Library::bind(open_library(expected)).release();
+    if (is_intel(*bound_library())) add_fabric_providers(loaded_library());
+  }
+  Library* const library = bound_library();
   if (expected.is_guess || library->flavor() == expected.flavor) return *library;
   if (expected.is_own_server) {
     fail(ErrorCode::kSystem,
@@ -158,6 +183,11 @@ Library& load(const Expectation& expected) {
        ", but the MPI library is ", library->description(),
        ". Use that library's own mpirun, or name the launcher's library in HVDCPP_MPI_LIBRARY (and for "
        "mpi4py, in MPI4PY_LIBMPI).");
+}
+
+Library* running() {
+  Library* const library = bound_library();
+  return library != nullptr && library->is_initialized() && !library->is_finalized() ? library : nullptr;
 }
 
 }  // namespace hvd::ops::mpi

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <vector>
 
 #include "ops/mpi/library.h"
 
@@ -28,5 +29,20 @@ struct Expectation {
 /// is loaded already, else the launcher's own, else that of a wheel installed beside hvdcpp, else one on the
 /// system's paths. Throws, saying where it looked, if there is none or if it does not suit the launcher.
 Library& load(const Expectation& expected);
+
+inline bool is_intel(const Library& library) { return library.description().starts_with("Intel"); }
+
+/// What `load` has returned, if that is initialised and not yet finalised; else null.
+Library* running();
+
+/// The path of the MPI library that this process has loaded, by whatever means; empty if there is none.
+std::string loaded_library();
+
+/// Intel's wheels keep libfabric's providers in a folder that it does not search. If there is one beside
+/// `library`, this adds it to FI_PROVIDER_PATH.
+void add_fabric_providers(const std::filesystem::path& library);
+
+/// Where `load` would look for files of these names, in order: those that exist, and then the bare names.
+std::vector<std::string> places_of(const std::vector<std::string>& names);
 
 }  // namespace hvd::ops::mpi

@@ -86,14 +86,15 @@ void register_at_exit() {
 #endif
 }
 
-void start_once(Library& library) {
+void start_once(Library& library, bool disables_threads) {
   Process& self = process();
   self.owns_mpi = self.owns_mpi || !library.is_initialized();
-  if (!library.is_initialized()) library.initialize();
+  if (!library.is_initialized()) library.initialize(disables_threads ? kThreadSerialized : kThreadMultiple);
   // hvdcpp's threads take turns in calling MPI. That is enough only if the application does not call it too.
-  if (library.thread_level() < (self.owns_mpi ? kThreadSerialized : kThreadMultiple)) {
+  if (library.thread_level() < (self.owns_mpi || disables_threads ? kThreadSerialized : kThreadMultiple)) {
     fail(ErrorCode::kUnsupported, library.description(), " runs at thread level ", library.thread_level(),
-         ", but hvdcpp calls it from a background thread. Initialise it with MPI_THREAD_MULTIPLE.");
+         ", but hvdcpp calls it from a background thread. Initialise it with MPI_THREAD_MULTIPLE, or with "
+         "MPI_THREAD_SERIALIZED and HOROVOD_MPI_THREADS_DISABLE=1.");
   }
   self.library = &library;
   self.pid = getpid();
@@ -103,7 +104,7 @@ void start_once(Library& library) {
 
 }  // namespace
 
-Library& start(const Expectation& expected, const Check& interrupt) {
+Library& start(const Expectation& expected, bool disables_threads, const Check& interrupt) {
   while (process().finishing) {
     std::this_thread::sleep_for(1ms);
     if (interrupt) interrupt();
@@ -115,7 +116,7 @@ Library& start(const Expectation& expected, const Check& interrupt) {
          process().broken ? "an earlier failure has left MPI unusable" : "MPI is finalised",
          ", and it cannot start twice in one process. Start the job again.");
   }
-  if (process().library == nullptr) start_once(library);
+  if (process().library == nullptr) start_once(library, disables_threads);
   return library;
 }
 

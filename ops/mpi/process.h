@@ -12,7 +12,8 @@ namespace hvd::ops::mpi {
 /// Loads MPI and initialises it, unless the application has. What is initialised here is finalised at exit,
 /// but only at a successful one: otherwise the others may be waiting for this rank, and it would hang.
 /// Returns once the last runtime's `finish_in_background` is done.
-Library& start(const Expectation& expected, const Check& interrupt);
+/// `disables_threads`: the application promises not to call MPI while the runtime may.
+Library& start(const Expectation& expected, bool disables_threads, const Check& interrupt);
 
 /// The right to run collectives over MPI, which one runtime at a time has. It ends with its last copy. Only
 /// its holder calls `set_shutdown` and `finish_in_background`.

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "ops/base/home_thread.h"
 #include "ops/cuda/gpu.h"
 #include "ops/nccl/api.h"
-#include "ops/nccl/home_thread.h"
 
 namespace hvd::ops::nccl {
 
@@ -50,7 +50,10 @@ class Communicator {
   int position_;
   Check check_;
   ncclComm* handle_ = nullptr;
-  HomeThread home_;
+  /// Many versions of NCCL keep an unfinished non-blocking call in the calling thread's own storage until
+  /// that communicator's next call. So the thread must live as long, and must serve no other communicator,
+  /// such as those of torch.distributed.
+  HomeThread home_{"hvd-nccl"};
 };
 
 }  // namespace hvd::ops::nccl

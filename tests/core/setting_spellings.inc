@@ -21,6 +21,7 @@
 {"HVDCPP_BACKEND", "shm", 1},
 {"HVDCPP_BACKEND", "MPI", 2},
 {"HVDCPP_BACKEND", "Shm", 1},
+{"HVDCPP_BACKEND", "ccl", 3},
 {"HVDCPP_BACKEND", "gloo", -1},
 {"HVDCPP_BACKEND", "mpi ", -1},
 {"HOROVOD_START_TIMEOUT", "", 30},

@@ -41,6 +41,29 @@ TEST_F(Settings, OptionsKeepTheirDefaultsUnlessSet) {
   EXPECT_EQ(options.reduce_threads, 3);
 }
 
+TEST_F(Settings, TheDefaultStartTimeoutGrowsWithTheHosts) {
+  const auto seconds = [](int size, int local_size) {
+    const Launch launch{.size = size, .local_size = local_size};
+    return std::chrono::duration<double>(Options::from_environment(launch).start_timeout).count();
+  };
+  EXPECT_EQ(seconds(128, 128), 30);
+  EXPECT_EQ(seconds(512, 8), 93);
+  EXPECT_EQ(seconds(4, Launch::kUnknown), 33);
+  EXPECT_EQ(seconds(Launch::kUnknown, Launch::kUnknown), 30);
+  EXPECT_EQ(seconds(100'000, 1), 600);
+  set({{"HOROVOD_START_TIMEOUT", "30"}});
+  EXPECT_EQ(seconds(512, 8), 30);
+}
+
+TEST_F(Settings, HorovodsVariableChoosesOneCclUnlessABackendIsNamed) {
+  set({{"HOROVOD_CPU_OPERATIONS", "MPI"}});
+  EXPECT_EQ(Options::from_environment().backend, BackendChoice::kAuto);
+  set({{"HOROVOD_CPU_OPERATIONS", "ccl"}});
+  EXPECT_EQ(Options::from_environment().backend, BackendChoice::kCcl);
+  set({{"HVDCPP_BACKEND", "auto"}});
+  EXPECT_EQ(Options::from_environment().backend, BackendChoice::kAuto);
+}
+
 TEST_F(Settings, VariablesAreReadAsTheLauncherReadsThem) {
   struct Spelling {
     const char* variable;

@@ -11,7 +11,7 @@ struct MockLibrary : Library {
   MOCK_METHOD(std::string, description, (), (const, override));
   MOCK_METHOD(bool, is_initialized, (), (override));
   MOCK_METHOD(bool, is_finalized, (), (override));
-  MOCK_METHOD(void, initialize, (), (override));
+  MOCK_METHOD(void, initialize, (int), (override));
   MOCK_METHOD(int, thread_level, (), (override));
   MOCK_METHOD(void, finalize, (), (override));
   MOCK_METHOD(void, before_finalize, (void (*)()), (override));

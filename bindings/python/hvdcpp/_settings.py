@@ -133,9 +133,10 @@ _TIMEOUT = _SECONDS._replace(allows_zero=False)
 # order, so a new one goes after all the others.
 # fmt: off
 _ROWS = (
-    Setting("backend", "HVDCPP_BACKEND", OneOf(("auto", "shm", "mpi"), "BackendChoice", "Backend"), "auto",
-            "job", "what carries CPU tensors",
-            "`auto` uses shared memory within a host and MPI between hosts. `shm` and `mpi` use one alone.",
+    Setting("backend", "HVDCPP_BACKEND", OneOf(("auto", "shm", "mpi", "ccl"), "BackendChoice", "Backend"),
+            "auto", "job", "what carries CPU tensors",
+            "`auto` uses shared memory within a host and MPI between hosts. `shm` and `mpi` use one alone. "
+            "`ccl` uses [oneCCL](oneccl.md), and is the default if `HOROVOD_CPU_OPERATIONS` is `CCL`.",
             cpp="public", flags=("--backend",)),
     Setting("fusion_threshold", "HOROVOD_FUSION_THRESHOLD", Number("bytes", 1e14), 128 << 20,
             "tuning", "the size of the largest fused operation; 0 turns fusion off",
@@ -160,7 +161,8 @@ _ROWS = (
             cpp="public"),
     Setting("start_timeout", "HOROVOD_START_TIMEOUT", _SECONDS, 30,
             "time limits and checks", "how long the ranks may take to start and meet",
-            "A value of 0 does not lift the limit, so the flag refuses it.",
+            "The default grows by a second for each further host, up to 600. A value of 0 does not lift the "
+            "limit, so the flag refuses it.",
             cpp="public", flags=("--start-timeout",), flag_kind=_TIMEOUT),
     Setting("stall_warning", "HOROVOD_STALL_CHECK_TIME_SECONDS", _SECONDS, 60,
             "time limits and checks", "warn when a rank keeps others waiting this long; 0 is never",
@@ -216,6 +218,15 @@ _ROWS = (
     Setting("pmi_port", "HVDCPP_PMI_PORT", Number("count", 65535), 0,
             "MPI", "the port at which rank 0 awaits the others where no mpirun or srun starts the job",
             "With 0 it [follows from `MASTER_PORT`](launchers.md#how-the-ranks-meet)."),
+    Setting("mpi_threads_disable", "HOROVOD_MPI_THREADS_DISABLE", Switch(), False,
+            "MPI", "start MPI without `MPI_THREAD_MULTIPLE`",
+            "Some libraries are faster so. The application [must not call MPI](mpi.md#which-library) while "
+            "the job runs.",
+            cpp="core", flags=("--mpi-threads-disable",), negations=("--no-mpi-threads-disable",),
+            key="library_options.mpi_threads_disable"),
+    Setting("ccl_library", "HVDCPP_CCL_LIBRARY", FilePath(), "",
+            "tuning", "the path of oneCCL's `libccl.so.2`",
+            "By default it is [searched for](oneccl.md#which-library)."),
     Setting("elastic_timeout", "HOROVOD_ELASTIC_TIMEOUT", _TIMEOUT, 600,
             "elastic limits", "how long to wait for enough slots",
             flags=("--elastic-timeout",)),
@@ -260,7 +271,6 @@ IGNORED_SETTINGS = (
     _ignored("autotune-bayes-opt-max-samples", _COUNT, "autotune", _NO_TUNER),
     _ignored("autotune-gaussian-process-noise", Number("fraction", 1), "autotune", _NO_TUNER),
     _ignored("gloo-timeout-seconds", _SECONDS, "library_options", "the stall check limits a wait"),
-    _ignored("mpi-threads-disable", Switch(), "library_options", "MPI always starts with threads"),
     _ignored("num-nccl-streams", _COUNT, "library_options", "NCCL has one stream"),
     _ignored("thread-affinity", _COUNT, "library_options", "no thread is pinned"),
 )
@@ -282,12 +292,20 @@ IGNORED_VARIABLES = (
 )
 
 
+def chosen_backend(environment: Mapping[str, str]) -> str:
+    """The backend's name in lower case, which may be no valid one. Horovod's variable can choose oneCCL."""
+    default = "ccl" if environment.get("HOROVOD_CPU_OPERATIONS", "").upper() == "CCL" else "auto"
+    return environment.get(SETTINGS["backend"].variable, "").lower() or default
+
+
 def ignored_variables(environment: Mapping[str, str]) -> list[str]:
     """The variables that are set and have no effect.
 
     Those of Horovod's build are left out, because container images keep them long after the build.
     """
     names = {*IGNORED_VARIABLES, *(setting.variable for setting in IGNORED_SETTINGS)}
+    if chosen_backend(environment) == "ccl":
+        names.remove("HOROVOD_CPU_OPERATIONS")
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
     return sorted(
         name for name, value in environment.items() if value and (name in names or name.startswith(prefixes))

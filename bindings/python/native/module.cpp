@@ -5,6 +5,7 @@
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/session.h"
 #include "core/check_build.h"
+#include "ops/ccl/loader.h"
 #include "ops/cpu/checksum.h"
 
 namespace hvd::python {
@@ -33,6 +34,13 @@ uint64_t checksum(const py::list& capsules) {
   return sum;
 }
 
+/// For hvdbench, which calls oneCCL itself. Returns the library's path and its description.
+py::tuple prepare_ccl(int local_rank, int local_size, bool spans_hosts) {
+  const ops::ccl::Api& api = ops::ccl::load();
+  ops::ccl::configure(api, {local_rank, local_size, spans_hosts});
+  return py::make_tuple(api.path, ops::ccl::description(api));
+}
+
 py::list probe_backends() {
   py::list rows;
   for (const core::Finding& finding : core::probe_backends()) {
@@ -54,6 +62,7 @@ PYBIND11_MODULE(_native, module) {
   hvd::python::bind_group(module);
   hvd::python::bind_reducer(module);
   module.def("checksum", &hvd::python::checksum);
+  module.def("prepare_ccl", &hvd::python::prepare_ccl);
   module.def("probe_backends", &hvd::python::probe_backends);
   module.attr("AS_IS") = static_cast<int>(Compression::kNone);
   module.attr("AS_FLOAT16") = static_cast<int>(Compression::kFloat16);

@@ -6,6 +6,7 @@
 
 #include "bindings/python/native/application.h"
 #include "ops/base/processes.h"
+#include "ops/mpi/abi.h"
 
 namespace hvd::python {
 
@@ -64,7 +65,7 @@ std::shared_ptr<Session> join_launched_job(std::vector<int> subset, std::optiona
   auto launch = core::Launch::from_environment();
   launch.subset = std::move(subset);
   launch.comm = comm;
-  return std::make_shared<Session>(launch, core::Options::from_environment());
+  return std::make_shared<Session>(launch, core::Options::from_environment(launch));
 }
 
 /// A scheduler's variables do not count, since scripts often set those themselves for torch.distributed.
@@ -86,7 +87,7 @@ std::shared_ptr<Session> join_named_job(std::string job, int rank, int size) {
 std::shared_ptr<Session> join_job_at(std::string address, int port, std::string secret, int rank, int size) {
   core::Launch launch{.rank = rank, .size = size, .local_size = core::Launch::kUnknown};
   launch.meet_at({.address = std::move(address), .master_port = port, .secret = std::move(secret)});
-  return std::make_shared<Session>(launch, core::Options::from_environment());
+  return std::make_shared<Session>(launch, core::Options::from_environment(launch));
 }
 
 /// This process's rank and the size, if a launcher started it for a job that the runtime can join.
@@ -145,6 +146,12 @@ std::vector<core::Term> to_terms(const Terms& pairs) {
 void bind_session(py::module_& module) {
   module.def("is_mpi_job", [] {
     return core::is_mpi_job(core::Launch::from_environment(), core::Options::from_environment());
+  });
+
+  module.def("mpi_threads_supported", [] {
+    ops::mpi::Library* library = ops::mpi::running();
+    if (library == nullptr) return !core::Options::from_environment().mpi_threads_disable;
+    return library->thread_level() == ops::mpi::kThreadMultiple;
   });
 
   module.def("launched_rank_and_size", &launched_rank_and_size);

@@ -170,6 +170,23 @@ def test_peers_run_in_the_same_job_across_hosts(tmp_path):
     assert "Gloo" in (tmp_path / "sweep.svg").read_text()
 
 
+def compare_with_oneccl():
+    hvd.init()
+    for collective in BUS_FACTORS_OF_3:
+        code, rows, comments, _ = bench(collective, "-e", "100K", "-r", 1, "--compare", *QUICK)
+        peers = ["MPI", "Gloo"] if collective == "sendrecv" else ["MPI", "oneCCL", "Gloo"]
+        assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", *peers]), comments
+    for flag in ("-d", "-o"):
+        code, rows, comments, _ = bench("allreduce", "-e", 64, flag, "all", "--compare", *QUICK)
+        assert code == 0, rows
+    assert "oneCCL leaves out rows: it has no average" in comments
+
+
+@pytest.mark.root
+def test_oneccl_is_a_peer_where_it_is_installed():
+    succeeds([*on_hosts(1), *hvdrun("intel", "-np", "2", "--backend", "ccl")], compare_with_oneccl)
+
+
 @pytest.mark.slow
 def test_the_installed_command_finds_the_mpi_of_its_launcher(tmp_path):
     program = Path(sysconfig.get_path("scripts"), "hvdbench")
@@ -180,7 +197,7 @@ def test_the_installed_command_finds_the_mpi_of_its_launcher(tmp_path):
     finally:
         processes.end(process)
     saved = json.loads((tmp_path / "out.json").read_text())
-    assert (saved["version"], list(saved["missing"])) == (1, ["NCCL"])
+    assert (saved["version"], list(saved["missing"])) == (1, ["oneCCL", "NCCL"])
     assert saved["versions"]["MPI"].startswith("Open MPI 5")
     ours, mpi, _gloo = (row["in_place"] for row in saved["results"])
     assert mpi["ratio"] == pytest.approx(mpi["time_us"] / ours["time_us"])

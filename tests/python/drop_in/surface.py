@@ -147,6 +147,8 @@ HONOURED_SETTINGS = [
     ),
     ("--log-with-timestamp", "logging.with_timestamp: true", "LOG_HIDE_TIME=0"),
     ("--log-without-timestamp", "logging.with_timestamp: false", "LOG_HIDE_TIME=1"),
+    ("--mpi-threads-disable", "library_options.mpi_threads_disable: true", "MPI_THREADS_DISABLE=1"),
+    ("--no-mpi-threads-disable", "library_options.mpi_threads_disable: false", "MPI_THREADS_DISABLE=0"),
     ("--log-hide-timestamp", None, "LOG_HIDE_TIME=1"),
     ("--no-log-hide-timestamp", None, "LOG_HIDE_TIME=0"),
 ]
@@ -159,7 +161,6 @@ IGNORED_SETTINGS = [
             ("params", "hierarchical_allreduce"),
             ("params", "hierarchical_allgather"),
             ("params", "torus_allreduce"),
-            ("library_options", "mpi_threads_disable"),
         ]
         for no in ("", "no-")
     ),

@@ -45,6 +45,4 @@ def test_nccl_is_the_one_that_torch_has_loaded():
 
 def test_the_rest_is_what_this_machine_has():
     assert hvd.cuda_built() is os.path.exists("/dev/nvidiactl")
-    assert {hvd.gloo_built(), hvd.gloo_enabled(), hvd.ddl_built(), hvd.ccl_built(), hvd.rocm_built()} == {
-        False
-    }
+    assert {hvd.gloo_built(), hvd.gloo_enabled(), hvd.ddl_built(), hvd.rocm_built()} == {False}

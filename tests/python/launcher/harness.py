@@ -19,7 +19,9 @@ from support import mpi
 HVDRUN = [sys.executable, "-m", "hvdcpp._launcher"]
 PATIENCE = 30  # Seconds. It only tells a hang from no hang.
 # The quick tier of tests has one MPI of each launcher family.
-MPI_KINDS = [pytest.param(kind, marks=pytest.mark.slow if kind == "openmpi4" else ()) for kind in mpi.KINDS]
+MPI_KINDS = [
+    pytest.param(kind, marks=pytest.mark.slow if kind in ("openmpi4", "intel") else ()) for kind in mpi.KINDS
+]
 
 _PRELUDE = """\
 import os, signal, socket, subprocess, sys, time

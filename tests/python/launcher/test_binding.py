@@ -128,7 +128,10 @@ def test_hosts_on_the_same_cpus_of_one_machine_stay_unbound():
     here = inspect_host(ProbeRequest((), (), 0))
     low, high = machine(2, 2)
     hosts = {"a": ("one", [low]), "b": ("one", [low]), "c": ("one", [high]), "d": ("two", [low])}
-    found = {name: here._replace(kernel=kernel, topology=nodes) for name, (kernel, nodes) in hosts.items()}
+    found = {
+        name: here._replace(location=here.location._replace(kernel=kernel), topology=nodes)
+        for name, (kernel, nodes) in hosts.items()
+    }
     assert _unshared_topologies(found) == {"c": [high], "d": [low]}
 
 

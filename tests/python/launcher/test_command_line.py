@@ -50,7 +50,7 @@ def test_a_refusal_is_the_exit_code_of_the_process(workspace):
 
 
 def test_an_agent_imports_little():
-    probe = "import sys, hvdcpp._launcher.starters.rendezvous; print(*sys.modules)"
+    probe = "import sys, hvdcpp._launcher.starters.placement; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True)
     assert "hvdcpp._launcher.agent.main" in loaded.stdout.split()
     assert not re.search(r"yaml|cloudpickle|numpy|torch|hvdcpp\._native|command_line", loaded.stdout)

@@ -22,7 +22,7 @@ _OPEN_MPI_PERMISSIONS = {
 
 
 def library(kind):
-    return str(mpi.prefix(kind) / "lib" / ("libmpi.so.12" if kind == "mpich" else "libmpi.so.40"))
+    return str(mpi.prefix(kind) / "lib" / ("libmpi.so.12" if kind in mpi.HYDRA_KINDS else "libmpi.so.40"))
 
 
 def env(**variables):
@@ -36,7 +36,7 @@ def on_hosts(count):
 def mpirun(kind, ranks, *flags, **variables):
     """That MPI's own launcher, which is not put on PATH. The variables are set for the ranks alone."""
     program = str(mpi.prefix(kind) / "bin" / "mpirun")
-    forwarding = [] if kind == "mpich" else ["-x", "PYTHONPATH", "-x", "OMP_NUM_THREADS"]
+    forwarding = [] if kind in mpi.HYDRA_KINDS else ["-x", "PYTHONPATH", "-x", "OMP_NUM_THREADS"]
     start = [*env(**_OPEN_MPI_PERMISSIONS), program, "-n", str(ranks), *forwarding, *flags]
     return [*start, *env(**variables), sys.executable]
 

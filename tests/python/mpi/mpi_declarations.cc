@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <mpi.h>
 
+#include <bit>
 #include <cassert>
 #include <type_traits>
 
@@ -13,7 +14,9 @@
 
 namespace hvd::ops::mpi {
 
-#ifdef OPEN_MPI
+#if defined(MPI_ABI)
+using Abi = StandardAbi;
+#elif defined(OPEN_MPI)
 using Abi = OpenMpiAbi;
 #else
 using Abi = MpichAbi;
@@ -52,11 +55,15 @@ HVDCPP_MPI_FUNCTIONS(CHECK_SIGNATURE)
 
 static_assert(MPI_SUCCESS == 0);
 static_assert(sizeof(Status) >= sizeof(MPI_Status) && alignof(Status) >= alignof(MPI_Status));
-static_assert(kThreadSerialized == MPI_THREAD_SERIALIZED);
-static_assert(kThreadMultiple == MPI_THREAD_MULTIPLE);
+static_assert(Abi::kThreadLevels[kThreadSerialized] == MPI_THREAD_SERIALIZED);
+static_assert(Abi::kThreadLevels[kThreadMultiple] == MPI_THREAD_MULTIPLE);
 static_assert(kLongestText >= MPI_MAX_LIBRARY_VERSION_STRING && kLongestText >= MPI_MAX_ERROR_STRING);
 
-int predefined(int value) { return value; }
+template <class Handle = H>
+Handle predefined(int value) {
+  return std::bit_cast<Handle>(
+      static_cast<std::conditional_t<std::is_pointer_v<Handle>, intptr_t, int>>(value));
+}
 void* predefined(const char* symbol) { return dlsym(RTLD_DEFAULT, symbol); }
 
 }  // namespace hvd::ops::mpi

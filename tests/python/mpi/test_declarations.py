@@ -5,7 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
-from mpi.commands import every_mpi
+import pytest
+
 from support import mpi
 
 HERE = Path(__file__).resolve().parent
@@ -17,10 +18,12 @@ def compiler_says(source, include, *flags):
     return done.returncode, done.stderr
 
 
-@every_mpi
+# Intel MPI's wheel has no header.
+@pytest.mark.parametrize("kind", ["openmpi", "openmpi4", "mpich", "standard"])
 def test_mpi(kind, tmp_path):
+    kind, flags = ("mpich", ["-DMPI_ABI", "-lmpi_abi"]) if kind == "standard" else (kind, ["-lmpi"])
     libraries, program = mpi.prefix(kind) / "lib", tmp_path / "check"
-    linking = ["-o", program, "-L", libraries, f"-Wl,-rpath,{libraries}", "-lmpi", "-ldl"]
+    linking = ["-o", program, "-L", libraries, f"-Wl,-rpath,{libraries}", *flags, "-ldl"]
     assert compiler_says("mpi_declarations.cc", mpi.prefix(kind) / "include", *linking) == (0, "")
     assert subprocess.run([program]).returncode == 0
 

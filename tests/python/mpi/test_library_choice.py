@@ -31,13 +31,11 @@ def test_the_variable_overrides_the_launchers_library(tmp_path):
     [
         ("/no/such/libmpi.so", "cannot load HVDCPP_MPI_LIBRARY: /no/such/libmpi.so"),
         ("libm.so.6", "libm.so.6.* is no MPI library.*HVDCPP_MPI_LIBRARY"),
-        ("{mpich}/lib/libmpi_abi.so.1", "libmpi_abi.so.1 has the MPI 5 standard ABI"),
     ],
-    ids=["missing", "other", "standard-abi"],
+    ids=["missing", "other"],
 )
 def test_a_file_that_is_no_usable_mpi_is_named(name, message):
-    chosen = name.format(mpich=mpi.prefix("mpich"))
-    command = mpirun("mpich", 2, HVDCPP_BACKEND="mpi", HVDCPP_MPI_LIBRARY=chosen)
+    command = mpirun("mpich", 2, HVDCPP_BACKEND="mpi", HVDCPP_MPI_LIBRARY=name)
     assert re.search(message, fails(command, tell_the_library))
 
 

@@ -11,7 +11,7 @@ from mpi.rank import mapped_mpi_libraries, say, total, uses_shared_memory
 from support import mpi
 
 # Open MPI 4 and 5 share a soname, so each is the other's hardest rival.
-RIVALS = {"openmpi": "openmpi4", "openmpi4": "openmpi", "mpich": "openmpi"}
+RIVALS = {"openmpi": "openmpi4", "openmpi4": "openmpi", "mpich": "openmpi", "intel": "mpich"}
 
 
 def tell_the_means():
@@ -54,8 +54,9 @@ ROUND_ROBIN = ["0 host1 0 0", "1 host2 0 1", "2 host1 1 0", "3 host2 1 1"]
         ("openmpi", "-H host1:2,host2:2", IN_BLOCKS),
         ("openmpi4", "-H host1:2,host2:2 --map-by node", ROUND_ROBIN),
         ("mpich", "-hosts host1,host2", ROUND_ROBIN),
+        ("intel", "-hosts host1,host2 -ppn 2", IN_BLOCKS),
     ],
-    ids=["openmpi-blocks", "openmpi4-dealt", "mpich-dealt"],
+    ids=["openmpi-blocks", "openmpi4-dealt", "mpich-dealt", "intel-blocks"],
 )
 @pytest.mark.root
 def test_two_hosts(kind, flags, places):

@@ -103,7 +103,9 @@ def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     add("-a", "--average", type=int, choices=range(4), default=1, help="rank 0's time, mean, min, max (1)")
     add("--offset", type=_offsets, metavar="BYTES,...", help="put tensors so far past a page boundary")
     add("-g", "--ngpus", "-t", "--nthreads", type=_only_one, help=argparse.SUPPRESS)
-    add("--compare", action="store_true", help="also run MPI, Gloo and NCCL, where they are installed")
+    add(
+        "--compare", action="store_true", help="also run MPI, oneCCL, Gloo and NCCL, where they are installed"
+    )
 
 
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:

@@ -141,3 +141,54 @@ class Mpi:
         names = {torch.float: "FLOAT", torch.double: "DOUBLE", torch.uint8: "UINT8_T"}
         datatype = getattr(self._mpi, names.get(tensor.dtype, f"INT{8 * tensor.itemsize}_T"))
         return [(ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), datatype]
+
+
+class _CclId(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_ubyte * 4096),)
+
+
+class OneCcl:
+    """oneCCL's C API, called directly."""
+
+    # In the order of its enums. hvdbench has no unsigned type wider than 8 bits.
+    _TYPES = ("int8", "uint8", "int32", None, "int64", None, "half", "float", "double", "bfloat16")
+    _OPS = ("sum", "prod", "max", "min")
+
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        self._library.onecclGetErrorString.restype = ctypes.c_char_p
+        self._communicator = ctypes.c_void_p()
+
+    def new_id(self) -> bytes:
+        identifier = _CclId()
+        self._call("GetUniqueId", ctypes.byref(identifier))
+        return bytes(identifier)
+
+    def connect(self, identifier: bytes) -> None:
+        place = ctypes.c_size_t(hvd.size()), _CclId.from_buffer_copy(identifier), hvd.rank()
+        self._call("CommInitRank", ctypes.byref(self._communicator), *place)
+
+    def prepare(self, case: Case, source: Tensor, in_place: bool) -> Prepared:
+        if case.op == "avg":
+            raise NotImplementedError("it has no average on the CPU")
+        if case.collective == "sendrecv":
+            raise NotImplementedError("its sends block, so a ring of them could hang")
+        output = _output_for(case, source, in_place)
+        name = {
+            "allreduce": "AllReduce",
+            "allgather": "AllGather",
+            "broadcast": "Broadcast",
+            "reducescatter": "ReduceScatter",
+            "alltoall": "AllToAll",
+        }[case.collective]
+        buffers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (source, output)]
+        arguments = [ctypes.c_size_t(case.count), self._TYPES.index(case.datatype)]
+        if case.op is not None:
+            arguments.append(self._OPS.index(case.op))
+        if case.root is not None:
+            arguments.append(case.root)
+        return partial(self._call, name, *buffers, *arguments, self._communicator, None), output
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if result := getattr(self._library, f"oneccl{name}")(*arguments):
+            raise RuntimeError(f"oneccl{name} failed: {self._library.onecclGetErrorString(result).decode()}")

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import torch.distributed as dist
 import hvdcpp.torch as hvd
 from hvdcpp import _native
 from hvdcpp._as_torchrun import HOOK_FOLDER
-from hvdcpp._bench.libraries import Library, Mpi, TorchDistributed
+from hvdcpp._bench.libraries import Library, Mpi, OneCcl, TorchDistributed
 from hvdcpp._bench.together import RefusalError, agree, first_line
 
 _MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMIX_RANK")
@@ -67,9 +67,13 @@ class Peers:
 
     def start_all(self) -> dict[str, Library]:
         libraries: dict[str, Library] = {}
-        for name in ("MPI", "Gloo", "NCCL"):
+        own_starts: dict[str, Callable[[], Library]] = {"MPI": self._start_mpi, "oneCCL": self._start_ccl}
+        # oneCCL comes after MPI, on which it may run.
+        for name in ("MPI", "oneCCL", "Gloo", "NCCL"):
             try:
-                libraries[name] = self._start_mpi() if name == "MPI" else TorchDistributed(self.group(name))
+                libraries[name] = (
+                    own_starts[name]() if name in own_starts else TorchDistributed(self.group(name))
+                )
             except RefusalError as refusal:
                 self.missing[name] = str(refusal)
         return libraries
@@ -147,3 +151,23 @@ class Peers:
         vendor, version = MPI.get_vendor()
         self.versions["MPI"] = f"{vendor} {'.'.join(map(str, version))}, by mpi4py {mpi4py.__version__}"
         return Mpi(MPI, world.Dup())
+
+    def _start_ccl(self) -> OneCcl:
+        agree(None if self._device.type == "cpu" else "it is compared on CPU tensors only. Use --device cpu.")
+        problem = None
+        try:
+            path, version = _native.prepare_ccl(
+                hvd.local_rank(), hvd.local_size(), hvd.local_size() < hvd.size()
+            )
+        except (RuntimeError, ValueError) as error:
+            problem = first_line(error)
+        agree(problem)
+        library = OneCcl(path)
+        advice = "Set CCL_LOG_LEVEL=info to see more."
+        with _on_all_ranks("it did not start", advice):
+            identifier = library.new_id() if hvd.rank() == 0 else b""
+        identifier = hvd.broadcast_object(identifier)
+        with _on_all_ranks("it did not start", advice):
+            library.connect(identifier)
+        self.versions["oneCCL"] = version
+        return library

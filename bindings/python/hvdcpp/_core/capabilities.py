@@ -47,11 +47,13 @@ def mpi_enabled() -> bool:
 
 
 def mpi_threads_supported() -> bool:
-    """Whether the application may call MPI too. The runtime always asks for MPI_THREAD_MULTIPLE."""
+    """Whether the application may call MPI too, as it runs, or will run, with MPI_THREAD_MULTIPLE."""
     if not mpi_enabled():
         raise ValueError("MPI is not enabled in this job. Start it with `hvdrun --mpi`, or with mpirun.")
     mpi = sys.modules.get("mpi4py.MPI")
-    return mpi is None or not mpi.Is_initialized() or mpi.Query_thread() == mpi.THREAD_MULTIPLE
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        return bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE)
+    return _native.mpi_threads_supported()
 
 
 def nccl_built() -> int:
@@ -81,8 +83,8 @@ def ddl_built() -> bool:
 
 
 def ccl_built() -> bool:
-    """False: oneCCL is not supported."""
-    return False
+    """Whether oneCCL can be loaded on this host, for HVDCPP_BACKEND=ccl."""
+    return "oneCCL" in _findings()
 
 
 def rocm_built() -> bool:

@@ -27,7 +27,7 @@ def build_report() -> str:
 
 def horovod_report() -> str:
     """The same findings under the headings of `horovodrun --check-build`."""
-    found = {name for name, is_available, _ in (_pytorch(), *_backends()) if is_available}
+    found = {name.removeprefix("one") for name, is_available, _ in (_pytorch(), *_backends()) if is_available}
     lines = [f"Horovod v{HOROVOD_VERSION}:"]
     for heading, names in _HOROVOD_SECTIONS.items():
         lines += ["", f"Available {heading}:", *(f"    [{'X' if n in found else ' '}] {n}" for n in names)]

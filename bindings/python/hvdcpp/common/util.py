@@ -72,7 +72,7 @@ def ddl_built(verbose: bool = False) -> bool:
 
 
 def ccl_built(verbose: bool = False) -> bool:
-    """False: oneCCL is not supported."""
+    """Whether oneCCL can be loaded on this host."""
     return _told("oneCCL", _core.ccl_built(), verbose)
 
 

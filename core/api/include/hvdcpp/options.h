@@ -53,7 +53,8 @@ struct Options {
 
   // Start of what tools/settings.py writes.
   /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
-  /// `shm` and `mpi` use one alone.
+  /// `shm` and `mpi` use one alone. `ccl` uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is
+  /// `CCL`.
   std::optional<Backend> backend{};
   /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
   /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
@@ -67,8 +68,8 @@ struct Options {
   /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
   /// loaded, such as torch's, or else the system's.
   std::optional<std::string> nccl_library{};
-  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. A value of 0 does not lift the
-  /// limit, so the flag refuses it.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The default grows by a second for
+  /// each further host, up to 600. A value of 0 does not lift the limit, so the flag refuses it.
   std::optional<Seconds> start_timeout{};
   /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
   /// warning repeats at that interval.

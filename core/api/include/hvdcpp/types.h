@@ -35,8 +35,8 @@ inline constexpr int kAnySource = -1;
 /// The dtype in which an optimizer's real gradients travel.
 enum class Compression : int32_t { kNone, kFloat16, kBFloat16, kInt8 };
 
-/// kAuto is shared memory within a host and MPI between hosts.
-enum class Backend : int32_t { kAuto, kSharedMemory, kMpi };
+/// kAuto is shared memory within a host and MPI between hosts. kCcl is oneCCL.
+enum class Backend : int32_t { kAuto, kSharedMemory, kMpi, kCcl };
 
 /// What an optimizer does when the ranks' weights differ.
 enum class ReplicaCheck : int32_t { kError, kWarn, kOff };

@@ -78,7 +78,8 @@ _parse_size = values.whole_number(1, 1 << 20)
 
 # fmt: off
 MPI = Flag(("--mpi",), "the same as `--backend mpi`", field="wants_mpi",
-           details="In the config file it is `controller: mpi`.")
+           details="It keeps the backend `ccl`, if that is chosen. "
+                   "In the config file it is `controller: mpi`.")
 GLOO = Flag(("--gloo",), "shared memory and MPI carry CPU tensors", field="wants_gloo",
             details="In the config file it is `controller: gloo`.")
 

@@ -22,7 +22,7 @@ from hvdcpp._launcher.command_line.flags import (
     FlagValue,
 )
 from hvdcpp._launcher.command_line.torchrun import refuse_torchrun_flags, translate
-from hvdcpp._settings import SETTINGS, ignored_variables, no_effect_notice
+from hvdcpp._settings import SETTINGS, chosen_backend, ignored_variables, no_effect_notice
 
 _BACKEND_VARIABLE = SETTINGS["backend"].variable
 _FLAGS_BY_NAME = {name: flag for flag in ALL_FLAGS for name in (*flag.names, *flag.negations)}
@@ -78,10 +78,18 @@ class Options(NamedTuple):
         variables = {"NCCL_SOCKET_IFNAME": ",".join(self.interfaces)} if self.interfaces else {}
         if self.interfaces and self.as_torchrun:
             variables["GLOO_SOCKET_IFNAME"] = ",".join(self.interfaces)
+        if (
+            self.interfaces
+            and chosen_backend({**os.environ, **dict(self.exports), **self.flag_variables}) == "ccl"
+        ):
+            variables["CCL_KVS_IFACE"] = variables["FI_TCP_IFACE"] = self.interfaces[0]
         if self.wants_tcp:
             variables.update(_TCP_VARIABLES)
         variables.update(self.exports)
-        if self.wants_mpi:
+        # To Horovod, --mpi names only the controller, and oneCCL needs that one.
+        if chosen_backend({**os.environ, **variables}) == "ccl":
+            variables[_BACKEND_VARIABLE] = "ccl"
+        elif self.wants_mpi:
             variables[_BACKEND_VARIABLE] = "mpi"
         if self.as_horovod:
             variables.update(stand_in_variables({**os.environ, **variables}))
@@ -167,7 +175,8 @@ def _assemble(command: Sequence[str], given: Sequence[FlagValue], notices: Seque
     )
     fields["mpirun_flags"] = sorted({name for flag, _, name in given if flag.field == "mpi_arguments"})
     ignored = [each.spelling for each in given if each.flag in FLAGS_BY_GROUP["no effect"]]
-    ignored += ignored_variables({**os.environ, **dict(fields.get("exports", ()))})
+    backend = {name: value for name, value in variables.items() if name == _BACKEND_VARIABLE}
+    ignored += ignored_variables({**os.environ, **dict(fields.get("exports", ())), **backend})
     if ignored:
         notices = [*notices, no_effect_notice(ignored)]
     return Options(command, variables, elastic, torchrun, notices, **fields)
@@ -226,5 +235,5 @@ def _check_job(options: Options) -> None:
         raise UsageError("give either -H or --hostfile, not both")
     if options.wants_mpi and options.wants_gloo:
         raise UsageError("give either --mpi or --gloo, not both")
-    if options.wants_mpi and options.value("backend") != "mpi":
+    if options.wants_mpi and options.value("backend") not in ("mpi", "ccl"):
         raise UsageError(f"--mpi contradicts --backend {options.value('backend')}; give one of them")

@@ -16,6 +16,7 @@ from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters import torchrun
 from hvdcpp._launcher.starters.binding import bind_ranks
+from hvdcpp._launcher.starters.environment import forwarded_variables
 from hvdcpp._launcher.starters.local_starter import LocalStarter
 from hvdcpp._launcher.supervision.job import Starter
 from hvdcpp._launcher.supervision.logs import LogDirectory, Output
@@ -55,11 +56,12 @@ class JobBuilder:
         variables = {**options.variables(), **self._stdin_variables(size), **(more_variables or {})}
         starter: Starter
         free: Endpoint | None = None
-        if options.value("backend") == "mpi" or [host.name for host in hosts] != [local_name]:
+        inherited: Mapping[str, str] = {}
+        if options.value("backend") in ("mpi", "ccl") or [host.name for host in hosts] != [local_name]:
             # Imported here, so that a job on one host does not pay for it.
-            from hvdcpp._launcher.starters.mpi_starter import forwarded_variables, prepare_mpi_starter
+            from hvdcpp._launcher.starters.mpi_starter import prepare_mpi_starter
 
-            variables = {**forwarded_variables(os.environ), **variables}
+            inherited = forwarded_variables(os.environ, options.mpi_arguments)
             mpi_starter, free, topologies = prepare_mpi_starter(options, hosts, local_name)
             starter = mpi_starter
             if options.verbose:
@@ -79,12 +81,13 @@ class JobBuilder:
         if options.as_torchrun:
             store = torchrun.store_endpoint(options, hosts, free or Endpoint(LOOPBACK, free_port()))
             variables = {**torchrun.common_variables(options, store, restarts), **variables}
-        return self._spec(hosts, variables, store, cpus), starter
+        return self._spec(hosts, variables, inherited, store, cpus), starter
 
     def _spec(
         self,
         hosts: Sequence[Host],
         variables: Mapping[str, str],
+        inherited: Mapping[str, str],
         store: Endpoint | None,
         cpus: Sequence[Cpus],
     ) -> JobSpec:
@@ -99,6 +102,7 @@ class JobBuilder:
             store_port=store.port if store else None,
             unjoined=self._unjoined if size > 1 else None,
             cpus=cpus,
+            inherited=inherited,
         )
 
     def _stdin_variables(self, size: int) -> dict[str, str]:

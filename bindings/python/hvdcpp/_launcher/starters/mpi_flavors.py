@@ -1,13 +1,14 @@
-"""Finds mpirun, and writes the command line for its flavor: Open MPI 4, Open MPI 5 or Hydra."""
+"""Finds mpirun, and writes the command line for its flavor: Open MPI 4, Open MPI 5, MPICH or Intel MPI."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from hvdcpp._helpers import PACKAGE_DIRECTORY
@@ -26,6 +27,7 @@ class MpirunRequest(NamedTuple):
     extra_arguments: Sequence[str]
     hosts: Sequence[Host]
     own_address: str | None  # Where the other hosts reach this one; None if there are none.
+    environment: Mapping[str, str]  # That of mpirun.
     variable_names: Sequence[str]  # What `program` needs of the environment.
     ssh_options: Sequence[str]
     interfaces: Sequence[str]
@@ -61,9 +63,13 @@ def identify(path: str, version_output: str) -> Mpirun:
     if match := re.search(r"\((?:Open MPI|OpenRTE)\) ((\d+)\S*)", version_output):
         translate = _open_mpi_5 if int(match[2]) >= 5 else _open_mpi_4
         return Mpirun(path, f"Open MPI {match[1]}", "OMPI_COMM_WORLD_RANK", translate)
-    if match := re.search(r"(HYDRA|Intel\(R\) MPI).*?Version:?\s+(\S+)", version_output, re.DOTALL):
-        name = "MPICH's Hydra" if match[1] == "HYDRA" else "Intel MPI"
-        return Mpirun(path, f"{name} {match[2]}", "PMI_RANK", _hydra)
+    if match := re.search(r"Intel\(R\) MPI.*?Version:?\s+(\S+)", version_output, re.DOTALL):
+        # Its mpirun is a script that adds a batch system's hosts, and keeps no signal blocked.
+        folder = os.path.dirname(os.path.realpath(path))
+        path = shutil.which("mpiexec.hydra", path=folder) or path
+        return Mpirun(path, f"Intel MPI {match[1]}", "PMI_RANK", functools.partial(_intel, folder))
+    if match := re.search(r"HYDRA.*?Version:?\s+(\S+)", version_output, re.DOTALL):
+        return Mpirun(path, f"MPICH's Hydra {match[1]}", "PMI_RANK", _mpich)
     said = version_output.strip().partition("\n")[0]
     raise LaunchError(
         f"{path} is neither Open MPI's launcher nor Hydra (its --version says {said!r}); "
@@ -138,14 +144,44 @@ def _open_mpi_5(request: MpirunRequest) -> Invocation:
     return _open_mpi(request, parameters)
 
 
-def _hydra(request: MpirunRequest) -> Invocation:
-    """Hydra neither binds nor counts cores, and forwards every variable. Its proxies outlive signals."""
-    hosts = ",".join(f"{name}:{slots}" for name, slots in request.hosts)
-    size = sum(host.slots for host in request.hosts)
-    arguments = [*request.extra_arguments, "-launcher", "ssh", "-hosts", hosts]
+def _hydra_arguments(request: MpirunRequest, variables: Mapping[str, str]) -> list[str]:
+    """What MPICH and Intel MPI have in common. Neither counts cores, and their proxies outlive signals."""
+    arguments = [*request.extra_arguments, "-launcher", "ssh"]
+    # Hydra would forward every variable, also those that are this host's own.
+    if not any(re.fullmatch(r"--?g?env(all|none|list)", word) for word in request.extra_arguments):
+        own = [name for name in request.environment if re.fullmatch(r"(HYDRA|I_MPI)_\w+", name)]
+        arguments += ["-genvlist", ",".join(dict.fromkeys([*request.variable_names, *variables, *own]))]
     if request.interfaces:
         arguments += ["-iface", request.interfaces[0]]
     elif request.own_address:
         arguments += ["-localhost", request.own_address]
+    return arguments
+
+
+def _mpich(request: MpirunRequest) -> Invocation:
     variables = {"HYDRA_LAUNCHER_EXTRA_ARGS": " ".join(request.ssh_options)}
-    return Invocation([*arguments, "-n", str(size), *request.program], variables)
+    hosts = ",".join(f"{name}:{slots}" for name, slots in request.hosts)
+    size = sum(host.slots for host in request.hosts)
+    placement = ["-hosts", hosts, "-n", str(size), *request.program]
+    return Invocation([*_hydra_arguments(request, variables), *placement], variables)
+
+
+def _intel(folder: str, request: MpirunRequest) -> Invocation:
+    variables = {
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": " ".join(request.ssh_options),
+        # The preflight has only shown that this host can log in to the others.
+        "I_MPI_HYDRA_BRANCH_COUNT": str(len(request.hosts) + 1),
+        "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0",
+    }
+    if not any(name.startswith("I_MPI_PIN") for name in request.environment) and not any(
+        re.search(r"bind|I_MPI_PIN", word) for word in request.extra_arguments
+    ):
+        variables["I_MPI_PIN"] = "0"
+    # The wheel keeps libfabric's providers here, where its launcher does not look.
+    if os.path.isdir(providers := os.path.normpath(f"{folder}/../lib/libfabric")):
+        variables["FI_PROVIDER_PATH"] = providers
+    arguments = _hydra_arguments(request, variables)
+    # One section for each host: its -hosts takes no slots, and fills a host's cores before it uses the next.
+    for name, slots in request.hosts:
+        arguments += ["-n", str(slots), "-host", name, *request.program, ":"]
+    return Invocation(arguments[:-1], variables)

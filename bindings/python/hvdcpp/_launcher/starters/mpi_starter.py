@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
+import math
 import os
 import shutil
 import socket
@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from hvdcpp._helpers import helper_command
-from hvdcpp._launcher.agent.protocol import STDERR
+from hvdcpp._launcher.agent.protocol import STDERR, Link
 from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
@@ -21,10 +21,12 @@ from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, interface_addresse
 from hvdcpp._launcher.base.topology import Topology
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
+from hvdcpp._launcher.starters.placement import Location, receive_location, wrong_host
 from hvdcpp._launcher.starters.preflight import HostInfo, Preflight, ProbeRequest, inspect_host
 from hvdcpp._launcher.starters.rendezvous import Listener
 from hvdcpp._launcher.starters.shield import block_signals
 from hvdcpp._launcher.starters.ssh import Ssh
+from hvdcpp._launcher.starters.start_limits import start_limits
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.spec import working_directory
 from hvdcpp._launcher.supervision.verdict import History, Verdict, quote
@@ -34,20 +36,25 @@ _TAG = "[mpirun] "
 _TAIL_LINES = 60
 # mpirun gets this long to exit before it is killed, since it removes MPI's files as it exits.
 _EXIT_SECONDS = 0.6
-_FORWARDED_NAMES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "MKL_NUM_THREADS")
-_FORWARDED_PREFIXES = ("HOROVOD_", "HVDCPP_", "NCCL_", "CUDA_", "OMP_", "FI_", "UCX_")
 
 
 class MpiStarter:
     relays_stdin = True
 
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], listener: Listener, start_seconds: float
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        listener: Listener,
+        start_seconds: float,
+        locations: Mapping[str, Location],
     ) -> None:
+        """`locations` has every host of the job, by the job's name for it."""
         self.command = command
         self._environment = environment
         self._listener = listener
         self._start_seconds = start_seconds
+        self._locations = {socket.gethostname(): Location.here(), **locations}
         self._mpirun: subprocess.Popen[bytes] | None = None
         self._tail: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
 
@@ -63,7 +70,8 @@ class MpiStarter:
             restore_signals=False,
             preexec_fn=block_signals,
         )
-        self._listener.start(functools.partial(job.loop.post, job.attach))
+        hosts = {slot.rank: slot.host for slot in job.unstarted_slots()}
+        self._listener.start(lambda rank, link: start_thread(self._admit, job, rank, hosts[rank], link))
         start_thread(self._watch, self._mpirun, job)
         when = f"after {self._start_seconds:g} s; see --start-timeout"
         job.loop.call_later(self._start_seconds, self._check_started, job, when)
@@ -86,6 +94,16 @@ class MpiStarter:
             summary = f"mpirun ended the job after {leaver} exited with code 0, maybe without MPI_Finalize"
         code = self._mpirun.returncode if self._mpirun else None
         return Verdict(code if code and code > 0 else 1, summary, self._last_output())
+
+    def _admit(self, job: Job, rank: int, host: str, link: Link) -> None:
+        location = receive_location(link)
+        if location and (other := wrong_host(location, self._locations[host], self._locations)):
+            summary = (
+                f"mpirun started rank {rank} on {other}, but hvdrun had placed it on {host}. Take whatever "
+                "moves ranks out of --mpi-args and MPI's variables; --verbose shows mpirun's command line"
+            )
+            job.loop.post(job.abort, Verdict(1, summary))
+        job.loop.post(job.attach, rank, link)  # Once the job is ending, this dismisses the agent.
 
     def _watch(self, mpirun: subprocess.Popen[bytes], job: Job) -> None:
         reader = start_thread(self._read_output, mpirun, job)
@@ -113,14 +131,6 @@ class MpiStarter:
         return quote("mpirun's output", list(self._tail.copy()))
 
 
-def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environment.items()
-        if name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES)
-    }
-
-
 def prepare_mpi_starter(
     options: Options, hosts: Sequence[Host], local_name: str | None
 ) -> tuple[MpiStarter, Endpoint, dict[str, Topology]]:
@@ -129,7 +139,9 @@ def prepare_mpi_starter(
     `local_name` is the one among `hosts` that means this host. Raises LaunchError.
     """
     mpirun = _require_mpirun()
-    ssh = Ssh(options.ssh_port, options.ssh_identity_file)
+    limits = start_limits(options, len(hosts))
+    # ssh gives up first, because it can say why.
+    ssh = Ssh(options.ssh_port, options.ssh_identity_file, math.ceil(0.7 * limits.preflight_seconds))
     remote = [host.name for host in hosts if host.name != local_name]
     listener = Listener("" if remote else LOOPBACK, size=sum(host.slots for host in hosts))
 
@@ -140,7 +152,7 @@ def prepare_mpi_starter(
             ssh, _own_addresses(options.interfaces), listener.port, paths, options.interfaces
         )
         try:
-            found |= preflight.check(remote)
+            found |= preflight.check(remote, limits.preflight_seconds)
         except LaunchError:
             listener.close()  # An elastic job goes on, and tries again.
             raise
@@ -151,10 +163,11 @@ def prepare_mpi_starter(
     environment = {**os.environ, **options.variables(), **ssh.variables(), SECRET_VARIABLE: listener.secret}
     invocation = mpirun.translate(
         MpirunRequest(
-            program=helper_command("starters.rendezvous", mpirun.rank_variable, *where),
+            program=helper_command("starters.placement", mpirun.rank_variable, *where),
             extra_arguments=options.mpi_arguments,
             hosts=hosts,
             own_address=addresses[0] if addresses else None,
+            environment=environment,
             variable_names=[name for name in (SECRET_VARIABLE, "LD_LIBRARY_PATH") if name in environment],
             ssh_options=ssh.options(),
             interfaces=options.interfaces if remote else (),
@@ -162,9 +175,12 @@ def prepare_mpi_starter(
         )
     )
     command = [mpirun.path, *invocation.arguments]
-    starter = MpiStarter(
-        command, {**invocation.variables, **environment}, listener, options.value("start_timeout")
-    )
+    locations = {name: host.location for name, host in found.items()}
+    environment = {**invocation.variables, **environment}
+    # MPICH's -genvlist overlooks the last variable of the environment, so that must be one that nobody needs.
+    environment.pop("_", None)
+    environment["_"] = mpirun.path
+    starter = MpiStarter(command, environment, listener, limits.start_seconds, locations)
     first = found[hosts[0].name]
     free = Endpoint(first.own_address or next(iter(addresses), LOOPBACK), first.free_port)
     return starter, free, _unshared_topologies(found)
@@ -190,7 +206,7 @@ def _own_addresses(interfaces: Sequence[str]) -> list[str]:
 def _refuse_aliases(found: Mapping[str, HostInfo]) -> None:
     names: dict[tuple[str, int], str] = {}
     for name, host in found.items():
-        first = names.setdefault((host.kernel, host.network), name)
+        first = names.setdefault((host.location.kernel, host.location.network), name)
         if first != name:
             raise UsageError(f"{first} and {name} are the same host; list it once, with all its slots")
 
@@ -198,7 +214,7 @@ def _refuse_aliases(found: Mapping[str, HostInfo]) -> None:
 def _unshared_topologies(found: Mapping[str, HostInfo]) -> dict[str, Topology]:
     """Leaves out a host that shares CPUs with another, as containers on one machine may."""
     cpus = {
-        name: [(host.kernel, cpu) for node in host.topology for core in node for cpu in core]
+        name: [(host.location.kernel, cpu) for node in host.topology for core in node for cpu in core]
         for name, host in found.items()
     }
     users = collections.Counter(cpu for of_host in cpus.values() for cpu in of_host)
@@ -208,5 +224,5 @@ def _unshared_topologies(found: Mapping[str, HostInfo]) -> dict[str, Topology]:
 def _is_oversubscribed(hosts: Sequence[Host], found: Mapping[str, HostInfo]) -> bool:
     ranks: collections.Counter[str] = collections.Counter()
     for host in hosts:
-        ranks[found[host.name].kernel] += host.slots
-    return any(ranks[host.kernel] > host.cores for host in found.values())
+        ranks[found[host.name].location.kernel] += host.slots
+    return any(ranks[host.location.kernel] > host.cores for host in found.values())

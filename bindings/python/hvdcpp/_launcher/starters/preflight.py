@@ -17,7 +17,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from hvdcpp import __version__
@@ -27,6 +26,7 @@ from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.base.machine import free_port, interface_addresses, usable_cores
 from hvdcpp._launcher.base.processes import die_with_parent
 from hvdcpp._launcher.base.topology import Topology, bindable_topology
+from hvdcpp._launcher.starters.placement import Location
 from hvdcpp._launcher.starters.ssh import Ssh
 
 # Login scripts print too, so the answers are marked. Every version must keep the first mark.
@@ -34,7 +34,6 @@ _VERSION_MARK = "hvdcpp-version:"
 _ANSWER_MARK = "hvdcpp-answer:"
 
 _CONNECT_SECONDS = 2
-_TIMEOUT_SECONDS = 8
 _SSH_FAILED = 255
 _NOT_EXECUTABLE = (126, 127)
 
@@ -46,8 +45,7 @@ class ProbeRequest(NamedTuple):
 
 
 class HostInfo(NamedTuple):
-    kernel: str  # The kernel's boot id. Containers that share it also share the machine's cores.
-    network: int  # The network namespace. If it and `kernel` are equal, two names mean one host.
+    location: Location
     cores: int
     topology: Topology
     interfaces: Sequence[str]
@@ -66,8 +64,7 @@ def main() -> None:
 def inspect_host(request: ProbeRequest) -> HostInfo:
     hvdrun_address, own_address = _first_to_answer(request.addresses, request.port) or (None, None)
     return HostInfo(
-        kernel=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
-        network=os.stat("/proc/self/ns/net").st_ino,
+        location=Location.here(),
         cores=usable_cores(),
         topology=bindable_topology(),
         interfaces=list(interface_addresses()),
@@ -126,18 +123,22 @@ class Preflight:
         self._interfaces = interfaces
         self._request = ProbeRequest(list(paths), addresses, port)
 
-    def check(self, hosts: Sequence[str]) -> dict[str, HostInfo]:
+    def check(self, hosts: Sequence[str], seconds: float) -> dict[str, HostInfo]:
         """What each host answered. Raises one BadHostsError that names every bad host."""
         if not shutil.which("ssh"):
             raise LaunchError(f"cannot reach {hosts[0]}: there is no ssh on PATH; install an OpenSSH client")
-        deadline = time.monotonic() + _TIMEOUT_SECONDS
         found: dict[str, HostInfo] = {}
         problems: dict[str, str] = {}
         with contextlib.ExitStack() as cleanup:
             probes = {host: self._start_probe(host, cleanup) for host in hosts}
+            deadline = time.monotonic() + seconds
             for host, probe in probes.items():
                 try:
                     found[host] = self._accept(_read_answer(probe, deadline))
+                except subprocess.TimeoutExpired:
+                    problems[host] = (
+                        f"is unreachable: no answer over ssh within {seconds:g} s; see --start-timeout"
+                    )
                 except _HostError as error:
                     problems[host] = str(error)
         if problems:
@@ -184,16 +185,14 @@ class Preflight:
 def _read_answer(probe: subprocess.Popen[bytes], deadline: float) -> HostInfo:
     # Once the deadline has passed, only the probes that have already exited are read.
     timeout = max(deadline - time.monotonic(), 0 if probe.poll() is None else 0.1)
-    try:
-        stdout, stderr = (output.decode(errors="replace") for output in probe.communicate(timeout=timeout))
-    except subprocess.TimeoutExpired:
-        raise _HostError(f"is unreachable: no answer over ssh within {_TIMEOUT_SECONDS} s") from None
+    stdout, stderr = (output.decode(errors="replace") for output in probe.communicate(timeout=timeout))
 
     version = _marked_line(stdout, _VERSION_MARK)
     if version not in (None, __version__):
         raise _HostError(f"has hvdcpp {version}, and this host has {__version__}; install one version on all")
     if answer := _marked_line(stdout, _ANSWER_MARK):
-        return HostInfo(*json.loads(answer))
+        location, *rest = json.loads(answer)
+        return HostInfo(Location(*location), *rest)
 
     reason = stderr.strip().splitlines()[-1].strip() if stderr.strip() else f"exit code {probe.returncode}"
     if probe.returncode == _SSH_FAILED:

@@ -11,7 +11,6 @@ import threading
 import time
 from typing import Callable
 
-from hvdcpp._launcher.agent.main import serve
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
 from hvdcpp._launcher.base import handshake
 from hvdcpp._launcher.base.loop import start_thread
@@ -67,12 +66,12 @@ class Listener:
                 self.close()
 
 
-def main(rank_variable: str, port: str, *addresses: str) -> None:
-    """What mpirun runs for each rank: connect to hvdrun, and then serve as that rank's agent."""
+def connect(rank_variable: str, port: str, *addresses: str) -> Link:
+    """The agent's side. Ends the process if hvdrun answers at none of the addresses."""
     secret = os.environ.pop(handshake.SECRET_VARIABLE)
     rank = int(os.environ[rank_variable])
 
-    def connect(address: str, purpose: int) -> Channel:
+    def open_channel(address: str, purpose: int) -> Channel:
         connection = socket.create_connection((address, int(port)), _CONNECT_SECONDS)
         handshake.greet(connection, secret, rank, purpose)
         return Channel(connection)
@@ -80,10 +79,7 @@ def main(rank_variable: str, port: str, *addresses: str) -> None:
     problems = []
     for address in addresses:
         try:
-            link = Link(*(connect(address, purpose) for purpose in range(channel_count(rank))))
+            return Link(*(open_channel(address, purpose) for purpose in range(channel_count(rank))))
         except OSError as error:
             problems.append(f"{address}:{port}: {error}")
-        else:
-            serve(link)
-            return
     sys.exit(f"rank {rank} on {socket.gethostname()} cannot reach hvdrun at {'; '.join(problems)}")

@@ -13,10 +13,11 @@ _IDENTITY_VARIABLE = "HVDCPP_SSH_IDENTITY_FILE"
 class Ssh(NamedTuple):
     port: int | None
     identity_file: str | None
+    connect_seconds: int = CONNECT_SECONDS
 
     def options(self) -> list[str]:
         """Words without spaces or quotes: mpirun splits them again, and copies them to remote shells."""
-        words = ["-o", "BatchMode=yes", "-o", f"ConnectTimeout={CONNECT_SECONDS}"]
+        words = ["-o", "BatchMode=yes", "-o", f"ConnectTimeout={self.connect_seconds}"]
         if self.port:
             words += ["-p", str(self.port)]
         if self.variables():

@@ -79,8 +79,12 @@ class JobSpec:
         store_port: int | None = None,
         unjoined: UnjoinedNotice | None = None,
         cpus: Sequence[Sequence[int]] = (),
+        inherited: Mapping[str, str] | None = None,
     ) -> None:
-        """`store_port` is given under --as-torchrun. `cpus` has those of each rank, or is empty."""
+        """`store_port` is given under --as-torchrun. `cpus` has those of each rank, or is empty.
+
+        `inherited` is what the ranks get of hvdrun's own environment, if they are not its descendants.
+        """
         self.command = list(command)
         self.slots = assign_slots(hosts)
         self.directory = working_directory()
@@ -94,6 +98,7 @@ class JobSpec:
         # Once the user has chosen a rank to debug, a breakpoint() on another one must not end the job.
         self._variables_without_stdin = {} if stdin_rank is None else _SKIP_BREAKPOINTS
         self._variables = {
+            **(inherited or {}),
             **_terminal_variables(
                 tag_width=len(self.tag(0)) + (len(timestamp()) if output.shows_time else 0)
             ),

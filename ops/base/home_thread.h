@@ -7,16 +7,12 @@
 
 #include "ops/base/thread.h"
 
-namespace hvd::ops::nccl {
+namespace hvd::ops {
 
-/// The one thread that makes a communicator's calls.
-///
-/// Many versions of NCCL keep an unfinished non-blocking call in the calling thread's own storage until that
-/// communicator's next call. So the thread must live as long, and must serve no other communicator, such as
-/// those of torch.distributed.
+/// The one thread that makes a library's calls, in the order in which they are posted.
 class HomeThread {
  public:
-  HomeThread() = default;
+  explicit HomeThread(const char* name) : thread_(start_thread(name, [this] { serve(); })) {}
   HomeThread(const HomeThread&) = delete;
   HomeThread& operator=(const HomeThread&) = delete;
 
@@ -48,7 +44,7 @@ class HomeThread {
   std::condition_variable posted_;
   std::deque<std::packaged_task<void()>> queue_;
   bool ended_ = false;
-  std::thread thread_ = start_thread("hvd-nccl", [this] { serve(); });
+  std::thread thread_;
 };
 
-}  // namespace hvd::ops::nccl
+}  // namespace hvd::ops
