@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import pickle
 import socket
 import subprocess
@@ -137,6 +138,24 @@ class Job:
 
     def _fail(self, reason: str) -> NoReturn:
         pytest.fail(f"{reason}\n--- output of {self.setup} ---\n{self._new_output()}", pytrace=False)
+
+
+def with_log(call: Callable[..., object], **arguments: object) -> tuple[object, str]:
+    """On a rank, the result of a call and what it has written to stderr.
+
+    The job's own output will not do, since the launcher may pass a line on during a later test.
+    """
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile("w+") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            result = call(**arguments)
+            sys.stderr.flush()
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        log.seek(0)
+        return result, log.read()
 
 
 def on_ranks(body: Callable[..., None]) -> Callable[..., None]:

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import hvdcpp.torch as hvd
-from support.job import on_ranks
-from support.tensors import assert_runtime_works
+from support.job import on_ranks, with_log
 from support.training import Run, batch_loss, network, with_both_bucket_sizes
 
 
@@ -236,9 +235,7 @@ def end_after_training(ending):
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize("ending", ["drift", "drift, dropped", "equal", "load on rank 0"])
-def test_weights_are_compared_at_the_end_of_the_job(job, capsys, ending):
-    job.run(end_after_training, {"ending": ending})
-    # The launcher may pass a line on after the call has returned.
-    job.run(assert_runtime_works)
-    count = capsys.readouterr().out.count("weights differ at the end of the job")
+def test_weights_are_compared_at_the_end_of_the_job(job, ending):
+    outcomes = job.run(with_log, {"call": end_after_training, "ending": ending})
+    count = sum(log.count("weights differ at the end of the job") for _, log in outcomes)
     assert count == ("drift" in ending)

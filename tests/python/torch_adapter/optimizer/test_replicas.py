@@ -9,7 +9,7 @@ from torch import nn
 
 import hvdcpp.torch as hvd
 from hvdcpp.torch._optimizer import gradients as _gradients
-from support.job import on_ranks
+from support.job import on_ranks, with_log
 from support.tensors import all_ranks, assert_runtime_works
 from support.training import FEATURES, Run, momentum_sgd, network
 
@@ -163,12 +163,11 @@ def train_unequal_replicas():
 
 
 @pytest.mark.parametrize(("mode", "checks"), [("warn", 1), ("off", 0)])
-def test_the_check_can_be_a_single_warning_or_off(job, capsys, mode, checks):
-    counts = job.run(train_unequal_replicas, environment={"HVDCPP_CHECK_REPLICAS": mode})
-    assert counts == [checks] * job.setup.ranks
-    # The launcher may pass a line on after the call has returned.
-    job.run(assert_runtime_works)
-    assert capsys.readouterr().out.count("weights differ before step 1, in parameter '0.weight'") == checks
+def test_the_check_can_be_a_single_warning_or_off(job, mode, checks):
+    outcomes = job.run(with_log, {"call": train_unequal_replicas}, {"HVDCPP_CHECK_REPLICAS": mode})
+    counts, logs = zip(*outcomes)
+    assert counts == (checks,) * job.setup.ranks
+    assert "".join(logs).count("weights differ before step 1, in parameter '0.weight'") == checks
 
 
 def test_a_gpus_digest_tells_weights_apart_whatever_their_layout():
