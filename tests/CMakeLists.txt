@@ -28,6 +28,7 @@ hvdcpp_add_tests(pure
   core/negotiation/messages_test.cpp
   core/negotiation/negotiator_test.cpp
   core/negotiation/planning_test.cpp
+  core/pmi/service_test.cpp
   core/settings_test.cpp
   core/negotiation/tree_test.cpp
   core/monitor/trace_test.cpp
@@ -35,6 +36,7 @@ hvdcpp_add_tests(pure
   core/monitor/unwrapped_check_test.cpp
   core/monitor/watchdog_test.cpp
   fuzz/negotiation_fuzz_test.cpp
+  fuzz/pmi_fuzz_test.cpp
   ops/cpu/cores_test.cpp
   ops/cpu/int8_test.cpp
   ops/cpu/kernels_test.cpp
@@ -49,6 +51,7 @@ hvdcpp_add_tests(threaded
   core/engine/coordinator_test.cpp
   core/engine/fast_path_test.cpp
   core/groups_test.cpp
+  core/pmi/server_test.cpp
   core/training/reducer_test.cpp
   core/runtime_test.cpp
   core/transport/combining_transport_test.cpp

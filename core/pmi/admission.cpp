@@ -44,7 +44,7 @@ bool gain_admission(Link& link, const Rendezvous& rendezvous, const Member& memb
   const std::string_view challenge = greeting->text("nonce");
   const std::string nonce = ops::random_token();
   link.socket.send_line(cat("cmd=join rank=", member.rank, " size=", member.size, " host=", member.host,
-                            " nonce=", nonce,
+                            " server=", link.socket.peer_address(), " nonce=", nonce,
                             " proof=", rendezvous.proof(cat(member.rank), challenge, nonce)));
   // To hang up now could end the job, for the server may have admitted this rank already.
   const std::optional<Message> answer = await_message(link, std::max<Duration>(patience, 30s), interrupt);

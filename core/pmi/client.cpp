@@ -49,6 +49,11 @@ Client::~Client() {
   if (thread_.joinable()) thread_.join();
 }
 
+std::string Client::interface() const {
+  const std::string own = link_.socket.own_address();
+  return interface_with(own.empty() ? server_address_ : own);
+}
+
 void Client::await_start(Duration timeout, const Check& interrupt) {
   // It counts short waits, so that a job that is suspended and resumed does not run out of time.
   for (Duration waited{};; waited += kCheckInterval) {
@@ -119,6 +124,7 @@ void Client::handle(const Message& message) {
   const std::string_view command = message.command();
   if (command == "start") {
     job_name_ = message.text("name");
+    server_address_ = message.text("server");
     host_count_ = message.number("hosts");
   } else if (command == "go") {
     ++barriers_passed_;

@@ -23,6 +23,8 @@ class Client {
   /// Differs from any other job's.
   const std::string& job_name() const { return job_name_; }
   int host_count() const { return host_count_; }
+  /// The network interface over which the ranks have met; empty if it is not known.
+  std::string interface() const;
   /// The value for PMI_FD.
   int mpi_descriptor() const { return mpi_ends_.second.descriptor(); }
 
@@ -55,6 +57,7 @@ class Client {
   std::mutex mutex_;  // Guards what follows, and sends on the link.
   std::condition_variable changed_;
   std::string job_name_;
+  std::string server_address_;
   int host_count_ = 0;
   int barriers_passed_ = 0;
   std::optional<int> blamed_;

@@ -7,6 +7,7 @@ namespace {
 
 /// MPICH reads replies into a buffer of 1,024 bytes.
 constexpr size_t kLongestMapping = 900;
+constexpr size_t kLongestAddress = 64;
 
 }  // namespace
 
@@ -87,6 +88,8 @@ bool Service::admit(int connection, Peer& peer, const Message& message) {
   if (has_started() || !connections_.emplace(rank, connection).second) return refuse("taken");
   peer.rank = rank;
   peer.host = message.text("host");
+  if (const auto address = message.text("server"); !address.empty())
+    own_address_ = address.substr(0, kLongestAddress);
   send(connection, "cmd=admitted proof=" + rendezvous_.proof("server", peer.nonce, nonce));
   if (!ending_.empty())
     send(connection, ending_);
@@ -101,9 +104,9 @@ void Service::start() {
   for (const auto& [rank, connection] : connections_) {
     hosts.push_back(numbers.emplace(peers_.at(connection).host, numbers.size()).first->second);
   }
-  mapping_ = process_mapping(hosts);
-  values_["PMI_process_mapping"] = mapping_;
-  broadcast(cat("cmd=start name=", name_, " hosts=", numbers.size()));
+  has_started_ = true;
+  values_["PMI_process_mapping"] = process_mapping(hosts);
+  broadcast(cat("cmd=start name=", name_, " hosts=", numbers.size(), " server=", own_address_));
 }
 
 bool Service::answer_rank(const Peer& peer, const Message& message) {

@@ -34,7 +34,7 @@ class Service {
 
   bool is_admitted(int connection) const;
   /// Whether all ranks have come.
-  bool has_started() const { return !mapping_.empty(); }
+  bool has_started() const { return has_started_; }
 
  private:
   struct Peer {
@@ -62,7 +62,9 @@ class Service {
   std::map<int, Peer> peers_;
   std::map<int, int> connections_;  // By rank.
   std::map<std::string, std::string, std::less<>> values_;
-  std::string mapping_;
+  bool has_started_ = false;
+  /// Where a rank has reached rank 0, other than by loopback.
+  std::string own_address_;
   // MPI's barrier and hvdcpp's own.
   std::set<int> in_barrier_;
   std::set<int> waiting_;

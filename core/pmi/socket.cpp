@@ -1,5 +1,6 @@
 #include "core/pmi/socket.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -23,7 +24,34 @@ Addresses resolve(const char* host, int port, std::string& failure) {
   return {first, freeaddrinfo};
 }
 
+/// Empty for a loopback address, and for one that is not IP's.
+std::string numeric_text(const sockaddr* address) {
+  if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6)) return "";
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::array<char, NI_MAXHOST> letters{};
+  getnameinfo(address, size, letters.data(), letters.size(), nullptr, 0, NI_NUMERICHOST);
+  const std::string text = letters.data();
+  return text.starts_with("127.") || text == "::1" ? "" : text;
+}
+
+std::string address_of_end(int (*ask)(int, sockaddr*, socklen_t*), int descriptor) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  return ask(descriptor, address, &size) == 0 ? numeric_text(address) : "";
+}
+
 }  // namespace
+
+std::string interface_with(const std::string& address) {
+  ifaddrs* first = nullptr;
+  if (address.empty() || getifaddrs(&first) != 0) return "";
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (numeric_text(entry->ifa_addr) == address) return entry->ifa_name;
+  }
+  return "";
+}
 
 Socket Socket::listen(std::span<const int> ports) {
   std::string failure;
@@ -82,6 +110,10 @@ Socket Socket::accept() const {
   if (link.is_open()) link.set_tcp_options();
   return link;
 }
+
+std::string Socket::own_address() const { return address_of_end(getsockname, descriptor()); }
+
+std::string Socket::peer_address() const { return address_of_end(getpeername, descriptor()); }
 
 bool Socket::send_line(std::string_view line) const {
   const std::string bytes = cat(line, "\n");

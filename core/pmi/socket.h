@@ -28,6 +28,10 @@ class Socket {
   bool is_open() const { return file_ && file_->is_open(); }
   int descriptor() const { return file_ ? file_->get() : -1; }
 
+  /// The numeric addresses of a TCP connection's ends. Empty if it does not leave this host.
+  std::string own_address() const;
+  std::string peer_address() const;
+
   /// Never waits. Each side awaits its answers, so a buffer that is full means that the other is broken.
   bool send_line(std::string_view line) const;
   /// What has come, which may be nothing. There is no value once the connection has ended.
@@ -46,5 +50,8 @@ class Socket {
 
   std::unique_ptr<ops::CloseOnFork> file_;
 };
+
+/// The name of this host's network interface that has the address; empty if none has.
+std::string interface_with(const std::string& address);
 
 }  // namespace hvd::core::pmi

@@ -1,5 +1,7 @@
 #include "core/pmi/world.h"
 
+#include <dlfcn.h>
+
 #include <cstdlib>
 
 #include "core/transport/start_watch.h"
@@ -35,6 +37,29 @@ class TemporaryVariables {
   std::map<std::string, std::string> earlier_;
 };
 
+std::map<std::string, std::string> variables_for_mpi(const Client& client) {
+  std::map<std::string, std::string> variables{{"PMI_FD", cat(client.mpi_descriptor())},
+                                               {"PMI_RANK", cat(client.member().rank)},
+                                               {"PMI_SIZE", cat(client.member().size)},
+                                               // An outer launcher, such as srun, may have left others.
+                                               {"PMI_PORT", ""},
+                                               {"MPI_LOCALNRANKS", ""},
+                                               {"MPI_LOCALRANKID", ""},
+                                               {"MPIR_CVAR_PMI_VERSION", "1"}};
+  const auto suggest = [&](const char* name, const std::string& value) {
+    if (environment(name).empty()) variables[name] = value;
+  };
+  // Left to itself, MPI may pick an interface that leads to no other host, such as Docker's bridge.
+  suggest("FI_TCP_IFACE", client.interface());
+  if (dlsym(RTLD_DEFAULT, "fi_getinfo") != nullptr) {
+    // Over UCX, MPICH crashes in a send to a rank that has died. Over libfabric it returns an error.
+    suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
+    // MPICH would rank these obsolete providers above libfabric's faster one for TCP.
+    suggest("FI_PROVIDER", "^sockets,udp");
+  }
+  return variables;
+}
+
 void start_mpi(std::unique_ptr<Client> client, const Launch& launch, const Options& options,
                const Check& interrupt) {
   if (ops::mpi::load(launch.mpi).is_initialized()) {
@@ -44,18 +69,14 @@ void start_mpi(std::unique_ptr<Client> client, const Launch& launch, const Optio
   // A wait in MPI_Init cannot be given up, so all ranks first show that they have a library.
   client->barrier(interrupt);
   Client* const world = world_client = client.release();
-  const TemporaryVariables variables({{"PMI_FD", cat(world->mpi_descriptor())},
-                                      {"PMI_RANK", cat(launch.rank)},
-                                      {"PMI_SIZE", cat(launch.size)},
-                                      // An outer launcher, such as srun, may have left these.
-                                      {"PMI_PORT", ""},
-                                      {"MPI_LOCALNRANKS", ""},
-                                      {"MPI_LOCALRANKID", ""},
-                                      {"MPIR_CVAR_PMI_VERSION", "1"}});
+  const TemporaryVariables variables(variables_for_mpi(*world));
   // MPI_Finalize would hang for good if a rank died meanwhile, and no launcher waits for it.
   ops::mpi::replace_finalize([world] { world->barrier({}); });
   const StartWatch watch(launch, options, [world] { return world->await_loss({}); });
-  ops::mpi::start(launch.mpi, options.mpi_threads_disable, interrupt);
+  ops::mpi::Library& library = ops::mpi::start(launch.mpi, options.mpi_threads_disable, interrupt);
+  // MPICH raises a network's errors on the predefined communicators, where they would abort the process.
+  library.return_errors(library.world());
+  library.return_errors(library.self());
 }
 
 }  // namespace

@@ -116,6 +116,7 @@ class BoundLibrary final : public Library {
   }
 
   Comm world() const override { return wrap<Comm>(predefined(Abi::kCommWorld)); }
+  Comm self() const override { return wrap<Comm>(predefined(Abi::kCommSelf)); }
   int rank(Comm comm) override { return ask(api_.Comm_rank, unwrap(comm)); }
   int size(Comm comm) override { return ask(api_.Comm_size, unwrap(comm)); }
 

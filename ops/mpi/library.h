@@ -43,6 +43,7 @@ class Library {
   virtual void before_finalize(void (*callback)()) = 0;
 
   virtual Comm world() const = 0;
+  virtual Comm self() const = 0;
   virtual int rank(Comm comm) = 0;
   virtual int size(Comm comm) = 0;
   /// Only the listed ranks call this, and it blocks until they all have.

@@ -16,6 +16,7 @@ struct MockLibrary : Library {
   MOCK_METHOD(void, finalize, (), (override));
   MOCK_METHOD(void, before_finalize, (void (*)()), (override));
   MOCK_METHOD(Comm, world, (), (const, override));
+  MOCK_METHOD(Comm, self, (), (const, override));
   MOCK_METHOD(int, rank, (Comm), (override));
   MOCK_METHOD(int, size, (Comm), (override));
   MOCK_METHOD(Comm, subset, (Comm, std::span<const int>), (override));

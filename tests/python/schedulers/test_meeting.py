@@ -51,6 +51,23 @@ def test_containers_with_one_host_name_count_as_hosts():
 
 
 @pytest.mark.root
+def test_mpi_avoids_an_interface_that_leads_nowhere():
+    def main():
+        if launched_rank() != 1:
+            for words in [
+                "link add docker0 type veth peer name end",
+                "address add 172.17.0.1/16 dev docker0",
+            ]:
+                subprocess.run(["ip", *words.split()], check=True)
+            for interface in ["docker0", "end"]:
+                subprocess.run(["ip", "link", "set", interface, "up"], check=True)
+        hvd.init()
+        say(total(1))
+
+    assert succeeds(ranks_at("host1,host1,host2"), main) == ["3"] * 3
+
+
+@pytest.mark.root
 def test_comm_shrinks_the_job_and_mpi4py_joins_it():
     def main():
         hvd.init(comm=[0, 3] if launched_rank() in (0, 3) else [2, 1])

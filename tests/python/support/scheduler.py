@@ -14,7 +14,7 @@ import sys
 
 _CONTAINER = ["unshare", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c"]
 _OWN_MEMORY = 'mount -t tmpfs tmpfs /dev/shm && "$@"'
-_PASSED_ON = ("PATH", "PYTHON", "OMP_", "HVDCPP_", "HOROVOD_")
+_PASSED_ON = ("PATH", "PYTHON", "OMP_", "MPIR_", "FI_", "UCX_", "HVDCPP_", "HOROVOD_")
 
 
 def free_port():
