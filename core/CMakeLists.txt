@@ -36,6 +36,7 @@ add_library(hvdcpp_core STATIC
   pmi/admission.cpp
   pmi/client.cpp
   pmi/message.cpp
+  pmi/mpi_settings.cpp
   pmi/server.cpp
   pmi/service.cpp
   pmi/socket.cpp

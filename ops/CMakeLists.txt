@@ -31,6 +31,7 @@ add_library(hvdcpp_ops STATIC
   cuda/nvtx.cpp
   cuda/packing_backend.cpp
   footprint.cpp
+  mpi/call_guard.cpp
   mpi/communicator.cpp
   mpi/int8_allreduce.cpp
   mpi/library.cpp

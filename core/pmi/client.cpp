@@ -49,9 +49,9 @@ Client::~Client() {
   if (thread_.joinable()) thread_.join();
 }
 
-std::string Client::interface() const {
+std::string Client::own_address() const {
   const std::string own = link_.socket.own_address();
-  return interface_with(own.empty() ? server_address_ : own);
+  return own.empty() ? server_address_ : own;
 }
 
 void Client::await_start(Duration timeout, const Check& interrupt) {
@@ -106,7 +106,11 @@ void Client::run() {
   std::array<pollfd, 2> requests{{{link_.socket.descriptor(), POLLIN, 0}, {mpi.descriptor(), POLLIN, 0}}};
   while (!link_.reader.has_overflowed()) {
     while (const auto message = link_.reader.next()) handle(*message);
-    while (const auto message = from_mpi.next()) send(message->line());
+    while (const auto message = from_mpi.next()) {
+      // MPI exits after an abort. Until then the connection stays, to learn whether a death was the cause.
+      if (message->command() != "abort") send(message->line());
+    }
+    tell_of_loss();
     poll(requests.data(), requests.size(), -1);
     const std::optional<std::string> news = link_.socket.receive();
     if (!news) break;
@@ -115,8 +119,22 @@ void Client::run() {
     from_mpi.add(commands.value_or(""));
     if (!commands) requests[1].fd = -1;
   }
+  handle(Message("cmd=lost rank=0"));
+  tell_of_loss();
+}
+
+void Client::set_on_loss(std::function<void(const Error&)> on_loss) {
   const std::scoped_lock lock(mutex_);
-  lose(0);
+  on_loss_ = std::move(on_loss);
+}
+
+void Client::tell_of_loss() {
+  std::unique_lock lock(mutex_);
+  if (!ending_ || !on_loss_) return;
+  const Error loss = *ending_;
+  const auto on_loss = std::exchange(on_loss_, nullptr);
+  lock.unlock();
+  on_loss(loss);
 }
 
 void Client::handle(const Message& message) {

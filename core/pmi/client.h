@@ -23,8 +23,8 @@ class Client {
   /// Differs from any other job's.
   const std::string& job_name() const { return job_name_; }
   int host_count() const { return host_count_; }
-  /// The network interface over which the ranks have met; empty if it is not known.
-  std::string interface() const;
+  /// This host's address on the network over which the ranks have met; empty if that is loopback.
+  std::string own_address() const;
   /// The value for PMI_FD.
   int mpi_descriptor() const { return mpi_ends_.second.descriptor(); }
 
@@ -35,6 +35,8 @@ class Client {
   bool has_lost_rank() const { return is_over_.load(std::memory_order_relaxed); }
   /// The error that names that rank, if the news comes in time.
   std::optional<Error> await_loss(Duration patience);
+  /// Sets what the client's thread calls with that error. It is called at most once, and may take its time.
+  void set_on_loss(std::function<void(const Error&)> on_loss);
   /// This rank's runtime has failed because of `culprit`. If its process ends now, the others name that rank.
   void blame(int culprit);
 
@@ -46,6 +48,7 @@ class Client {
   void handle(const Message& message);
   void lose(int rank);
   void end(Error reason);
+  void tell_of_loss();
   void send(std::string_view line);
 
   std::optional<Server> server_;
@@ -62,6 +65,7 @@ class Client {
   int barriers_passed_ = 0;
   std::optional<int> blamed_;
   std::optional<Error> ending_;
+  std::function<void(const Error&)> on_loss_;
   std::atomic<bool> is_over_ = false;
 
   std::thread thread_;

@@ -160,7 +160,7 @@ bool Service::answer_mpi(int connection, Peer& peer, const Message& message) {
   } else if (command == "finalize") {
     send(connection, "cmd=finalize_ack rc=0");
   } else {
-    return false;  // That includes "abort", after which the other ranks hear that this one is lost.
+    return false;
   }
   return true;
 }

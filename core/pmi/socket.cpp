@@ -43,14 +43,16 @@ std::string address_of_end(int (*ask)(int, sockaddr*, socklen_t*), int descripto
 
 }  // namespace
 
-std::string interface_with(const std::string& address) {
+std::map<std::string, std::string> interfaces_by_address() {
   ifaddrs* first = nullptr;
-  if (address.empty() || getifaddrs(&first) != 0) return "";
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
+  if (getifaddrs(&first) != 0) return {};
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list(first, freeifaddrs);
+  std::map<std::string, std::string> names;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (numeric_text(entry->ifa_addr) == address) return entry->ifa_name;
+    names[numeric_text(entry->ifa_addr)] = entry->ifa_name;
   }
-  return "";
+  names.erase("");
+  return names;
 }
 
 Socket Socket::listen(std::span<const int> ports) {

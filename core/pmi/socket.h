@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -51,7 +52,7 @@ class Socket {
   std::unique_ptr<ops::CloseOnFork> file_;
 };
 
-/// The name of this host's network interface that has the address; empty if none has.
-std::string interface_with(const std::string& address);
+/// The names of this host's network interfaces, but for loopback.
+std::map<std::string, std::string> interfaces_by_address();
 
 }  // namespace hvd::core::pmi

@@ -1,11 +1,13 @@
 #include "core/pmi/world.h"
 
-#include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
+#include "core/pmi/mpi_settings.h"
 #include "core/transport/start_watch.h"
 #include "ops/base/processes.h"
+#include "ops/mpi/call_guard.h"
 #include "ops/mpi/process.h"
 
 namespace hvd::core::pmi {
@@ -13,51 +15,29 @@ namespace {
 
 /// Never destroyed: the other ranks take the end of its connection for this rank's death.
 std::atomic<Client*> world_client = nullptr;
+pid_t world_process = 0;
 
-/// Sets variables for as long as it lives. Children must not inherit PMI's, which would make them look like
-/// the ranks of an MPI launcher.
-class TemporaryVariables {
- public:
-  explicit TemporaryVariables(const std::map<std::string, std::string>& values) {
-    for (const auto& [name, value] : values) earlier_[name] = environment(name.c_str());
-    assign(values);
+using ops::mpi::CallGuard;
+
+/// The last resort for a thread that waits inside MPI for a dead rank, as in MPI_Init.
+void exit_if_stuck_in_mpi(const Error& loss, bool may_exit) {
+  constexpr int kLooks = 25;
+  // A transfer notices the loss only at its next check, and may get stuck until then.
+  for (int look = 0, stuck = 0; stuck < kLooks; ++look) {
+    const uint64_t returned = CallGuard::returned_count();
+    std::this_thread::sleep_for(kCheckInterval);
+    stuck = CallGuard::is_in_call() && CallGuard::returned_count() == returned ? stuck + 1 : 0;
+    if (stuck == 0 && look > kLooks) return;
   }
-  TemporaryVariables(const TemporaryVariables&) = delete;
-  TemporaryVariables& operator=(const TemporaryVariables&) = delete;
-  ~TemporaryVariables() { assign(earlier_); }
+  stderr_sink()(LogLevel::kFatal, cat(loss.what(), " MPI still waits for it, and cannot be interrupted."));
+  if (may_exit) std::_Exit(EXIT_FAILURE);
+}
 
- private:
-  static void assign(const std::map<std::string, std::string>& values) {
-    for (const auto& [name, value] : values) {
-      // NOLINTNEXTLINE(concurrency-mt-unsafe): MPI can be told in no other way.
-      value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
-    }
-  }
-
-  std::map<std::string, std::string> earlier_;
-};
-
-std::map<std::string, std::string> variables_for_mpi(const Client& client) {
-  std::map<std::string, std::string> variables{{"PMI_FD", cat(client.mpi_descriptor())},
-                                               {"PMI_RANK", cat(client.member().rank)},
-                                               {"PMI_SIZE", cat(client.member().size)},
-                                               // An outer launcher, such as srun, may have left others.
-                                               {"PMI_PORT", ""},
-                                               {"MPI_LOCALNRANKS", ""},
-                                               {"MPI_LOCALRANKID", ""},
-                                               {"MPIR_CVAR_PMI_VERSION", "1"}};
-  const auto suggest = [&](const char* name, const std::string& value) {
-    if (environment(name).empty()) variables[name] = value;
-  };
-  // Left to itself, MPI may pick an interface that leads to no other host, such as Docker's bridge.
-  suggest("FI_TCP_IFACE", client.interface());
-  if (dlsym(RTLD_DEFAULT, "fi_getinfo") != nullptr) {
-    // Over UCX, MPICH crashes in a send to a rank that has died. Over libfabric it returns an error.
-    suggest("MPIR_CVAR_CH4_NETMOD", "ofi");
-    // MPICH would rank these obsolete providers above libfabric's faster one for TCP.
-    suggest("FI_PROVIDER", "^sockets,udp");
-  }
-  return variables;
+/// MPICH calls exit() at some errors of the network, with a message that names no rank.
+void name_loss_if_mpi_exits() {
+  if (world() == nullptr || !CallGuard::is_in_call() || getpid() != world_process) return;
+  if (const auto loss = world()->await_loss(std::chrono::seconds(1)))
+    stderr_sink()(LogLevel::kFatal, loss->what());
 }
 
 void start_mpi(std::unique_ptr<Client> client, const Launch& launch, const Options& options,
@@ -66,13 +46,18 @@ void start_mpi(std::unique_ptr<Client> client, const Launch& launch, const Optio
     fail(ErrorCode::kUnsupported, "MPI has already started in this process, as a job of its own, because ",
          name_of(launch.launcher), " tells it of no other ranks. Call init() before importing mpi4py.MPI.");
   }
+  client->set_on_loss(
+      [may_exit = options.may_exit](const Error& loss) { exit_if_stuck_in_mpi(loss, may_exit); });
   // A wait in MPI_Init cannot be given up, so all ranks first show that they have a library.
   client->barrier(interrupt);
   Client* const world = world_client = client.release();
-  const TemporaryVariables variables(variables_for_mpi(*world));
+  world_process = getpid();
+  std::atexit(name_loss_if_mpi_exits);
   // MPI_Finalize would hang for good if a rank died meanwhile, and no launcher waits for it.
   ops::mpi::replace_finalize([world] { world->barrier({}); });
-  const StartWatch watch(launch, options, [world] { return world->await_loss({}); });
+  CallGuard::enable();
+  const MpiSettings settings(*world);
+  const StartWatch watch(launch, options);
   ops::mpi::Library& library = ops::mpi::start(launch.mpi, options.mpi_threads_disable, interrupt);
   // MPICH raises a network's errors on the predefined communicators, where they would abort the process.
   library.return_errors(library.world());

@@ -12,6 +12,7 @@
 #include "ops/base/error.h"
 #include "ops/base/file.h"
 #include "ops/mpi/abi.h"
+#include "ops/mpi/call_guard.h"
 
 namespace hvd::ops::mpi {
 namespace {
@@ -202,8 +203,7 @@ class BoundLibrary final : public Library {
  private:
   struct Api {
     void* library;
-#define HVDCPP_BIND(name, parameters) \
-  int(*name) parameters = reinterpret_cast<decltype(name)>(symbol(library, "MPI_" #name));  // NOLINT
+#define HVDCPP_BIND(name, parameters) Guarded<int parameters> name{symbol(library, "MPI_" #name)};  // NOLINT
     HVDCPP_MPI_FUNCTIONS(HVDCPP_BIND)
 #undef HVDCPP_BIND
   };
@@ -245,6 +245,7 @@ class BoundLibrary final : public Library {
 
   void check(int code) const {
     if (code == 0) return;
+    if (code == kCrashed) fail(ErrorCode::kSystem, "MPI has crashed, as it may when a connection breaks.");
     std::array<char, kLongestText> text{};
     int length = 0;
     api_.Error_string(code, text.data(), &length);

@@ -14,6 +14,7 @@ import pytest
 import hvdcpp.numpy as hvd
 from mpi.commands import fails, scheduled
 from mpi.rank import allreduce, say, total
+from support import faults
 
 pytestmark = pytest.mark.root
 
@@ -96,6 +97,29 @@ def test_a_host_that_loses_its_power_is_named():
         total(1)
         if hvd.rank() == 0:
             subprocess.run(["power-off", "host2"], check=True)
+        expect_the_death_of(1)
+
+    assert survivors("host1,host2", main) == ["survivor 0"]
+
+
+def test_a_rank_that_waits_inside_mpi_names_the_dead_one_and_exits():
+    def main():
+        if os.environ["RANK"] == "0":
+            hvd.init(comm=[0, 1])  # MPI_Comm_create_group blocks until rank 1 calls it too.
+        hvd.init(comm=[1])
+        die()
+
+    output = fails([*scheduled("host1,host2"), sys.executable], main)
+    assert "rank 1 has died" in output
+    assert "scheduler: rank 0 ended with 1" in output
+
+
+def test_a_crash_outside_mpi_still_ends_its_process():
+    def main():
+        hvd.init()
+        total(1)
+        if hvd.rank() == 1:
+            faults.commit("crashes")
         expect_the_death_of(1)
 
     assert survivors("host1,host2", main) == ["survivor 0"]
