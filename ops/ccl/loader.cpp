@@ -47,15 +47,29 @@ std::string find_library() {
   return mpi::places_of({kSoname}).front();
 }
 
-const Api* open_api() {
+fs::path file_of(void* library) {
   link_map* object = nullptr;
-  dlinfo(open_with_neighbours(find_library()), RTLD_DI_LINKMAP, static_cast<void*>(&object));
-  const fs::path path = fs::absolute(object->l_name).lexically_normal();
+  dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&object));
+  return fs::absolute(object->l_name).lexically_normal();
+}
+
+const Api* open_api() {
+  const fs::path path = file_of(open_with_neighbours(find_library()));
   auto api = std::make_unique<Api>(path);
   // oneCCL would load this plug-in later, by its bare name, and would not say why that failed.
   open_with_neighbours(path.parent_path() / "libccl_legacy_cpu.so");
   set_default("CCL_PLUGIN", "ONECCL_LEGACY_CPU");
   return api.release();
+}
+
+/// The libfabric that MPI has loaded comes first. A second one, or another's providers, would crash at exit.
+void choose_libfabric(const Api& api) {
+  constexpr const char* kLibfabric = "libfabric.so.1";
+  void* loaded = dlopen(kLibfabric, RTLD_NOW | RTLD_NOLOAD);
+  const fs::path path = loaded != nullptr ? file_of(loaded) : fs::path(api.path).replace_filename(kLibfabric);
+  if (std::error_code unreadable; !fs::exists(path, unreadable)) return;
+  set_default("CCL_OFI_LIBRARY_PATH", path);
+  if (loaded == nullptr) mpi::add_fabric_providers(path);
 }
 
 /// oneCCL's MPI transport is made for Intel MPI, and calls it while the runtime does so too.
@@ -95,11 +109,7 @@ void configure(const Api& api, const Place& place) {
   if (shares_mpi) mpi::running()->return_errors(mpi::running()->world());
   // oneCCL loads an MPI whatever its transport, and two MPIs cannot share a process.
   set_default("CCL_MPI_LIBRARY_PATH", shares_mpi ? mpi::loaded_library() : "none");
-  const fs::path folder = fs::path(api.path).parent_path();
-  if (std::error_code unreadable; fs::exists(folder / "libfabric.so.1", unreadable)) {
-    set_default("CCL_OFI_LIBRARY_PATH", folder / "libfabric.so.1");
-    mpi::add_fabric_providers(api.path);
-  }
+  choose_libfabric(api);
   if (!place.spans_hosts) set_default("CCL_KVS_IFACE", "lo");
   set_default("CCL_PROCESS_LAUNCHER", "none");
   set_default("CCL_LOCAL_RANK", cat(place.local_rank));

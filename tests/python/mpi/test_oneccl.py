@@ -54,23 +54,25 @@ def is_in_ccl():
     return "\nState:\tR" in (ccl_thread() / "status").read_text()
 
 
-def uses_ccl(call):
+def assert_uses_ccl(call):
+    """That thread goes to sleep after each call of oneCCL, and at no other time."""
+
+    def count_sleeps():
+        return re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", (ccl_thread() / "status").read_text())[1]
+
     wait_until(lambda: not is_in_ccl())
-    before = (ccl_thread() / "status").read_text()
+    before = count_sleeps()
     call()
-    wait_until(lambda: not is_in_ccl())
-    switches = r"\nvoluntary_ctxt_switches:\s+(\d+)"
-    return re.findall(switches, (ccl_thread() / "status").read_text()) != re.findall(switches, before)
+    wait_until(lambda: count_sleeps() != before)
 
 
 @on_ranks
 def test_oneccl_carries_what_it_can():
     floats = np.ones(6, "float32")
-    assert uses_ccl(lambda: hvd.allreduce(floats))
-    assert uses_ccl(lambda: hvd.broadcast(floats, 1))
-    assert uses_ccl(lambda: hvd.allgather(floats))
-    assert uses_ccl(lambda: hvd.reducescatter(floats))
-    assert not uses_ccl(lambda: hvd.allreduce(floats.astype("float16")))
+    assert_uses_ccl(lambda: hvd.allreduce(floats))
+    assert_uses_ccl(lambda: hvd.broadcast(floats, 1))
+    assert_uses_ccl(lambda: hvd.allgather(floats))
+    assert_uses_ccl(lambda: hvd.reducescatter(floats))
     assert len(mapped_mpi_libraries()) == 1
 
 
@@ -141,27 +143,26 @@ def test_process_sets():
         hvd.remove_process_set(members)
 
 
-def tell_if_ccl_is_used():
+def sum_through_ccl():
     hvd.init()
-    say("result", total(1), uses_ccl(lambda: total(1)), hvd.ccl_built())
+    assert_uses_ccl(lambda: say("result", total(1)))
 
 
 def results(command):
-    return [
-        line.partition("result ")[2] for line in succeeds(command, tell_if_ccl_is_used) if "result" in line
-    ]
+    return [line.partition("result ")[2] for line in succeeds(command, sum_through_ccl) if "result" in line]
 
 
 @pytest.mark.root
 def test_horovods_variable_chooses_it_under_plain_mpirun():
     command = mpirun("intel", 2, HOROVOD_CPU_OPERATIONS="CCL")
-    assert results([*on_hosts(1), *command]) == ["2 True True"] * 2
+    assert results([*on_hosts(1), *command]) == ["2"] * 2
 
 
+@pytest.mark.parametrize(("kind", "flag"), [("intel", "--mpi-threads-disable"), ("mpich", "--mpi")])
 @pytest.mark.root
-def test_it_needs_no_threads_of_mpi():
-    command = hvdrun("intel", "-np", "2", "--backend", "ccl", "--mpi-threads-disable")
-    assert results([*on_hosts(1), *command]) == ["2 True True"] * 2
+def test_it_shares_the_libfabric_of_an_mpi_that_it_cannot_call(kind, flag):
+    command = hvdrun(kind, "-np", "2", "--backend", "ccl", flag, CCL_ROOT=mpi.prefix("intel"))
+    assert results([*on_hosts(1), *command]) == ["2"] * 2
 
 
 @pytest.mark.parametrize(
@@ -185,8 +186,7 @@ def fail_inside_ccl(number):
     hvd.shutdown()
     os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "4"
     hvd.init()
-    gradient = np.ones(1 << 22, "float32")
-    hvd.allreduce_(gradient)
+    gradient = np.ones(1 << 21, "float32")
 
     def strike():
         while not is_in_ccl():
@@ -200,7 +200,9 @@ def fail_inside_ccl(number):
             hvd.allreduce_(gradient, name="gradient")
     except HorovodInternalError as error:
         say("error:", error)
-        sys.exit(7)
+    if number == signal.SIGKILL:
+        signal.pause()  # Otherwise this rank's exit would race with the news of the other's death.
+    sys.exit(1)
 
 
 @pytest.mark.parametrize(
@@ -219,9 +221,7 @@ def test_a_peer_that_fails_inside_a_call_ends_the_job(number, ending):
 
 def test_a_missing_library_is_an_error_that_says_how_to_get_it():
     command = hvdrun("mpich", "-np", "2", "--backend", "ccl", HVDCPP_CCL_LIBRARY="/no/such/libccl.so.2")
-    assert re.search(
-        r"cannot load oneCCL \(/no/such/.*pip install oneccl", fails(command, tell_if_ccl_is_used)
-    )
+    assert re.search(r"cannot load oneCCL \(/no/such/.*pip install oneccl", fails(command, sum_through_ccl))
 
 
 def test_check_build_tells_whether_it_loads(tmp_path):

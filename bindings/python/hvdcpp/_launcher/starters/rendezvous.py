@@ -29,7 +29,7 @@ class Listener:
         self._awaited = set(range(size))
         self._channels: dict[int, dict[int, Channel]] = {}
 
-    def start(self, on_link: Callable[[int, Link], None]) -> None:
+    def start(self, on_link: Callable[[int, Link], object]) -> None:
         """Call `on_link`, on other threads, for each rank. The port closes after the last."""
         start_thread(self._accept, on_link)
 
@@ -37,7 +37,7 @@ class Listener:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _accept(self, on_link: Callable[[int, Link], None]) -> None:
+    def _accept(self, on_link: Callable[[int, Link], object]) -> None:
         with self._socket:
             while True:
                 try:
@@ -47,7 +47,7 @@ class Listener:
                         return
                     time.sleep(0.1)  # No descriptor is free until some silent connections time out.
 
-    def _admit(self, connection: socket.socket, on_link: Callable[[int, Link], None]) -> None:
+    def _admit(self, connection: socket.socket, on_link: Callable[[int, Link], object]) -> None:
         try:
             rank, purpose = handshake.admit(connection, self.secret)
         except OSError:
