@@ -66,8 +66,8 @@ def test_constants(import_as_horovod):
 
 def test_other_frameworks_are_absent(import_as_horovod):
     assert importlib.util.find_spec("horovod.tensorflow") is None
-    with pytest.raises(ModuleNotFoundError, match=r"horovod\.spark"):
-        import_as_horovod("horovod.spark.torch")
+    with pytest.raises(ModuleNotFoundError, match=r"horovod\.mxnet"):
+        import_as_horovod("horovod.mxnet.mpi_ops")
 
 
 @pytest.mark.parametrize(

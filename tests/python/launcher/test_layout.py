@@ -24,4 +24,4 @@ def test_what_runs_in_a_rank_does_not_import_the_launcher():
         for path in PACKAGE.rglob("*.py")
         if re.search(r"(from|import) hvdcpp\._launcher", path.read_text())
     }
-    assert users == {"_launcher", "runner"}
+    assert users == {"_launcher", "runner", "ray", "spark"}

@@ -53,3 +53,8 @@ def as_horovod() -> None:
     # It stays on the path, because multiprocessing gives its children this list in place of their own.
     sys.path[:] = [_FOLDER, *(entry for entry in sys.path if entry != _FOLDER)]
     importlib.import_module("horovod")
+
+
+def is_standing_in() -> bool:
+    """Whether `import horovod` gives hvdcpp in this process."""
+    return os.path.realpath(_FOLDER) in map(os.path.realpath, sys.path)

@@ -11,13 +11,15 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
 
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.agent.protocol import CHUNK_BYTES
 from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp._launcher.call.exchange import Exchange
+
+WORKER_ARGUMENTS = ("-m", f"{__package__}.worker")  # For the Python of a rank.
 
 _USAGE_EXIT_CODE = 2
 _STOP_SECONDS = 5
@@ -28,11 +30,20 @@ _WATCH_SECONDS = 0.5
 
 def call_on_ranks(call: bytes, flags: Sequence[str], python: str, spans_hosts: bool) -> list[Any]:
     """`call` is a pickled function with its args and kwargs. Returns its results in rank order."""
-    worker = [python, "-m", f"{__package__}.worker"]
-    with contextlib.closing(Exchange([pickle.dumps(sys.path), call], spans_hosts)) as exchange:
-        exit_code, stderr = _run_hvdrun([*flags, "--", *worker], exchange.variables())
+    command = helper_command("call.caller", str(os.getpid()), *flags, "--", python, *WORKER_ARGUMENTS)
+    with (
+        contextlib.closing(Exchange([pickle.dumps(sys.path), call], spans_hosts)) as exchange,
+        child_hvdrun(command, exchange.variables()) as hvdrun,
+    ):
+        stderr = copy_output(hvdrun, sys.stdout, sys.stderr)
+        exit_code = hvdrun.wait()
     if exit_code == _USAGE_EXIT_CODE and not exchange.results:
         raise ValueError(f"run: {_cause(stderr)}")
+    return results_of(exchange, exit_code, stderr)
+
+
+def results_of(exchange: Exchange, exit_code: int, stderr: str) -> list[Any]:
+    """The results of a job that has ended. Raises RuntimeError if it has failed."""
     if exit_code != 0:
         raise RuntimeError(f"run: the job failed with exit code {exit_code}: {_cause(stderr)}")
     results = [result for result in exchange.results if result is not None]
@@ -44,18 +55,22 @@ def call_on_ranks(call: bytes, flags: Sequence[str], python: str, spans_hosts: b
     return [pickle.loads(result) for result in results]
 
 
-def _run_hvdrun(arguments: Sequence[str], variables: dict[str, str]) -> tuple[int, str]:
+@contextlib.contextmanager
+def child_hvdrun(
+    command: Sequence[str], variables: Mapping[str, str], fds: Sequence[int] = ()
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start hvdrun, and stop it if it still runs when the block ends."""
     with subprocess.Popen(
-        helper_command("call.caller", str(os.getpid()), *arguments),
+        command,
         env={**os.environ, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        pass_fds=fds,
         start_new_session=True,  # Ctrl-C reaches the job once, through the caller.
     ) as hvdrun:
         try:
-            stderr = _copy_output(hvdrun)
-            return hvdrun.wait(), stderr
+            yield hvdrun
         finally:
             if hvdrun.poll() is None:
                 _stop(hvdrun)
@@ -70,13 +85,13 @@ def _stop(hvdrun: subprocess.Popen[bytes]) -> None:
         hvdrun.kill()
 
 
-def _copy_output(hvdrun: subprocess.Popen[bytes]) -> str:
-    """Copy to `sys.stdout` and `sys.stderr`, which a notebook replaces. Returns the end of stderr."""
+def copy_output(hvdrun: subprocess.Popen[bytes], stdout: TextIO, stderr: TextIO) -> str:
+    """Copy to Python's streams, which a notebook replaces. Returns the end of stderr."""
     assert hvdrun.stdout
     assert hvdrun.stderr
     tail = ""
     with selectors.DefaultSelector() as selector:
-        for pipe, sink in ((hvdrun.stdout, sys.stdout), (hvdrun.stderr, sys.stderr)):
+        for pipe, sink in ((hvdrun.stdout, stdout), (hvdrun.stderr, stderr)):
             decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
             selector.register(pipe, selectors.EVENT_READ, (decoder, sink))
         while selector.get_map():
@@ -105,11 +120,12 @@ def main(caller_pid: str, *arguments: str) -> None:
     """The child process: hvdrun, which ends the job if the caller dies, as a notebook's kernel may."""
     from hvdcpp._launcher import cli  # The caller does not need it.
 
-    start_thread(_end_with, int(caller_pid))
+    start_thread(end_with, int(caller_pid))
     sys.exit(cli.main(arguments))
 
 
-def _end_with(caller: int) -> None:
+def end_with(caller: int) -> None:
+    """Wait until that parent has died, and then interrupt this process."""
     while os.getppid() == caller:
         time.sleep(_WATCH_SECONDS)
     os.kill(os.getpid(), signal.SIGINT)

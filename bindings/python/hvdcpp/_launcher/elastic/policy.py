@@ -106,10 +106,13 @@ class Refusal(NamedTuple):
 class Restarts:
     """Counts a job's restarts, and enforces the limits on them."""
 
-    def __init__(self, limit: int | None, max_restarts: int | None = None) -> None:
+    def __init__(
+        self, limit: int | None, max_restarts: int | None = None, limit_name: str = "--reset-limit"
+    ) -> None:
         """`max_restarts` replaces all other limits, since a script for torchrun makes no commits."""
         self.count = 0
         self._limit = limit
+        self._limit_name = limit_name
         self._max_restarts = max_restarts
         self._failures: list[Verdict] = []  # Since the last commit.
 
@@ -131,7 +134,7 @@ class Restarts:
             reason = f"the job failed {times} times in a row with no new commit; its first error follows"
             return Refusal(reason, self._failures[0])
         if self.count == self._limit:
-            reason = f"the job would exceed its reset limit (--reset-limit {self._limit}), so it stops"
+            reason = f"the job would exceed its reset limit ({self._limit_name} {self._limit}), so it stops"
             return Refusal(reason, self.first_failure() or Verdict(1))
         self.count += 1
         return None

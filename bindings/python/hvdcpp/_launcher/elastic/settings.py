@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,6 +54,20 @@ def settings_from(options: Options) -> Settings:
     elif listed:
         raise UsageError("give either --host-discovery-script or a list of hosts, not both")
     return Settings(True, listed, start_size, min_size, options.value("elastic_timeout"), notices, **given)
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    """Check a number that the caller of a Python function has passed. Raises ValueError."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {least}.")
+    return int(value)
+
+
+def check_seconds(name: str, value: object) -> float:
+    """Check a time limit that the caller of a Python function has passed. Raises ValueError."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {value!r}. Pass a positive number of seconds.")
+    return float(value)
 
 
 def _fixed_size(options: Options, listed: Sequence[Host]) -> Settings:

@@ -67,6 +67,16 @@ class Uploader:
             self._process.recv(1)
 
 
+def main(commits_fd: str) -> None:
+    """Stands in for the agent of a rank that has none, such as a Ray actor. It must die with that rank.
+
+    It prints the name of the uploader's socket.
+    """
+    uploader = Uploader(Channel(socket.socket(fileno=int(commits_fd))))
+    print(uploader.name, flush=True)
+    uploader.join()
+
+
 def _detach(kept_fds: Collection[int]) -> None:
     """Let go of the agent's descriptors, since hvdrun and mpirun tell the agent's end by their closing."""
     for number in _IGNORED_SIGNALS:

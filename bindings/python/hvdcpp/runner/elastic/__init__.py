@@ -1,0 +1,1 @@
+"""Horovod's module for the driver of an elastic job."""

@@ -1,0 +1,5 @@
+"""Horovod has its estimator for PyTorch here."""
+
+from hvdcpp.spark._estimators import left_out
+
+raise left_out(__name__)
