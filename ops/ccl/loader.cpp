@@ -105,8 +105,6 @@ void configure(const Api& api, const Place& place) {
         "use libfabric.");
   }
   set_default("CCL_ATL_TRANSPORT", shares_mpi ? "mpi" : "ofi");
-  // oneCCL's communicators inherit this. Otherwise the loss of a rank would abort the others, unexplained.
-  if (shares_mpi) mpi::running()->return_errors(mpi::running()->world());
   // oneCCL loads an MPI whatever its transport, and two MPIs cannot share a process.
   set_default("CCL_MPI_LIBRARY_PATH", shares_mpi ? mpi::loaded_library() : "none");
   choose_libfabric(api);

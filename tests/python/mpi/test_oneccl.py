@@ -206,17 +206,17 @@ def fail_inside_ccl(number):
 
 
 @pytest.mark.parametrize(
-    ("number", "ending"),
+    ("kind", "number", "ending"),
     [
-        (signal.SIGKILL, "hvdrun: rank 1 on host2 was killed by SIGKILL"),
-        (signal.SIGSTOP, r"(?s)\[0\] error: .*'gradient'.*rank 1.*hvdrun: rank 1 on host2 "),
+        ("openmpi", signal.SIGKILL, "hvdrun: rank 1 on host2 was killed by SIGKILL"),
+        ("intel", signal.SIGSTOP, r"(?s)\[0\] error: .*'gradient'.*rank 1.*hvdrun: rank 1 on host2 "),
     ],
     ids=["dead", "stalled"],
 )
 @pytest.mark.root
-def test_a_peer_that_fails_inside_a_call_ends_the_job(number, ending):
-    command = [*on_hosts(2), *hvdrun("intel", "-H", "host1,host2", "--backend", "ccl")]
-    assert re.search(ending, fails(command, fail_inside_ccl, number))
+def test_a_peer_that_fails_inside_a_call_ends_the_job(kind, number, ending):
+    command = hvdrun(kind, "-H", "host1,host2", "--backend", "ccl", CCL_ROOT=mpi.prefix("intel"))
+    assert re.search(ending, fails([*on_hosts(2), *command], fail_inside_ccl, number))
 
 
 def test_a_missing_library_is_an_error_that_says_how_to_get_it():
