@@ -108,7 +108,7 @@ Options Options::from_environment() {
   return options;
 }
 
-Options Options::from_environment(const Launch& launch) {
+Options Options::for_launch(const Launch& launch) {
   Options options = from_environment();
   if (!environment("HOROVOD_START_TIMEOUT").empty()) return options;
   // If the launcher does not say how many ranks share a host, each may have its own.

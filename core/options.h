@@ -85,7 +85,7 @@ struct Options {
   /// The defaults, overridden by the variables that are set. Throws if one of them holds a bad value.
   static Options from_environment();
   /// The same for a job that was launched so. Its default `start_timeout` grows with its hosts.
-  static Options from_environment(const Launch& launch);
+  static Options for_launch(const Launch& launch);
 
   void say(LogLevel level, const std::string& text) const {
     if (level >= log_level && log) log(level, text);

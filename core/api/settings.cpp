@@ -45,7 +45,7 @@ void apply(const c_abi::Setting& setting, core::Options& options) {
 }  // namespace
 
 core::Options options_for(const c_abi::Start& start, const core::Launch& launch) {
-  auto options = core::Options::from_environment(launch);
+  auto options = core::Options::for_launch(launch);
   options.may_exit = false;
   for (const c_abi::Setting& setting : start.settings) apply(setting, options);
   if (start.log != nullptr) {

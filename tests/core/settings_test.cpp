@@ -44,7 +44,7 @@ TEST_F(Settings, OptionsKeepTheirDefaultsUnlessSet) {
 TEST_F(Settings, TheDefaultStartTimeoutGrowsWithTheHosts) {
   const auto seconds = [](int size, int local_size) {
     const Launch launch{.size = size, .local_size = local_size};
-    return std::chrono::duration<double>(Options::from_environment(launch).start_timeout).count();
+    return std::chrono::duration<double>(Options::for_launch(launch).start_timeout).count();
   };
   EXPECT_EQ(seconds(128, 128), 30);
   EXPECT_EQ(seconds(512, 8), 93);

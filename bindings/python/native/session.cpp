@@ -65,7 +65,7 @@ std::shared_ptr<Session> join_launched_job(std::vector<int> subset, std::optiona
   auto launch = core::Launch::from_environment();
   launch.subset = std::move(subset);
   launch.comm = comm;
-  return std::make_shared<Session>(launch, core::Options::from_environment(launch));
+  return std::make_shared<Session>(launch, core::Options::for_launch(launch));
 }
 
 /// A scheduler's variables do not count, since scripts often set those themselves for torch.distributed.
@@ -87,7 +87,7 @@ std::shared_ptr<Session> join_named_job(std::string job, int rank, int size) {
 std::shared_ptr<Session> join_job_at(std::string address, int port, std::string secret, int rank, int size) {
   core::Launch launch{.rank = rank, .size = size, .local_size = core::Launch::kUnknown};
   launch.meet_at({.address = std::move(address), .master_port = port, .secret = std::move(secret)});
-  return std::make_shared<Session>(launch, core::Options::from_environment(launch));
+  return std::make_shared<Session>(launch, core::Options::for_launch(launch));
 }
 
 /// This process's rank and the size, if a launcher started it for a job that the runtime can join.
