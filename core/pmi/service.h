@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "core/pmi/message.h"
 #include "core/pmi/rendezvous.h"

@@ -59,7 +59,8 @@ std::string sha256(std::string bytes) {
   bytes += '\x80';
   while ((bytes.size() + sizeof bits) % kShaBlock != 0) bytes += '\0';
   append_big_endian(bytes, bits, sizeof bits);
-  auto state = prime_root_fractions<8>(2);
+  static const auto kInitialState = prime_root_fractions<8>(2);
+  auto state = kInitialState;
   for (size_t start = 0; start < bytes.size(); start += kShaBlock) {
     absorb_block(state, std::string_view(bytes).substr(start));
   }
