@@ -1,53 +1,17 @@
 #include "core/transport/combining_transport.h"
 
-#include "ops/shm/shm_backend.h"
-
 namespace hvd::core {
 
 CombiningTransport::CombiningTransport(const ops::shm::RendezvousOptions& rendezvous, const Options& options)
-    : rank_(rendezvous.self),
-      size_(static_cast<int>(rendezvous.ranks.size())),
-      peers_(rendezvous, options.reduce_threads),
-      ring_(peers_),
-      mailbox_(peers_),
-      node_(rank_, size_, options.cache_capacity) {}
+    : SharedMemoryTransport(rendezvous, options), node_(rank_, size_, options.cache_capacity) {}
 
 /// They leave in `receive`, after the children's mail has been read, so that the tree knows who came last.
 void CombiningTransport::announce(std::span<const Announcement> announcements) {
   unsent_.insert(unsent_.end(), announcements.begin(), announcements.end());
 }
 
-bool CombiningTransport::receive(Batch& batch) {
-  exchange_messages();
-  if (decided_.empty()) return false;
-  batch = std::move(decided_.front());
-  decided_.pop_front();
-  return true;
-}
-
 bool CombiningTransport::has_unsent() const {
-  return !unsent_.empty() || node_.has_queued() || ring_.has_unsent() || mailbox_.has_unsent();
-}
-
-/// Nobody rings when unsent messages can go on, so a rank that has some polls.
-Duration CombiningTransport::sleep_limit(bool /*is_waiting*/) const {
-  return has_unsent() ? std::chrono::microseconds(200) : Duration::max();
-}
-
-void CombiningTransport::send(const Note& note) {
-  const std::string message = note.encode();
-  for (int rank = 0; rank < size_; ++rank) {
-    if (note.is_for(rank)) mailbox_.send(rank, message);
-  }
-}
-
-std::unique_ptr<ops::Backend> CombiningTransport::make_backend(int set, const RankSet& members) {
-  return std::make_unique<ops::shm::ShmBackend>(peers_, members, set);
-}
-
-void CombiningTransport::check_peers() {
-  exchange_messages();
-  peers_.check_peers();
+  return !unsent_.empty() || node_.has_queued() || SharedMemoryTransport::has_unsent();
 }
 
 void CombiningTransport::exchange_messages() {

@@ -6,31 +6,18 @@
 #include "core/negotiation/negotiator.h"
 #include "core/transport/combining_transport.h"
 #include "ops/shm/exchanger.h"
-#include "ops/shm/mailbox.h"
-#include "ops/shm/message_ring.h"
-#include "ops/shm/shm_backend.h"
 
 namespace hvd::core {
 namespace {
 
-class HostTransport final : public Transport {
+class HostTransport final : public SharedMemoryTransport {
  public:
   HostTransport(const ops::shm::RendezvousOptions& rendezvous, const Options& options)
-      : size_(static_cast<int>(rendezvous.ranks.size())),
-        peers_(rendezvous, options.reduce_threads),
-        ring_(peers_),
-        mailbox_(peers_),
+      : SharedMemoryTransport(rendezvous, options),
         exchanger_(peers_),
         encoder_(options.cache_capacity),
         decoders_(size_),
         negotiator_(size_) {}
-
-  Placement placement() const override {
-    const int rank = static_cast<int>(peers_.self());
-    return {.rank = rank, .size = size_, .local_rank = rank, .local_size = size_};
-  }
-
-  ops::Waiter& waiter() override { return peers_.waiter(); }
 
   void announce(std::span<const Announcement> announcements) override {
     const std::string_view message = encoder_.encode(announcements);
@@ -44,25 +31,9 @@ class HostTransport final : public Transport {
     }
   }
 
-  bool receive(Batch& batch) override {
-    exchange_messages();
-    if (decided_.empty()) return false;
-    batch = std::move(decided_.front());
-    decided_.pop_front();
-    return true;
-  }
-
-  bool has_news() override { return !decided_.empty() || ring_.has_news() || mailbox_.has_mail(); }
-  bool has_unsent() const override { return ring_.has_unsent() || mailbox_.has_unsent(); }
-
-  /// A reader that makes room wakes nobody, so a rank with unsent messages polls.
-  Duration sleep_limit(bool /*is_waiting*/) const override {
-    return has_unsent() ? std::chrono::microseconds(200) : Duration::max();
-  }
-
   ops::shm::Exchanger* exchanger() override {
     const bool is_quiet = !negotiator_.has_undecided() && !has_unsent() && !has_news();
-    return is_quiet && exchanger_.has_room() ? &exchanger_ : nullptr;
+    return is_quiet ? &exchanger_ : nullptr;
   }
 
   void receive_notes() override {
@@ -71,32 +42,10 @@ class HostTransport final : public Transport {
     }
   }
 
-  void send(const Note& note) override {
-    const std::string message = note.encode();
-    for (int rank = 0; rank < size_; ++rank) {
-      if (note.is_for(rank)) mailbox_.send(rank, message);
-    }
-  }
-
-  void set_listener(const NoteListener& listener) override { listener_ = listener; }
-
-  bool takes_compute_time() const override { return !peers_.has_spare_cores(); }
-
-  std::unique_ptr<ops::Backend> make_backend(int set, const RankSet& members) override {
-    return std::make_unique<ops::shm::ShmBackend>(peers_, members, set);
-  }
-
-  void check_peers() override {
-    exchange_messages();
-    peers_.check_peers();
-  }
-
-  void close(std::optional<int> culprit) override { peers_.leave(/*as_dead=*/culprit == placement().rank); }
-
  private:
   /// Notes are written before announcements and read after them. So a note that fits into its pipe arrives
   /// before any decision that needed a later announcement of its sender.
-  void exchange_messages() {
+  void exchange_messages() override {
     mailbox_.flush();
     for (; !behind_notes_.empty() && !mailbox_.has_unsent(); behind_notes_.pop_front()) {
       ring_.append(behind_notes_.front());
@@ -136,17 +85,11 @@ class HostTransport final : public Transport {
     }
   }
 
-  int size_;
-  ops::shm::LocalPeers peers_;
-  ops::shm::MessageRing ring_;
-  ops::shm::Mailbox mailbox_;
   ops::shm::Exchanger exchanger_;
   std::deque<std::string> behind_notes_;  // This rank's departure, and what it has announced since.
   Encoder encoder_;
   std::vector<Decoder> decoders_;
   Negotiator negotiator_;
-  std::deque<Batch> decided_;
-  NoteListener listener_;
 };
 
 }  // namespace
@@ -159,7 +102,8 @@ std::unique_ptr<Transport> make_host_transport(const Launch& launch, const Optio
                                                .timeout = options.start_timeout,
                                                .check = interrupt,
                                                .is_job_random = launch.launcher == Launcher::kHvdrun};
-  if (launch.size > CombiningTransport::kMostWithoutTree) {
+  // Up to that many ranks, it is also quicker for each to read every announcement.
+  if (std::cmp_greater(launch.size, ops::shm::kMostExchanging)) {
     return std::make_unique<CombiningTransport>(rendezvous, options);
   }
   return std::make_unique<HostTransport>(rendezvous, options);

@@ -12,10 +12,9 @@ namespace hvd::ops::shm {
 /// and a small offer. The ranks write to a common word only if one of them wants to cancel.
 class Exchanger {
  public:
+  /// The host has at most `kMostExchanging` ranks.
   explicit Exchanger(LocalPeers& host)
       : host_(host), shared_(host.segment().shared_state().exchange), size_(host.ranks().size()) {}
-
-  bool has_room() const { return size_ <= kMostExchanging; }
 
   /// This rank's buffer for the next `exchange`.
   Bytes offer() const { return shared_.offers[side_][host_.self()].data; }
