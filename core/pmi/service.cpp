@@ -174,7 +174,8 @@ void Service::enter_barrier(std::set<int>& entered, int rank, const std::string&
 
 void Service::broadcast(const std::string& line) {
   // Rank 0 comes last, because its process may end on hearing this, and the server with it.
-  for (auto entry = connections_.rbegin(); entry != connections_.rend(); ++entry) send(entry->second, line);
+  std::for_each(connections_.rbegin(), connections_.rend(),
+                [&](const auto& entry) { send(entry.second, line); });
 }
 
 }  // namespace hvd::core::pmi

@@ -67,6 +67,7 @@ class SharedMemoryTransport : public Transport {
   /// Sends what is due and reads what has come, which adds to `decided_`.
   virtual void exchange_messages() = 0;
 
+  // NOLINTBEGIN(readability-identifier-naming): they are as private to the subclasses as their own members.
   int rank_;
   int size_;
   ops::shm::LocalPeers peers_;
@@ -74,6 +75,7 @@ class SharedMemoryTransport : public Transport {
   ops::shm::Mailbox mailbox_;
   std::deque<Batch> decided_;
   NoteListener listener_;
+  // NOLINTEND(readability-identifier-naming)
 };
 
 }  // namespace hvd::core

@@ -10,16 +10,16 @@ struct sigaction earlier_fault_action {};
 
 CallGuard::CallGuard() {
   current_guard = this;
-  ++entered_;
+  ++started;
 }
 
 CallGuard::~CallGuard() {
   current_guard = nullptr;
-  ++left_;
+  ++returned;
 }
 
 void CallGuard::enable() {
-  is_enabled_ = true;
+  is_enabled = true;
   struct sigaction action {};
   action.sa_sigaction = on_fault;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
@@ -34,7 +34,7 @@ void CallGuard::on_fault(int signal, siginfo_t* details, void* context) {
   const bool may_be_null =
       details->si_code == SI_TKILL || reinterpret_cast<uintptr_t>(details->si_addr) < kFirstPage;
   if (may_be_null && is_in_call() && current_guard != nullptr) {
-    has_crashed_ = true;
+    has_crashed = true;
     siglongjmp(current_guard->escape_, 1);
   }
   if ((earlier_fault_action.sa_flags & SA_SIGINFO) != 0) {

@@ -20,14 +20,14 @@ class CallGuard {
   static void enable();
 
   /// Whether hvdcpp is inside a guarded call, on any thread.
-  static bool is_in_call() { return entered_ != left_; }
+  static bool is_in_call() { return started != returned; }
   /// How many have returned.
-  static uint64_t returned_count() { return left_; }
+  static uint64_t returned_count() { return returned; }
 
   template <class Call>
   static int run(const Call& call) {
-    if (!is_enabled_.load(std::memory_order_relaxed)) return call();
-    if (has_crashed_) return kCrashed;  // The crashed call may hold MPI's locks for good.
+    if (!is_enabled.load(std::memory_order_relaxed)) return call();
+    if (has_crashed) return kCrashed;  // The crashed call may hold MPI's locks for good.
     CallGuard guard;
     if (sigsetjmp(guard.escape_, /*savemask=*/0) != 0) return kCrashed;
     return call();
@@ -41,10 +41,10 @@ class CallGuard {
   ~CallGuard();
   static void on_fault(int signal, siginfo_t* details, void* context);
 
-  static inline std::atomic<bool> is_enabled_ = false;
-  static inline std::atomic<bool> has_crashed_ = false;
-  static inline std::atomic<uint64_t> entered_ = 0;
-  static inline std::atomic<uint64_t> left_ = 0;
+  static inline std::atomic<bool> is_enabled = false;
+  static inline std::atomic<bool> has_crashed = false;
+  static inline std::atomic<uint64_t> started = 0;
+  static inline std::atomic<uint64_t> returned = 0;
 
   sigjmp_buf escape_{};
 };

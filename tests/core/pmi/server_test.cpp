@@ -20,23 +20,23 @@ class PmiServer : public testing::Test {
   /// The kernel gives nobody else the port of a bound socket, and SO_REUSEADDR lets the server listen there.
   void SetUp() override {
     const int on = 1;
-    setsockopt(reservation_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    setsockopt(reservation.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     sockaddr_in address{.sin_family = AF_INET};
     socklen_t size = sizeof address;
-    ASSERT_EQ(bind(reservation_.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
-    getsockname(reservation_.get(), reinterpret_cast<sockaddr*>(&address), &size);
-    rendezvous_.port = ntohs(address.sin_port);
+    ASSERT_EQ(bind(reservation.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
+    getsockname(reservation.get(), reinterpret_cast<sockaddr*>(&address), &size);
+    rendezvous.port = ntohs(address.sin_port);
   }
 
   auto start(int rank, int size) const {
     return std::async(std::launch::async, [=, this] {
-      return Client::join(rendezvous_, {rank, size, "host"}, kPatience, {});
+      return Client::join(rendezvous, {rank, size, "host"}, kPatience, {});
     });
   }
 
   Socket connect() const {
     std::string failure;
-    return Socket::connect(rendezvous_.address, rendezvous_.port, kPatience, failure);
+    return Socket::connect(rendezvous.address, rendezvous.port, kPatience, failure);
   }
 
   static bool gets_closed(const Socket& socket) {
@@ -46,8 +46,8 @@ class PmiServer : public testing::Test {
     return false;
   }
 
-  ops::File reservation_{socket(AF_INET, SOCK_STREAM, 0)};
-  Rendezvous rendezvous_{.address = "127.0.0.1", .secret = "secret"};
+  ops::File reservation{socket(AF_INET, SOCK_STREAM, 0)};
+  Rendezvous rendezvous{.address = "127.0.0.1", .secret = "secret"};
 };
 
 TEST_F(PmiServer, RanksMeetThroughRubbishAndMoreSilentConnectionsThanItKeeps) {
@@ -73,7 +73,7 @@ TEST_F(PmiServer, RanksMeetThroughRubbishAndMoreSilentConnectionsThanItKeeps) {
 
 TEST_F(PmiServer, ASilentConnectionIsClosedInTime) {
   auto [own_end, server_end] = Socket::pair();
-  const Server server(rendezvous_, 2, std::move(server_end), {.time_to_join = 10ms});
+  const Server server(rendezvous, 2, std::move(server_end), {.time_to_join = 10ms});
   EXPECT_TRUE(gets_closed(connect()));
   own_end.shut_down();
 }
@@ -83,7 +83,7 @@ TEST_F(PmiServer, ARankTrustsNoServerThatLacksTheSecret) {
   impostor.send_line("cmd=greeting job=0 nonce=n");
   impostor.send_line("cmd=admitted proof=" + Rendezvous().proof("server", "n", ""));
   Link link{std::move(own_end)};
-  EXPECT_FALSE(gain_admission(link, rendezvous_, {1, 2}, kPatience, {}));
+  EXPECT_FALSE(gain_admission(link, rendezvous, {1, 2}, kPatience, {}));
   EXPECT_THAT(impostor.receive().value_or("secret"), Not(HasSubstr("secret")));
 }
 

@@ -32,36 +32,36 @@ class PmiService : public testing::Test {
  protected:
   std::string join_line(int rank, int connection) const {
     return cat("cmd=join size=3 host=a nonce=n rank=", rank,
-               " proof=", rendezvous_.proof(cat(rank), cat(connection), "n"));
+               " proof=", rendezvous.proof(cat(rank), cat(connection), "n"));
   }
 
   /// The replies, each after the number of its connection.
   std::vector<std::string> say(int connection, const std::string& line) {
-    service_.take_replies();
-    service_.receive(connection, line + "\n");
+    service.take_replies();
+    service.receive(connection, line + "\n");
     return replies();
   }
 
   std::vector<std::string> replies() {
     std::vector<std::string> lines;
-    for (const auto& reply : service_.take_replies()) lines.push_back(cat(reply.connection, " ", reply.line));
+    for (const auto& reply : service.take_replies()) lines.push_back(cat(reply.connection, " ", reply.line));
     return lines;
   }
 
   void SetUp() override {
-    for (int connection = 0; connection < 4; ++connection) service_.connect(connection, cat(connection));
+    for (int connection = 0; connection < 4; ++connection) service.connect(connection, cat(connection));
     for (const int rank : {0, 1}) say(rank, join_line(rank, rank));
   }
 
-  Rendezvous rendezvous_{.secret = "secret"};
-  Service service_{rendezvous_, 3, "job"};
+  Rendezvous rendezvous{.secret = "secret"};
+  Service service{rendezvous, 3, "job"};
 };
 
 TEST_F(PmiService, AProofCannotBeReplayedOnAnotherConnection) {
   EXPECT_THAT(say(3, join_line(2, 2)), ElementsAre("3 cmd=refused reason=secret", "3 "));
-  EXPECT_FALSE(service_.has_started());
+  EXPECT_FALSE(service.has_started());
   say(2, join_line(2, 2));
-  EXPECT_TRUE(service_.has_started());
+  EXPECT_TRUE(service.has_started());
 }
 
 TEST_F(PmiService, ARankCannotBeTakenTwice) {
@@ -69,19 +69,19 @@ TEST_F(PmiService, ARankCannotBeTakenTwice) {
 }
 
 TEST_F(PmiService, OnlyTheFirstLossIsToldAndALateRankHearsOfItToo) {
-  service_.take_replies();
-  service_.disconnect(1);
+  service.take_replies();
+  service.disconnect(1);
   EXPECT_THAT(replies(), ElementsAre("1 ", "0 cmd=lost rank=1"));
   EXPECT_EQ(say(2, join_line(2, 2)).back(), "2 cmd=lost rank=1");
-  service_.disconnect(2);
+  service.disconnect(2);
   EXPECT_THAT(replies(), ElementsAre("2 "));
 }
 
 TEST_F(PmiService, ALineWithoutAnEndClosesItsConnection) {
-  service_.take_replies();
-  service_.receive(3, std::string(MessageReader::kLongestLine, 'x'));
+  service.take_replies();
+  service.receive(3, std::string(MessageReader::kLongestLine, 'x'));
   EXPECT_THAT(replies(), ElementsAre());
-  service_.receive(3, "x");
+  service.receive(3, "x");
   EXPECT_THAT(replies(), ElementsAre("3 "));
 }
 
