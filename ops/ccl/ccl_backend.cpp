@@ -205,6 +205,7 @@ class CclBackend final : public Backend {
   void connect() {
     std::vector<uint64_t> identities(size_);
     std::vector<Bytes> places;
+    places.reserve(identities.size());
     for (uint64_t& identity : identities)
       places.emplace_back(std::as_writable_bytes(std::span(&identity, 1)));
     fallback_->allgather(std::as_bytes(std::span(&worker_.identity, 1)), places);
