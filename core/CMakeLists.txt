@@ -47,6 +47,7 @@ add_library(hvdcpp_core STATIC
   transport/cluster_transport.cpp
   transport/combining_transport.cpp
   transport/host_transport.cpp
+  transport/mpi_tuning.cpp
   transport/start_watch.cpp
   transport/transport.cpp
   transport/tree_link.cpp)

@@ -62,6 +62,10 @@ std::string_view name_of(BackendChoice choice) {
   return std::to_array<std::string_view>({"auto", "shm", "mpi", "ccl"}).at(static_cast<size_t>(choice));
 }
 
+std::string_view name_of(MpiCollectives choice) {
+  return std::to_array<std::string_view>({"auto", "always", "never"}).at(static_cast<size_t>(choice));
+}
+
 std::string_view name_of(ReplicaCheck check) {
   return std::to_array<std::string_view>({"error", "warn", "off"}).at(static_cast<size_t>(check));
 }
@@ -99,6 +103,8 @@ Options Options::from_environment() {
   read_variable("HOROVOD_LOG_HIDE_TIME", hides_log_time);
   read_variable("HOROVOD_TIMELINE_MARK_CYCLES", options.timeline_marks_cycles);
   read_variable("HOROVOD_MPI_THREADS_DISABLE", options.mpi_threads_disable);
+  read_variable("HVDCPP_MPI_COLLECTIVES", options.mpi_collectives, MpiCollectives::kNever);
+  read_variable("HVDCPP_MPI_MESSAGE_SIZE", options.mpi_message_size, 4e6);
   // End of what tools/settings.py writes.
 
   if (disables_stall_check) options.stall_warning = options.stall_shutdown = {};

@@ -13,6 +13,7 @@ namespace hvd::core {
 struct Launch;
 
 enum class BackendChoice : uint8_t { kAuto, kSharedMemory, kMpi, kCcl };
+enum class MpiCollectives : uint8_t { kAuto, kAlways, kNever };
 enum class ReplicaCheck : uint8_t { kError, kWarn, kOff };
 
 /// Whether even a job on one host needs MPI. With oneCCL, MPI carries the negotiation.
@@ -21,6 +22,7 @@ constexpr bool always_starts_mpi(BackendChoice choice) {
 }
 
 std::string_view name_of(BackendChoice choice);
+std::string_view name_of(MpiCollectives choice);
 std::string_view name_of(ReplicaCheck check);
 
 /// The settings of a runtime. Those that have a variable are declared in bindings/python/hvdcpp/_settings.py.
@@ -70,6 +72,12 @@ struct Options {
   /// HOROVOD_MPI_THREADS_DISABLE: start MPI without `MPI_THREAD_MULTIPLE`. Some libraries are faster so. The
   /// application must not call MPI while the job runs.
   bool mpi_threads_disable = false;
+  /// HVDCPP_MPI_COLLECTIVES: when the MPI library's own collectives are used. `auto` uses them from 8 hosts
+  /// on. It must be the same on all ranks.
+  MpiCollectives mpi_collectives = MpiCollectives::kAuto;
+  /// HVDCPP_MPI_MESSAGE_SIZE, in bytes: the size of the messages that a long transfer is cut into; 0 suits it
+  /// to the network. At least 4 KiB are used. It must be the same on all ranks.
+  size_t mpi_message_size = 0;
   // End of what tools/settings.py writes.
 
   /// Receives the messages of `log_level` and above.

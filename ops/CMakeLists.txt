@@ -31,15 +31,19 @@ add_library(hvdcpp_ops STATIC
   cuda/nvtx.cpp
   cuda/packing_backend.cpp
   footprint.cpp
+  mpi/binomial_tree.cpp
+  mpi/bruck.cpp
   mpi/call_guard.cpp
   mpi/communicator.cpp
   mpi/int8_allreduce.cpp
   mpi/library.cpp
+  mpi/library_collectives.cpp
   mpi/loader.cpp
   mpi/mailbox.cpp
   mpi/mpi_backend.cpp
   mpi/process.cpp
   mpi/two_level_backend.cpp
+  mpi/widening.cpp
   nccl/communicator.cpp
   nccl/nccl_backend.cpp
   nccl/vote.cpp

@@ -47,6 +47,21 @@ class Backend {
   virtual void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) = 0;
   /// Every member's `out` gets the root's `in`.
   virtual void broadcast(std::span<const Piece> pieces, int root) = 0;
+
+  // Special cases of `alltoall`, in which a backend for many hosts need not have each talk to all others.
+
+  /// `in[m]` has the same size on all members.
+  virtual void alltoall_uniform(std::span<const ConstBytes> in, std::span<const Bytes> out) {
+    alltoall(in, out);
+  }
+  /// Only the parts for the root have data.
+  virtual void gather(std::span<const ConstBytes> in, std::span<const Bytes> out, int /*root*/) {
+    alltoall(in, out);
+  }
+  /// Only the parts from the root have data.
+  virtual void scatter(std::span<const ConstBytes> in, std::span<const Bytes> out, int /*root*/) {
+    alltoall(in, out);
+  }
 };
 
 /// Makes and rearranges the tensors of one device. On a GPU the work is only queued, in the same order as

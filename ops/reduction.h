@@ -42,4 +42,10 @@ constexpr bool can_reduce_in_stages(const Reduction& reduction) {
   return reduction.divisor == 1 && reduction.postscale == 1.0;
 }
 
+/// Whether partial results in the dtype itself could overflow although the result does not.
+constexpr bool may_overflow_in_stages(const Reduction& reduction) {
+  const bool shrinks = reduction.divisor > 1 || (reduction.postscale > -1.0 && reduction.postscale < 1.0);
+  return real_part(reduction.dtype) == DType::kFloat16 && reduction.combine == Combine::kSum && shrinks;
+}
+
 }  // namespace hvd::ops

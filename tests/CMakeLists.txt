@@ -31,6 +31,7 @@ hvdcpp_add_tests(pure
   core/pmi/service_test.cpp
   core/settings_test.cpp
   core/negotiation/tree_test.cpp
+  core/transport/mpi_tuning_test.cpp
   core/monitor/trace_test.cpp
   core/negotiation/validation_test.cpp
   core/monitor/unwrapped_check_test.cpp
@@ -42,6 +43,8 @@ hvdcpp_add_tests(pure
   ops/cpu/kernels_test.cpp
   ops/cpu/zero_blocks_test.cpp
   ops/footprint_test.cpp
+  ops/mpi/library_collectives_test.cpp
+  ops/mpi/many_hosts_test.cpp
   ops/mpi/transfers_test.cpp
   ops/rank_set_test.cpp
   ops/tensor_test.cpp)

@@ -58,12 +58,19 @@ class Exchange {
       sort_by_rank(out, target_.set);
       reduces(request.kind)
           ? target_.backend.reducescatter(in, result, reduction_for(request, dtype, target_.set))
-          : target_.backend.alltoall(in, out);
+          : send_parts(request);
     }
     scratch.write_back();
   }
 
  private:
+  void send_parts(const Request& request) const {
+    if (!has_root(request.kind)) return target_.backend.alltoall(in, out);
+    const int root = target_.set.members.position_of(request.target);
+    request.kind == Kind::kGather ? target_.backend.gather(in, out, root)
+                                  : target_.backend.scatter(in, out, root);
+  }
+
   /// Copies an input that an output would overwrite. A backend can leave only this rank's own part in place.
   void separate(size_t place, size_t own) {
     ConstBytes& part = in[place];
@@ -183,14 +190,28 @@ void gather_rows(const Task& task, const Target& target) {
   }
 }
 
+/// How many rows each member has for this one, in an alltoall or a scatter.
+std::vector<int64_t> exchange_splits(Operation& operation, const SetContext& set) {
+  const Request& request = *operation.key.request;
+  std::vector<int64_t> rows(operation.splits.size());
+  if (request.kind == Kind::kAlltoall) {
+    set.backend->alltoall_uniform(cut_counts<ConstBytes>(operation.splits, set),
+                                  cut_counts<Bytes>(rows, set));
+    return rows;
+  }
+  std::vector<int64_t> of_root = operation.splits;
+  const Bytes bytes = std::as_writable_bytes(std::span(of_root));
+  set.backend->broadcast(std::array{ops::Piece{bytes.data(), bytes.data(), bytes.size()}},
+                         set.members.position_of(request.target));
+  rows[set.place_of(request.target)] = of_root[set.place_of(set.rank)];
+  return rows;
+}
+
 /// An alltoall or a scatter.
 void scatter_rows(Operation& operation, const Target& target) {
   const Request& request = *operation.key.request;
   const TensorSpec& spec = request.tensors[0];
-  std::vector<int64_t>& rows = operation.received_splits;
-  rows.resize(operation.splits.size());
-  target.set.backend->alltoall(cut_counts<ConstBytes>(operation.splits, target.set),
-                               cut_counts<Bytes>(rows, target.set));
+  const std::vector<int64_t>& rows = operation.received_splits = exchange_splits(operation, target.set);
   Exchange exchange(target);
   cut(exchange.read(operation.inputs[0]), spec, operation.splits, exchange.in);
   cut(place_result(operation, 0, sum_of(rows), exchange, target), spec, rows, exchange.out);

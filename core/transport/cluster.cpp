@@ -6,6 +6,7 @@
 
 #include "core/negotiation/validation.h"
 #include "core/pmi/world.h"
+#include "core/transport/mpi_tuning.h"
 #include "core/transport/start_watch.h"
 #include "ops/base/processes.h"
 #include "ops/mpi/process.h"
@@ -149,6 +150,7 @@ Cluster form_cluster(const Launch& launch, const Options& options, const Check& 
     if (rank == cluster.comm.rank) cluster.own_host = host->second;
   }
   cluster.job = cat(infos[cluster.neighbours().first()].nonce);
+  cluster.tuning = agree_on_tuning(cluster.comm, cluster.hosts.size(), options, waiter);
   return cluster;
 }
 

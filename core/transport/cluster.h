@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/transport/transport.h"
-#include "ops/mpi/communicator.h"
+#include "ops/mpi/pipeline.h"
 #include "ops/mpi/process.h"
 
 namespace hvd::core {
@@ -16,6 +16,7 @@ struct Cluster {
   std::string job;
   /// Whether its ranks have the launcher's numbers.
   bool is_whole_world = true;
+  ops::mpi::Tuning tuning;
 
   const RankSet& neighbours() const { return hosts[own_host]; }
   Placement placement() const;

@@ -34,9 +34,7 @@ class ClusterTransport final : public Transport {
                           {neighbours.position_of(rank), neighbours.size(), cluster_.hosts.size() > 1});
     }
     waiter().never_spin();
-    context_ = {.comm = cluster_.comm,
-                .waiter = &waiter(),
-                .pipelining = cluster_.hosts.size() == 1 ? ops::mpi::kWithinHost : ops::mpi::kOverNetwork};
+    context_ = {cluster_.tuning, cluster_.comm, &waiter(), [this] { pump(); }};
     link_ = std::make_shared<TreeLink>(cluster_.comm, position_in_tree(cluster_.hosts, rank),
                                        options.cache_capacity);
     if (host_) link_->set_on_sent([this](int peer) { wake(peer); });
@@ -95,14 +93,13 @@ class ClusterTransport final : public Transport {
       if (RankSet there = host.within(members); !there.empty()) hosts.push_back(std::move(there));
     }
     if (uses_mpi_alone_ || std::ssize(hosts) == members.size()) {
-      return std::make_unique<ops::mpi::MpiBackend>(context_, members.to_vector(),
-                                                    /*spans_hosts=*/hosts.size() > 1);
+      return std::make_unique<ops::mpi::MpiBackend>(context_, members.to_vector(), hosts.size());
     }
     const RankSet here = cluster_.neighbours().within(members);
     auto local = here.size() == 1 ? ops::make_solo_backend()
                                   : std::make_unique<ops::shm::ShmBackend>(*host_, here, set);
     if (hosts.size() == 1) return local;
-    return std::make_unique<ops::TwoLevelBackend>(context_, std::move(hosts), std::move(local));
+    return std::make_unique<ops::TwoLevelBackend>(context_, hosts, std::move(local));
   }
 
   void set_shutdown(const std::function<void()>& shut_down) override { ops::mpi::set_shutdown(shut_down); }
@@ -118,6 +115,7 @@ class ClusterTransport final : public Transport {
     set_shutdown(nullptr);
     link_->set_on_sent(nullptr);
     if (host_) host_->leave(/*as_dead=*/culprit == cluster_.comm.rank);
+    auto subcommunicators = std::exchange(context_.subcommunicators, {});
     if (culprit) {
       ops::mpi::mark_broken();
       // All ranks hear of a loss, and a send to a dead rank can crash MPI.
@@ -125,9 +123,11 @@ class ClusterTransport final : public Transport {
       if (pmi::world() != nullptr && cluster_.is_whole_world) pmi::world()->blame(*culprit);
       link_->spread_failure(*culprit);
     } else {
-      ops::mpi::finish_in_background([link = link_, lease = std::move(lease_)] {
+      ops::mpi::finish_in_background([link = link_, lease = std::move(lease_), subcommunicators]() mutable {
         pmi::check_world();
-        return link->relay_until_all_have_left();
+        if (!link->relay_until_all_have_left()) return false;
+        subcommunicators.free_all();
+        return true;
       });
     }
   }

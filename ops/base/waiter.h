@@ -23,6 +23,21 @@ class Waiter {
   /// `crowded`: ranks outnumber cores, so spinning would only delay the one that is awaited.
   Waiter(Doorbell& doorbell, bool crowded) : doorbell_(doorbell), crowded_(crowded) {}
 
+  /// While it lives, `until` keeps calling `progress`. That is for a rank whose MPI transfers must go on
+  /// while it waits for another rank of its host. It may be null.
+  class Progress {
+   public:
+    Progress(const Waiter& waiter, const Check* progress)
+        : waiter_(waiter), outer_(std::exchange(waiter.progress_, progress)) {}
+    Progress(const Progress&) = delete;
+    Progress& operator=(const Progress&) = delete;
+    ~Progress() { waiter_.progress_ = outer_; }
+
+   private:
+    const Waiter& waiter_;
+    const Check* outer_;
+  };
+
   Doorbell& doorbell() const { return doorbell_; }
   void set_check(Check check) { check_ = std::move(check); }
 
@@ -62,6 +77,7 @@ class Waiter {
   template <class Ready>
   void until(const Ready& ready) const {
     if (ready() || spin_briefly(ready)) return;
+    if (progress_ != nullptr) return sleep_with_progress(ready);
     for (auto due = Clock::now() + kCheckInterval;;) {
       doorbell_.sleep_as_driver(ready, kCheckInterval);
       if (ready()) return;
@@ -69,9 +85,10 @@ class Waiter {
     }
   }
 
-  /// For events that ring no doorbell, such as the arrival of an MPI message.
+  /// For events that ring no doorbell, such as the arrival of an MPI message. If `ready` also drives work of
+  /// several `rounds`, each sleep could delay one of them, so the sleeps grow that many times more slowly.
   template <class Ready>
-  void poll_until(const Ready& ready) const {
+  void poll_until(const Ready& ready, int rounds = 1) const {
     if (ready()) return;
     const auto start = Clock::now();
     const bool shares_core = is_in_background_ && start < shares_core_until_;
@@ -82,7 +99,7 @@ class Waiter {
     }
     const Duration shortest = shares_core ? kSleepOnSharedCore : Duration();
     for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
-      std::this_thread::sleep_for(std::max(shortest, poll_interval(Clock::now() - start)));
+      std::this_thread::sleep_for(std::max(shortest, poll_interval((Clock::now() - start) / rounds)));
     }
   }
 
@@ -108,6 +125,15 @@ class Waiter {
   /// there for milliseconds, at a fraction of their speed, while another core is idle.
   void leave_shared_core() const;
 
+  template <class Ready>
+  void sleep_with_progress(const Ready& ready) const {
+    const auto start = Clock::now();
+    for (auto due = start + kCheckInterval; !ready(); check_if_due(due)) {
+      (*progress_)();
+      doorbell_.sleep_as_driver(ready, std::max(kSleepOnSharedCore, poll_interval(Clock::now() - start)));
+    }
+  }
+
   void check_if_due(Clock::time_point& due) const {
     if (Clock::now() < due) return;
     if (check_) check_();
@@ -120,6 +146,7 @@ class Waiter {
   mutable Clock::time_point shares_core_until_;
   std::vector<const Doorbell*> neighbours_;
   Check check_;
+  mutable const Check* progress_ = nullptr;
 };
 
 }  // namespace hvd::ops

@@ -135,7 +135,7 @@ class AdasumBackend final : public Backend {
 
     const Buffer workspace(members_ * packed[self_].size());
     const std::vector<Bytes> received = equal_parts(workspace.data(), packed[self_].size());
-    inner_.alltoall(std::vector<ConstBytes>(packed.begin(), packed.end()), received);
+    inner_.alltoall_uniform(std::vector<ConstBytes>(packed.begin(), packed.end()), received);
     const Bytes result = combine(pieces, average_teams(received, reduction.dtype), reduction.dtype);
     scale(reduction.dtype, result.data(), result.data(), result.size(), reduction.postscale);
     inner_.allgather(result, packed);

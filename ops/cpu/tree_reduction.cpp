@@ -81,6 +81,23 @@ void TreeReduction::finish(std::byte* partial, const std::byte* child, std::byte
   if (growth_ > 1) narrow(whole_.dtype, partial, out, size);
 }
 
+void TreeReduction::finish(std::byte* partial, std::byte* out, size_t size) const {
+  const bool is_power_of_two = std::has_single_bit(static_cast<unsigned>(whole_.divisor));
+  if (is_integer(whole_.dtype) ? whole_.divisor == 1 && !needs_128_bits(whole_) : is_power_of_two) {
+    scale(step_.dtype, partial, growth_ == 1 ? out : partial, partial_size(size),
+          whole_.postscale / whole_.divisor);
+    if (growth_ > 1) narrow(whole_.dtype, partial, out, size);
+    return;
+  }
+  // Only the kernel of a sum divides, so it gets zeros to add. For floats they are -0.0, which changes no
+  // sign.
+  PartialTile zeros{};
+  if (!is_integer(step_.dtype)) scale(step_.dtype, zeros.data(), zeros.data(), zeros.size(), -1.0);
+  for (size_t done = 0; done < size; done += zeros.size() / growth_)
+    finish(partial + partial_size(done), zeros.data(), out + done,
+           std::min(zeros.size() / growth_, size - done));
+}
+
 void TreeReduction::reduce_branch(std::span<const std::byte* const> sources, size_t node, size_t offset,
                                   std::byte* partial, std::byte* out, size_t size) const {
   const size_t first = node * kGroup;

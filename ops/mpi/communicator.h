@@ -19,19 +19,34 @@ struct Communicator {
   /// Every rank's `own`, in rank order.
   template <class Record>
   std::vector<Record> allgather(const Record& own, const Waiter& waiter) const {
-    // Leaked if the wait is given up: a collective cannot be cancelled, and may still write.
-    auto* records = new std::vector<Record>(size + 1, own);
-    const Transfer transfer = library->allgather(handle, std::as_bytes(std::span(*records).last(1)),
-                                                 std::as_writable_bytes(std::span(*records)));
-    waiter.poll_until([&] { return library->test(transfer); });
-    records->pop_back();
-    return std::move(*std::unique_ptr<std::vector<Record>>(records));
+    std::vector<Record> records(size);
+    allgather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(records)), waiter);
+    return records;
   }
+  void allgather(ConstBytes own, Bytes all, const Waiter& waiter) const;
 
   Library* library = nullptr;
   Comm handle{};
   int rank = 0;
   int size = 0;
+};
+
+/// The communicators that one rank has made for some of a job's ranks. It frees none unless told to, because
+/// after a failure MPI must be left alone.
+class Subcommunicators {
+ public:
+  /// Only `ranks` call this. MPI has only a blocking call for it, which therefore gets a thread of its own,
+  /// so that the wait can be given up. That needs MPI_THREAD_MULTIPLE.
+  Comm make(const Communicator& parent, std::span<const int> ranks, const Waiter& waiter);
+  /// Does nothing unless this object holds `comm`.
+  void free(Comm comm) noexcept;
+  void free_all() noexcept {
+    while (!held_.empty()) free(held_.back());
+  }
+
+ private:
+  Library* library_ = nullptr;
+  std::vector<Comm> held_;
 };
 
 /// Sends and receives that are under way together. Those still pending at destruction are cancelled.

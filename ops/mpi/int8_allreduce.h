@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/mpi/pipeline.h"
+#include "ops/mpi/bruck.h"
 
 namespace hvd::ops::mpi {
 
@@ -12,18 +12,22 @@ namespace hvd::ops::mpi {
 /// It adds its own, rounds the sum and sends that to all, who therefore decode the same bits. So each member
 /// rounds each element once, and one residual holds the errors of both steps.
 ///
+/// On many hosts the values reach the owner by Bruck's rounds. A member then adds what it has received to its
+/// own values before it rounds them and passes them on, so it still rounds each element once.
+///
 /// A stripe's owner follows from its tensor alone. The bits thus do not depend on which tensors travel
 /// together.
 class Int8Allreduce {
  public:
-  /// `ranks` are two or more ranks of the communicator. All arguments must outlive this object.
-  Int8Allreduce(Context& context, std::span<const int> ranks, std::span<const Int8Piece> pieces, DType dtype);
+  /// `ranks` are two or more ranks of the communicator, on that many `hosts`. All arguments must outlive this
+  /// object.
+  Int8Allreduce(Context& context, std::span<const int> ranks, size_t hosts, std::span<const Int8Piece> pieces,
+                DType dtype);
 
-  /// For a member. The stages get the extents of the pieces' stream.
-  void run(const Reduction& reduction, const Stages& stages);
-  /// Calls the stages in the same order, but sends nothing. It is for a rank that works in step with a
-  /// member.
-  void follow(const Stages& stages) const;
+  /// Stages for this object's segments, whose work gets the extents of the pieces' stream.
+  Stages stages(const std::function<void(Extent)>& before, const std::function<void(Extent)>& after) const;
+  /// For a member.
+  void run(const Reduction& reduction, Stages& stages);
 
  private:
   struct Stripe {
@@ -40,17 +44,23 @@ class Int8Allreduce {
     std::vector<size_t> room;
   };
 
+  class Relay;
+
   void add(const Stripe& stripe);
   std::byte* encode(const Stripe& stripe, std::span<const std::byte*> addends, std::byte* out) const;
   void send_to_owners(const Plan& plan, Segment& segment) const;
   void send_sums(const Plan& plan, Segment& segment) const;
-  void decode(const Plan& plan, const Segment& segment) const;
+  /// `sums` has each owner's message.
+  void decode(const Plan& plan, std::vector<const std::byte*> sums) const;
+  void run_pairwise(Stages& stages) const;
+  void run_in_rounds(Stages& stages) const;
 
   Context& context_;
   std::span<const int> ranks_;
   DType dtype_;
   size_t self_;
   size_t part_;
+  bool has_many_hosts_;
   float factor_ = 1;
   std::vector<Plan> segments_;
 };
