@@ -121,6 +121,15 @@ def train_elastic(victim=None, fault=die, on_step=lambda state: None):
     return train(hvd.elastic.ObjectState(step=0, weights=np.zeros(3), sizes=[]))
 
 
+def grow_at_third_commit(ask_for_a_slot, state):
+    """For `on_step`, in a job that starts with one rank."""
+    if state.step == 3 and hvd.size() == 1:
+        ask_for_a_slot()
+        while True:
+            state.check_host_updates()
+            time.sleep(0.05)
+
+
 def assert_resumed(results, size_before, size_after):
     assert len(results) == size_after
     for weights, sizes, first_step in results:

@@ -1,12 +1,12 @@
 """hvdcpp.ray on a Ray cluster of two test hosts, with two slots each. The bodies run on its driver."""
 
 import contextlib
+import functools
 import io
 import os
 import socket
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -189,18 +189,10 @@ def test_the_older_executor_leaves_out_a_host_that_has_failed():
 
 @on_driver
 def test_an_elastic_job_takes_a_new_host_without_losing_a_step():
-    def await_second_host(state):
-        if state.step == 3 and hvd.size() == 1:
-            ray_logger.log(ONE_EACH)
-            while True:
-                state.check_host_updates()
-                time.sleep(0.05)
-
+    on_step = functools.partial(ranks.grow_at_third_commit, lambda: ray_logger.log(ONE_EACH))
     hosts = FixedHosts({ADDRESSES["host2"]: 1})
     with started(min_workers=1, hosts=hosts) as executor:
-        results = executor.run(
-            ranks.train_elastic, kwargs={"on_step": await_second_host}, callbacks=[hosts.set]
-        )
+        results = executor.run(ranks.train_elastic, kwargs={"on_step": on_step}, callbacks=[hosts.set])
     ranks.assert_resumed(results, 1, 2)
 
 

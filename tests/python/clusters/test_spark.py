@@ -3,6 +3,8 @@
 The bodies run on its driver.
 """
 
+import contextlib
+import functools
 import io
 import os
 import re
@@ -11,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import py4j.protocol
 import pyspark
 import pytest
 
@@ -32,6 +35,23 @@ def cluster():
 
 def context():
     return pyspark.SparkContext.getOrCreate()
+
+
+def running_tasks():
+    executors = context()._jsc.sc().statusTracker().getExecutorInfos()
+    return sum(executor.numRunningTasks() for executor in executors)
+
+
+class OnOutput(io.StringIO):
+    """A stream that calls `action` when a rank writes to it."""
+
+    def __init__(self, action):
+        super().__init__()
+        self._action = action
+
+    def write(self, text):
+        if text:
+            self._action()
 
 
 def kill_task():
@@ -90,8 +110,7 @@ def test_a_rank_gets_its_arguments_variables_and_files_and_its_output_comes_back
 def test_a_rank_that_fails_is_named_and_the_tasks_end(fault, message):
     with pytest.raises(RuntimeError, match=message):
         run(ranks.lose_a_rank, (1, fault), num_proc=2)
-    executors = context()._jsc.sc().statusTracker().getExecutorInfos
-    wait_until(lambda: not any(executor.numRunningTasks() for executor in executors()))
+    wait_until(lambda: not running_tasks())
 
 
 @on_driver
@@ -110,16 +129,12 @@ def test_a_job_that_cannot_start_says_why():
 
 @on_driver
 def test_cancelling_the_spark_job_ends_the_ranks():
-    class Canceller(io.StringIO):
-        def write(self, text):
-            context().cancelAllJobs()
-
     def wait():
         print("running")
         time.sleep(600)
 
     with pytest.raises(RuntimeError, match=r"cancelled|its task was killed"):
-        run(wait, num_proc=2, stdout=Canceller())
+        run(wait, num_proc=2, stdout=OnOutput(context().cancelAllJobs))
 
 
 @pytest.mark.parametrize(("victim", "fault"), [(0, ranks.die), (1, kill_task)], ids=["killed", "task-killed"])
@@ -128,6 +143,22 @@ def test_an_elastic_job_goes_on_from_its_last_commit(victim, fault):
     stderr = io.StringIO()
     ranks.assert_resumed(run_elastic(ranks.train_elastic, (victim, fault), num_proc=2, stderr=stderr), 2, 2)
     assert f"hvdrun: rank {victim} on host" in stderr.getvalue()
+
+
+@on_driver
+def test_an_elastic_job_takes_a_slot_that_comes_free():
+    def other_work():
+        context().setJobGroup("other work", "holds three of the four slots")
+        with contextlib.suppress(py4j.protocol.Py4JJavaError):
+            context().parallelize(range(3), 3).foreach(lambda _: time.sleep(600))
+
+    # Spark offers each free slot to the oldest job first, so this one has all its slots before ours has any.
+    pyspark.InheritableThread(other_work, daemon=True).start()
+    wait_until(lambda: context().statusTracker().getJobIdsForGroup("other work"))
+    on_step = functools.partial(ranks.grow_at_third_commit, lambda: print("more, please"))
+    stdout = OnOutput(lambda: context().cancelJobGroup("other work"))
+    results = run_elastic(ranks.train_elastic, (), {"on_step": on_step}, 1, max_num_proc=2, stdout=stdout)
+    ranks.assert_resumed(results, 1, 2)
 
 
 @on_driver

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any, Callable, TextIO
 
@@ -24,6 +25,7 @@ from hvdcpp.spark.task import _GPUS_VARIABLE
 
 # Spark logs a warning for each task that it cancels, so tasks get a moment to return by themselves.
 _RETURN_SECONDS = 2.0
+_LINGER_SECONDS = 1.0
 _CANCEL_SECONDS = 0.5
 _CANCEL_TRIES = 60
 
@@ -37,7 +39,7 @@ def call_in_tasks(
         # The driver's search path means nothing on other hosts.
         exchange = cleanup.enter_context(contextlib.closing(Exchange([pickle.dumps([]), call], spans_hosts)))
         listener, invitation = listen(spans_hosts)
-        tasks = _Tasks(context, invitation, request.max_size)
+        tasks = _Tasks(context, invitation, request)
         cleanup.callback(tasks.end)
         with listener, tempfile.TemporaryFile("w+") as file:
             variables = request.variables | exchange.variables()
@@ -49,7 +51,7 @@ def call_in_tasks(
         tasks.start(on_failure=functools.partial(hvdrun.send_signal, signal.SIGINT))
         last_words = copy_output(hvdrun, stdout, stderr)
         exit_code, error = hvdrun.wait(), tasks.error
-        if exit_code == 0 and not request.is_elastic:
+        if exit_code == 0:
             tasks.await_return()
     if error and exit_code in (-signal.SIGINT, 128 + signal.SIGINT):
         raise RuntimeError(f"run: the Spark job has failed: {error}") from error
@@ -59,11 +61,12 @@ def call_in_tasks(
 class _Tasks:
     """The Spark job. A thread waits for it, in a job group of its own."""
 
-    def __init__(self, context: pyspark.SparkContext, invitation: Invitation, count: int) -> None:
+    def __init__(self, context: pyspark.SparkContext, invitation: Invitation, request: Request) -> None:
         self.error: Exception | None = None
         self._context = context
         self._invitation = invitation
-        self._count = count
+        self._count = request.max_size
+        self._may_have_waiting_tasks = request.max_size > request.min_size
         self._group = f"hvdcpp.spark.run.{os.urandom(4).hex()}"
         self._thread: pyspark.InheritableThread | None = None
 
@@ -72,8 +75,8 @@ class _Tasks:
         self._thread.start()
 
     def await_return(self) -> None:
-        assert self._thread
-        self._thread.join(_RETURN_SECONDS)
+        if self._thread and not self._may_have_waiting_tasks:
+            self._thread.join(_RETURN_SECONDS)
 
     def end(self) -> None:
         for _ in range(_CANCEL_TRIES):  # Cancelling does nothing until the thread has submitted the job.
@@ -87,14 +90,18 @@ class _Tasks:
         try:
             self._context.setJobGroup(self._group, "hvdcpp.spark.run", interruptOnCancel=True)
             slots = self._context.parallelize(range(self._count), self._count)
-            slots.mapPartitions(functools.partial(_task, self._invitation)).collect()
+            slots.mapPartitions(
+                functools.partial(_task, self._invitation, self._may_have_waiting_tasks)
+            ).collect()
         except Exception as error:
             self.error = error
             on_failure()
 
 
-def _task(invitation: Invitation, _partition: object) -> Iterator[None]:
+def _task(invitation: Invitation, lingers: bool, _partition: object) -> Iterator[None]:
     task = pyspark.TaskContext.get()
     gpus = task.resources().get("gpu") if task else None
     offer_slot(invitation, {_GPUS_VARIABLE: ",".join(gpus.addresses)} if gpus else {})
+    if lingers:  # Until the Spark job is cancelled, a waiting task would take this slot and find no hvdrun.
+        time.sleep(_LINGER_SECONDS)
     return iter(())

@@ -54,11 +54,8 @@ def interface_names(nics: str | Iterable[str] | None) -> list[str]:
 
 
 def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
-    """Keeps NCCL and MPICH, which is built on UCX or libfabric, to these interfaces."""
-    if not interfaces:
-        return {}
-    listed = ",".join(interfaces)
-    return {"NCCL_SOCKET_IFNAME": listed, "UCX_NET_DEVICES": listed, "FI_TCP_IFACE": interfaces[0]}
+    """Keeps NCCL to these interfaces. MPI takes the one over which the ranks have met."""
+    return {"NCCL_SOCKET_IFNAME": ",".join(interfaces)} if interfaces else {}
 
 
 def job_variables(host: str, address: str, site: Site, interfaces: Sequence[str]) -> dict[str, str]:
