@@ -180,7 +180,8 @@ void TwoLevelBackend::broadcast(std::span<const Piece> pieces, int root) {
   const auto local_root = static_cast<int>(root_place - hosts_.places_of(root_host).offset);
   const bool is_source = root_host == hosts_.own_host();
   const size_t size = PieceStream(pieces).whole().size;
-  const Stripes stripes(pieces, rails_for(size), between_.broadcast_pace(size));
+  // On few hosts there is little to pass on, and more rails only add waits in shared memory.
+  const Stripes stripes(pieces, has_many_hosts() ? rails_for(size) : 1, between_.broadcast_pace(size));
   const Waiter::Progress progress = keep_mpi_moving(stripes.rails());
   mpi::Stages stages = stripes.stages(
       [&](size_t segment) {

@@ -234,8 +234,6 @@ TEST(SimulatedHosts, TheRanksOfAHostShareTheSendingOfLargeTransfers) {
     std::vector<int32_t> values(kCount, 1);
     self.backend.allreduce(as_three_pieces(values), {.dtype = DType::kInt32});
     EXPECT_EQ(self.mpi.take_traffic().bytes, kStripe);
-    check_broadcast(self, kCount, 2);
-    EXPECT_EQ(self.mpi.take_traffic().bytes, self.mpi.host() == 0 ? kStripe : 0);
     check_allgather(self, [&](size_t) { return kCount / 6; });
     EXPECT_EQ(self.mpi.take_traffic().bytes, kStripe / 2);
     check_reducescatter(self, [&](size_t) { return kCount / 6; });

@@ -105,6 +105,7 @@ def test_both_ranks_of_each_host_use_the_collectives_of_open_mpi(run_job):
     for operation in ("allreduce", "maximum", "allgather", "reducescatter"):
         received = [traffic.received_by_rank[operation][rank] / TENSOR for rank in range(2 * HOSTS)]
         assert received == pytest.approx([SHARE_SENT[operation] / 2] * 2 * HOSTS, abs=OVERHEAD), operation
+    assert max(traffic.received_by_rank["broadcast"].values()) / TENSOR <= 0.5 + OVERHEAD
 
 
 def test_the_setting_keeps_to_hvdcpps_own_algorithms(run_job):
