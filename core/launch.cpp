@@ -45,13 +45,17 @@ bool is_slurm_task() {
          std::strtoull(environment("SLURM_STEP_ID").c_str(), nullptr, 10) < 0xfffffff0;
 }
 
+/// Scripts set a rank or a size of -1 to say that they are not distributed.
 bool has_scheduler_variables() {
-  return std::ranges::all_of(std::array{"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}, is_set);
+  return std::ranges::all_of(
+      std::array{"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"},
+      [](const char* name) { return is_set(name) && !environment(name).starts_with('-'); });
 }
 
 Launch read_scheduler_launch() {
+  if (environment("WORLD_SIZE") == "1") return {};
   return read_launch(Launcher::kScheduler, "RANK", "WORLD_SIZE", Launch::kUnknown,
-                     job_from({"MASTER_ADDR", "MASTER_PORT"}));
+                     job_from({"MASTER_ADDR", "MASTER_PORT", "HVDCPP_PMI_PORT"}));
 }
 
 pmi::Rendezvous rendezvous_from_environment() {
@@ -92,7 +96,8 @@ Launch detect_launcher() {
   }
   if (is_slurm_task()) {
     // srun often starts another launcher on each host, and then counts those and not the ranks.
-    if (has_scheduler_variables() && environment("WORLD_SIZE") != environment("SLURM_STEP_NUM_TASKS")) {
+    if (has_scheduler_variables() && environment("WORLD_SIZE") != "1" &&
+        environment("WORLD_SIZE") != environment("SLURM_STEP_NUM_TASKS")) {
       return read_scheduler_launch();
     }
     const bool is_one_host = environment("SLURM_STEP_NUM_NODES") == "1";

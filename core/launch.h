@@ -36,6 +36,8 @@ struct Launch {
   /// Whether this is a job inside the launcher's, such as the job of one that a rank's child gets. The
   /// launcher hears nothing of it.
   bool is_child = false;
+  /// How many ancestors in the job have loaded hvdcpp; see rank_claim.h.
+  int depth = 0;
 
   /// If not empty, the job shrinks to these ranks, numbered in this order.
   std::vector<int> subset;

@@ -25,6 +25,12 @@ std::vector<int> ancestors_in_job(int pid, const Launch& launch) {
   return ancestors;
 }
 
+bool descends_from(int ancestor) {
+  int pid = getppid();
+  while (pid > 0 && pid != ancestor) pid = ops::parent_of(pid);
+  return pid > 0;
+}
+
 bool has_loaded_hvdcpp(int pid) {
   return ops::has_loaded(pid, "/hvdcpp/_native.") || ops::has_loaded(pid, "/libhvdcpp.so");
 }
@@ -38,9 +44,11 @@ RankClaim::RankClaim(const Launch& launch, const Options& options, const ops::Ch
   depth_ = static_cast<int>(std::ranges::count_if(ancestors_, has_loaded_hvdcpp));
   const int first_process = ancestors_.empty() ? getpid() : ancestors_.back();
   prefix_ = ops::shm::socket_name(launch.job.empty() ? cat("pid", first_process) : launch.job);
-  if (wins_rank(options, interrupt)) return;
+  if (!wins_rank(options, interrupt)) become_child(options);
+}
 
-  options.warn(cat("this process is a child of rank ", launch.rank,
+void RankClaim::become_child(const Options& options) {
+  options.warn(cat("this process is a child of rank ", launch_.rank,
                    " and has only inherited the launcher's variables, so init() makes it a job of one rank. "
                    "For it to be that rank instead, all ranks must start such a process, from a parent that "
                    "has not called init() or has called shutdown()."));
@@ -85,6 +93,8 @@ bool RankClaim::is_taken() const {
   const int holder =
       HeldName::holder(name(Stage::kRunning, launch_.rank, depth_)).value_or(HeldName::kUnknownHolder);
   if (holder == HeldName::kUnknownHolder || holder == getpid()) return false;
+  // A scheduler's variables may be the same in two jobs, which then meet one after the other.
+  if (launch_.launcher == Launcher::kScheduler && depth_ == 0) return descends_from(holder);
   // Programs that one shell script runs side by side are no children. An orphan of the holder is one.
   const auto is_own_ancestor = [&](int pid) {
     return std::ranges::find(ancestors_, pid) != ancestors_.end();
@@ -100,6 +110,7 @@ bool RankClaim::wins_rank(const Options& options, const ops::Check& interrupt) {
   starting_.emplace(name(Stage::kStarting, launch_.rank, depth_));
   // With `comm`, not all ranks need to come.
   if (depth_ == 0 || launch_.comm || !launch_.subset.empty()) return true;
+  launch_.depth = depth_;
   if (!peers_come_at_same_depth(options, interrupt)) return false;
   // These processes must not meet their parents, should those call init() meanwhile.
   if (!launch_.job.empty()) launch_.job += cat(".depth", depth_);

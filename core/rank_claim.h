@@ -29,6 +29,8 @@ class RankClaim {
   /// The job that this process is to join.
   const Launch& launch() const { return launch_; }
 
+  /// Makes that a job of one rank. Call it if the meeting shows that this process is a child after all.
+  void become_child(const Options& options);
   /// Call it when the ranks have met.
   void on_started();
   /// Lets another process be this rank. Thread-safe, and may be called twice.

@@ -4,6 +4,8 @@
 
 #include <bit>
 
+#include "core/pmi/admission.h"
+
 namespace hvd::core {
 namespace {
 
@@ -32,8 +34,15 @@ Runtime::Runtime(const Launch& launch, const Options& options, const Check& inte
       options_(options),
       forks_at_start_(fork_depth()) {
   launch_.report("arrived");
-  coordinator_ = std::make_unique<Coordinator>(
-      reporting_loss([&] { return connect(launch_, options, interrupt); }), options);
+  std::unique_ptr<Transport> transport;
+  try {
+    transport = reporting_loss([&] { return connect(launch_, options, interrupt); });
+  } catch (const pmi::ChildOfRank&) {
+    claim_.become_child(options);
+    launch_ = claim_.launch();
+    transport = connect(launch_, options, interrupt);
+  }
+  coordinator_ = std::make_unique<Coordinator>(std::move(transport), options);
   placement_ = coordinator_->placement();
   agree("init()",
         {{"HOROVOD_FUSION_THRESHOLD", cat(options.fusion_threshold)},

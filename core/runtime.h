@@ -104,7 +104,7 @@ class Runtime {
   auto reporting_loss(const Call& call);
 
   RankClaim claim_;
-  const Launch launch_;
+  Launch launch_;
   const Options options_;
   const uint64_t forks_at_start_;
   Placement placement_;

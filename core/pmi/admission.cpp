@@ -44,10 +44,12 @@ bool gain_admission(Link& link, const Rendezvous& rendezvous, const Member& memb
   const std::string_view challenge = greeting->text("nonce");
   const std::string nonce = ops::random_token();
   link.socket.send_line(cat("cmd=join rank=", member.rank, " size=", member.size, " host=", member.host,
+                            " depth=", member.depth, " mpi=", member.needs_mpi ? 1 : 0,
                             " server=", link.socket.peer_address(), " nonce=", nonce,
                             " proof=", rendezvous.proof(cat(member.rank), challenge, nonce)));
   // To hang up now could end the job, for the server may have admitted this rank already.
   const std::optional<Message> answer = await_message(link, std::max<Duration>(patience, 30s), interrupt);
+  if (answer && answer->command() == "child") throw ChildOfRank();
   if (answer && answer->command() == "refused") fail_as_refused(*answer, member);
   return answer &&
          ops::equal_in_constant_time(answer->text("proof"), rendezvous.proof("server", challenge, nonce));

@@ -11,7 +11,14 @@ struct Member {
   int rank = 0;
   int size = 1;
   std::string host;
+  /// As `Launch::depth`.
+  int depth = 0;
+  /// Whether it needs MPI even if all ranks share a host.
+  bool needs_mpi = false;
 };
+
+/// Thrown if other ranks have come at a lesser depth, so that this process has only inherited its variables.
+struct ChildOfRank : std::exception {};
 
 /// A rank's connection to the server.
 struct Link {
@@ -31,6 +38,6 @@ Link find_server(const Rendezvous& rendezvous, const Member& member, Duration ti
 /// The advice at the end of each error about ranks that have not met in time.
 inline constexpr std::string_view kStartAdvice =
     "Check that every rank calls it, with the same MASTER_PORT and with rank 0's host in MASTER_ADDR, or "
-    "allow more time with HOROVOD_START_TIMEOUT.";
+    "allow more time with HOROVOD_START_TIMEOUT. A process that is to run alone must unset WORLD_SIZE.";
 
 }  // namespace hvd::core::pmi

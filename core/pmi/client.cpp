@@ -40,7 +40,7 @@ std::unique_ptr<Client> Client::join(const Rendezvous& rendezvous, const Member&
     client->link_ = find_server(rendezvous, member, timeout, interrupt);
   }
   client->thread_ = ops::start_thread("hvd-pmi", [self = client.get()] { self->run(); });
-  client->await_start(timeout, interrupt);
+  client->await([&] { return client->host_count_ > 0; }, timeout, interrupt);
   return client;
 }
 
@@ -54,32 +54,26 @@ std::string Client::own_address() const {
   return own.empty() ? server_address_ : own;
 }
 
-void Client::await_start(Duration timeout, const Check& interrupt) {
+void Client::await(const std::function<bool()>& is_done, Duration timeout, const Check& interrupt) {
   // It counts short waits, so that a job that is suspended and resumed does not run out of time.
   for (Duration waited{};; waited += kCheckInterval) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kCheckInterval, [&] { return host_count_ > 0 || ending_; });
-    if (host_count_ > 0) return;
+    changed_.wait_for(lock, kCheckInterval, [&] { return is_done() || ending_ || is_child_; });
+    if (is_done()) return;
+    if (is_child_) throw ChildOfRank();
     if (ending_) throw Error(*ending_);
+    if (waited > timeout) link_.socket.send_line("cmd=give_up");  // The server answers with who is absent.
+    if (waited - 5s > timeout)
+      throw Error(ErrorCode::kPeerLost, "rank 0 has stopped answering during init().", 0);
     lock.unlock();
     if (interrupt) interrupt();
-    if (waited > timeout) send("cmd=give_up");  // The server answers with the ranks that are absent.
-    if (waited > timeout + 5s) {
-      throw Error(ErrorCode::kPeerLost, "rank 0 has stopped answering during init().", 0);
-    }
   }
 }
 
-void Client::barrier(const Check& interrupt) {
-  std::unique_lock lock(mutex_);
-  const int passed = barriers_passed_;
-  link_.socket.send_line("cmd=wait");
-  while (!changed_.wait_for(lock, kCheckInterval, [&] { return barriers_passed_ > passed || ending_; })) {
-    lock.unlock();
-    if (interrupt) interrupt();
-    lock.lock();
-  }
-  if (barriers_passed_ == passed && ending_) throw Error(*ending_);
+void Client::barrier(Duration timeout, const Check& interrupt) {
+  const int count = ++barriers_entered_;
+  send("cmd=wait");
+  await([&] { return barriers_passed_ >= count; }, timeout, interrupt);
 }
 
 std::optional<Error> Client::await_loss(Duration patience) {
@@ -144,6 +138,9 @@ void Client::handle(const Message& message) {
     job_name_ = message.text("name");
     server_address_ = message.text("server");
     host_count_ = message.number("hosts");
+    needs_mpi_ = message.number("mpi") == 1;
+  } else if (command == "child") {
+    is_child_ = true;
   } else if (command == "go") {
     ++barriers_passed_;
   } else if (command == "blamed") {

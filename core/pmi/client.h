@@ -23,13 +23,15 @@ class Client {
   /// Differs from any other job's.
   const std::string& job_name() const { return job_name_; }
   int host_count() const { return host_count_; }
+  /// Whether the ranks span hosts, or any of them has asked for MPI.
+  bool needs_mpi() const { return needs_mpi_; }
   /// This host's address on the network over which the ranks have met; empty if that is loopback.
   std::string own_address() const;
   /// The value for PMI_FD.
   int mpi_descriptor() const { return mpi_ends_.second.descriptor(); }
 
-  /// Waits for all ranks. Throws if one is lost.
-  void barrier(const Check& interrupt);
+  /// Waits for all ranks. Throws if one is lost or late.
+  void barrier(Duration timeout, const Check& interrupt);
 
   /// Whether a rank's process has ended, or its host has fallen silent.
   bool has_lost_rank() const { return is_over_.load(std::memory_order_relaxed); }
@@ -43,7 +45,8 @@ class Client {
  private:
   Client() = default;
 
-  void await_start(Duration timeout, const Check& interrupt);
+  /// `is_done` is called under the lock.
+  void await(const std::function<bool()>& is_done, Duration timeout, const Check& interrupt);
   void run();
   void handle(const Message& message);
   void lose(int rank);
@@ -56,12 +59,15 @@ class Client {
   std::pair<Socket, Socket> mpi_ends_ = Socket::pair();
   Member member_;
   Duration timeout_{};
+  std::atomic<int> barriers_entered_ = 0;
 
   std::mutex mutex_;  // Guards what follows, and sends on the link.
   std::condition_variable changed_;
   std::string job_name_;
   std::string server_address_;
   int host_count_ = 0;
+  bool needs_mpi_ = false;
+  bool is_child_ = false;
   int barriers_passed_ = 0;
   std::optional<int> blamed_;
   std::optional<Error> ending_;

@@ -33,7 +33,7 @@ void Server::serve() {
   for (send_replies(); sockets_.contains(kOwnRank); send_replies()) {
     std::vector<pollfd> requests;
     for (const auto& [connection, socket] : sockets_) requests.push_back({socket.descriptor(), POLLIN, 0});
-    requests.push_back({listener_.descriptor(), POLLIN, 0});
+    requests.push_back({service_.is_admitted(kOwnRank) ? listener_.descriptor() : -1, POLLIN, 0});
     constexpr int kExpiryMilliseconds = 100;
     poll(requests.data(), requests.size(), unadmitted_since_.empty() ? -1 : kExpiryMilliseconds);
 

@@ -85,8 +85,15 @@ bool Service::admit(int connection, Peer& peer, const Message& message) {
     return refuse("secret");
   }
   if (message.number("size") != size_ || rank < 0 || rank >= size_) return refuse(cat("size size=", size_));
+  // Rank 0 comes first, and sets the depth.
+  const int depth = std::max(message.number("depth"), 0);
+  if (connections_.empty()) depth_ = depth;
+  if (depth > depth_) send(connection, "cmd=child");
+  if (depth < depth_ && ending_.empty()) broadcast(ending_ = "cmd=child");
+  if (depth != depth_) return false;  // A true rank tries again, until rank 0 itself listens.
   if (has_started() || !connections_.emplace(rank, connection).second) return refuse("taken");
   peer.rank = rank;
+  needs_mpi_ = needs_mpi_ || message.number("mpi") == 1;
   peer.host = message.text("host");
   if (const auto address = message.text("server"); !address.empty())
     own_address_ = address.substr(0, kLongestAddress);
@@ -106,14 +113,16 @@ void Service::start() {
   }
   has_started_ = true;
   values_["PMI_process_mapping"] = process_mapping(hosts);
-  broadcast(cat("cmd=start name=", name_, " hosts=", numbers.size(), " server=", own_address_));
+  broadcast(cat("cmd=start name=", name_, " hosts=", numbers.size(),
+                " mpi=", needs_mpi_ || numbers.size() > 1 ? 1 : 0, " server=", own_address_));
 }
 
 bool Service::answer_rank(const Peer& peer, const Message& message) {
   if (message.command() == "wait") {
     enter_barrier(waiting_, peer.rank, "cmd=go");
   } else if (message.command() == "give_up") {
-    if (!has_started() && ending_.empty()) report_absent();
+    // What it has waited for may have come meanwhile.
+    if (ending_.empty() && (!has_started() || waiting_.contains(peer.rank))) report_absent();
   } else if (message.command() == "blame") {
     const int culprit = message.number("rank");
     if (culprit < 0 || culprit >= size_) return false;
@@ -127,11 +136,12 @@ bool Service::answer_rank(const Peer& peer, const Message& message) {
 void Service::report_absent() {
   constexpr int kMostListed = 64;
   std::string listed;
-  for (int rank = 0, count = 0; rank < size_ && count < kMostListed; ++rank) {
-    if (!connections_.contains(rank)) listed += cat(count++ == 0 ? "" : ",", rank);
+  int count = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (has_started() ? waiting_.contains(rank) : connections_.contains(rank)) continue;
+    if (count++ < kMostListed) listed += cat(listed.empty() ? "" : ",", rank);
   }
-  ending_ = cat("cmd=absent count=", size_ - std::ssize(connections_), " ranks=", listed);
-  broadcast(ending_);
+  broadcast(ending_ = cat("cmd=absent count=", count, " ranks=", listed));
 }
 
 bool Service::answer_mpi(int connection, Peer& peer, const Message& message) {

@@ -64,6 +64,8 @@ class Service {
   std::map<int, int> connections_;  // By rank.
   std::map<std::string, std::string, std::less<>> values_;
   bool has_started_ = false;
+  int depth_ = 0;
+  bool needs_mpi_ = false;
   /// Where a rank has reached rank 0, other than by loopback.
   std::string own_address_;
   // MPI's barrier and hvdcpp's own.

@@ -77,6 +77,14 @@ TEST_F(PmiService, OnlyTheFirstLossIsToldAndALateRankHearsOfItToo) {
   EXPECT_THAT(replies(), ElementsAre("2 "));
 }
 
+TEST_F(PmiService, RanksThatDoNotReachTheBarrierAreNamed) {
+  say(2, join_line(2, 2));
+  EXPECT_THAT(say(0, "cmd=give_up"), ElementsAre()) << "the start has overtaken it";
+  say(0, "cmd=wait");
+  say(2, "cmd=wait");
+  EXPECT_THAT(say(0, "cmd=give_up"), testing::Contains("0 cmd=absent count=1 ranks=1"));
+}
+
 TEST_F(PmiService, ALineWithoutAnEndClosesItsConnection) {
   service.take_replies();
   service.receive(3, std::string(MessageReader::kLongestLine, 'x'));

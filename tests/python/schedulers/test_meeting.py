@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,11 @@ from mpi.rank import allreduce, launched_rank, mapped_mpi_libraries, say, total
 
 def ranks_at(places, **variables):
     return [*scheduled(places, **variables), sys.executable]
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.05)
 
 
 def tell_the_place():
@@ -155,3 +161,60 @@ def test_mpi4py_must_come_after_init():
     assert "Call init() before importing mpi4py.MPI" in fails(
         ranks_at("here,here", HVDCPP_BACKEND="mpi"), main
     )
+
+
+@pytest.mark.parametrize("parent", [0, 1])
+def test_a_child_that_comes_before_its_parent_does_not_take_the_rank(parent):
+    def main():
+        if launched_rank() == parent:
+            program = "import hvdcpp.numpy as hvd; hvd.init(); print(hvd.size())"
+            assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"1\n"
+        hvd.init()
+        say(total(1))
+
+    assert succeeds(ranks_at("here,here"), main) == ["2", "2"]
+
+
+def test_a_second_job_may_have_the_variables_of_one_that_runs(tmp_path):
+    def main():
+        job, rank = divmod(launched_rank(), 2)
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        if job == 1:
+            wait_for(tmp_path / "0")
+        hvd.init()
+        say(total(1))
+        (tmp_path / str(job)).touch()
+        wait_for(tmp_path / "1")
+
+    assert succeeds(ranks_at("here,here,here,here"), main) == ["2"] * 4
+
+
+@pytest.mark.parametrize(("rank", "size"), [("-1", "1"), ("0", "-1"), ("0", "1")])
+def test_variables_that_mean_not_distributed_give_a_job_of_one(rank, size):
+    def main():
+        os.environ.update(RANK=rank, WORLD_SIZE=size)
+        hvd.init()
+        say(hvd.size())
+
+    assert succeeds(ranks_at("here,here"), main) == ["1", "1"]
+
+
+def test_ranks_that_ask_for_different_backends_are_told_so():
+    def main():
+        os.environ["HVDCPP_BACKEND"] = ["auto", "mpi"][launched_rank()]
+        with pytest.raises(hvd.HorovodInternalError, match="HVDCPP_BACKEND"):
+            hvd.init()
+
+    assert succeeds(ranks_at("here,here"), main) == []
+
+
+def test_a_rank_that_waits_long_at_its_exit_says_so(tmp_path):
+    def main():
+        os.dup2(os.open(tmp_path / f"log{launched_rank()}", os.O_CREAT | os.O_WRONLY), 2)
+        hvd.init()
+        while (
+            hvd.rank() == 0 and "rank 1 has finished, and has waited" not in (tmp_path / "log1").read_text()
+        ):
+            time.sleep(0.05)
+
+    succeeds(ranks_at("here,here", HVDCPP_BACKEND="mpi", HOROVOD_STALL_CHECK_TIME_SECONDS=0.2), main)
