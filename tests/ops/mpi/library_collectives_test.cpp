@@ -39,8 +39,8 @@ constexpr std::array kFirstTwo{0, 1};
 
 TEST(LibraryCollectives, AllGetTheSameBitsFromAnMpiThatAddsInAnotherOrderOnEachRank) {
   constexpr int kRanks = 11;
-  std::vector<RankSet> hosts;
-  for (int rank = 0; rank < kRanks; ++rank) hosts.push_back({rank});
+  std::vector<RankSet> hosts(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank) hosts[rank].add(rank);
   const std::vector<int> ranks = RankSet::range(0, kRanks).to_vector();
   std::vector<const std::byte*> inputs(kRanks);
   std::barrier meeting(kRanks);
@@ -51,8 +51,9 @@ TEST(LibraryCollectives, AllGetTheSameBitsFromAnMpiThatAddsInAnotherOrderOnEachR
           meeting.arrive_and_wait();
           std::vector<const std::byte*> sources = inputs;
           // Some ranks agree with the first, also below a parent that does not.
-          std::ranges::rotate(sources,
-                              sources.begin() + std::array{0, 0, 3, 0, 4, 5, 4, 7, 8, 0, 10}[self.rank]);
+          std::rotate(sources.begin(),
+                      sources.begin() + std::array{0, 0, 3, 0, 4, 5, 4, 7, 8, 0, 10}[self.rank],
+                      sources.end());
           cpu::reduce({dtype, combine}, sources, 0, out.data(), out.size());
           meeting.arrive_and_wait();
           return Transfer{};

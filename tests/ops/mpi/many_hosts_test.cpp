@@ -165,11 +165,11 @@ std::vector<float> summed_as_int8(const Member& self, std::vector<float> values,
 class OnSimulatedHosts : public testing::TestWithParam<std::vector<int>> {
  protected:
   /// Short messages make many segments of little data.
-  SimulatedCluster cluster_{deal_ranks(GetParam()), {Pipelining::kShortestMessage, 2}};
+  SimulatedCluster cluster{deal_ranks(GetParam()), {Pipelining::kShortestMessage, 2}};
 };
 
 TEST_P(OnSimulatedHosts, EveryCollectiveGivesTheRightValues) {
-  cluster_.run([](const Member& self) {
+  cluster.run([](const Member& self) {
     for (const size_t count : {0, 1, 3001, 140'001}) {
       check_allreduce(self, count);
       check_broadcast(self, count, count % self.size);
@@ -187,7 +187,7 @@ TEST_P(OnSimulatedHosts, EveryCollectiveGivesTheRightValues) {
 }
 
 TEST_P(OnSimulatedHosts, PartialResultsNeitherOverflowNorLoseSmallTerms) {
-  cluster_.run([](const Member& self) {
+  cluster.run([](const Member& self) {
     check_small_bfloat16_sum(self);
     for (const size_t count : {3, 66'000}) check_wide_average<int8_t>(self, DType::kInt8, 127, count);
     check_wide_average<int64_t>(self, DType::kInt64, INT64_MAX, 100);
@@ -203,7 +203,7 @@ TEST_P(OnSimulatedHosts, PartialResultsNeitherOverflowNorLoseSmallTerms) {
 
 TEST_P(OnSimulatedHosts, Int8GivesAllTheSameBitsAndItsResidualsHoldAllThatWasRounded) {
   constexpr size_t kCount = 100'001;
-  cluster_.run([](const Member& self) {
+  cluster.run([](const Member& self) {
     Residual residual;
     const auto term = [](size_t i) { return i / 5000 % 4 == 0 ? 0 : i % 251; };
     std::vector<float> result = summed_as_int8(
@@ -277,9 +277,9 @@ struct CountedOperation {
   Cost cost;
 };
 
-void PrintTo(const CountedOperation& operation, std::ostream* out) {
-  *out << operation.name;
-}  // NOLINT(*-identifier-naming)
+std::ostream& operator<<(std::ostream& out, const CountedOperation& operation) {
+  return out << operation.name;
+}
 
 constexpr size_t kHosts = 1024;
 constexpr size_t kFloats = 16 * kHosts;
@@ -292,33 +292,35 @@ void sum_ones(const Member& self, Backend& backend, float expected) {
   EXPECT_EQ(values[self.rank * 16], expected);
 }
 
-const std::vector<CountedOperation> kCountedOperations = {
-    {"start",
-     [](const Member& self) {
-       EXPECT_EQ(self.context.comm.allgather(self.rank, *self.context.waiter)[777], 777U);
-     },
-     {19, 10, 8184, 10}},
-    {"small_allreduce", check_small_bfloat16_sum, {24, 9, 36, 8}},
-    {"allreduce", [](const Member& self) { sum_ones(self, self.backend, kHosts); }, {19, 29, 130944, 20}},
-    {"int8",
-     [](const Member& self) {
-       EXPECT_NEAR(summed_as_int8(self, std::vector<float>(kFloats, 1), nullptr).back(), kHosts, 0.1);
-     },
-     {13, 14, 145880, 20}},
-    {"reducescatter", [](const Member& self) { check_reducescatter(self, kEven); }, {19, 11, 65472, 10}},
-    {"reduce",
-     [](const Member& self) {
-       check_reducescatter(self, [](size_t member) { return member == 5 ? kFloats : 0; });
-     },
-     {10, 2, 65536, 10}},
-    {"allgather", [](const Member& self) { check_allgather(self, kEven); }, {19, 19, 65472, 10}},
-    {"broadcast", [](const Member& self) { check_broadcast(self, kFloats, 5); }, {3, 4, 131072, 10}},
-    {"gather", [](const Member& self) { check_gather(self, kEven, 5); }, {10, 2, 36864, 10}},
-    {"scatter", [](const Member& self) { check_scatter(self, kEven, 5); }, {10, 20, 73656, 10}},
-    {"row_counts",
-     [](const Member& self) { check_alltoall_uniform(self, [](size_t) { return 2; }); },
-     {19, 10, 40960, 10}},
-};
+std::vector<CountedOperation> counted_operations() {
+  return {
+      {"start",
+       [](const Member& self) {
+         EXPECT_EQ(self.context.comm.allgather(self.rank, *self.context.waiter)[777], 777U);
+       },
+       {19, 10, 8184, 10}},
+      {"small_allreduce", check_small_bfloat16_sum, {24, 9, 36, 8}},
+      {"allreduce", [](const Member& self) { sum_ones(self, self.backend, kHosts); }, {19, 29, 130944, 20}},
+      {"int8",
+       [](const Member& self) {
+         EXPECT_NEAR(summed_as_int8(self, std::vector<float>(kFloats, 1), nullptr).back(), kHosts, 0.1);
+       },
+       {13, 14, 145880, 20}},
+      {"reducescatter", [](const Member& self) { check_reducescatter(self, kEven); }, {19, 11, 65472, 10}},
+      {"reduce",
+       [](const Member& self) {
+         check_reducescatter(self, [](size_t member) { return member == 5 ? kFloats : 0; });
+       },
+       {10, 2, 65536, 10}},
+      {"allgather", [](const Member& self) { check_allgather(self, kEven); }, {19, 19, 65472, 10}},
+      {"broadcast", [](const Member& self) { check_broadcast(self, kFloats, 5); }, {3, 4, 131072, 10}},
+      {"gather", [](const Member& self) { check_gather(self, kEven, 5); }, {10, 2, 36864, 10}},
+      {"scatter", [](const Member& self) { check_scatter(self, kEven, 5); }, {10, 20, 73656, 10}},
+      {"row_counts",
+       [](const Member& self) { check_alltoall_uniform(self, [](size_t) { return 2; }); },
+       {19, 10, 40960, 10}},
+  };
+}
 
 class On1024Hosts : public testing::TestWithParam<CountedOperation> {};
 
@@ -338,7 +340,7 @@ TEST_P(On1024Hosts, AnOperationCostsWhatTheDocsSay) {
   EXPECT_EQ(fields(most), fields(GetParam().cost));
 }
 
-INSTANTIATE_TEST_SUITE_P(Operations, On1024Hosts, testing::ValuesIn(kCountedOperations),
+INSTANTIATE_TEST_SUITE_P(Operations, On1024Hosts, testing::ValuesIn(counted_operations()),
                          [](const auto& info) { return info.param.name; });
 
 TEST(SimulatedHosts, AdasumTalksToFewHosts) {
