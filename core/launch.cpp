@@ -58,7 +58,10 @@ Launch read_scheduler_launch() {
                      job_from({"MASTER_ADDR", "MASTER_PORT", "HVDCPP_PMI_PORT"}));
 }
 
-pmi::Rendezvous rendezvous_from_environment() {
+pmi::Rendezvous rendezvous_from_environment(const Launch& launch) {
+  // Some schedulers give rank 0 "localhost" and the others its real name, so that name proves nothing.
+  const bool is_local = environment("MASTER_ADDR").starts_with("127.") &&
+                        (launch.local_size == Launch::kUnknown || launch.local_size == launch.size);
   const auto port_in = [](const char* name) {
     return static_cast<int>(number_from_environment(name, 0, UINT16_MAX));
   };
@@ -66,7 +69,8 @@ pmi::Rendezvous rendezvous_from_environment() {
   return {.address = environment("MASTER_ADDR"),
           .master_port = port_in("MASTER_PORT"),
           .port = port_in("HVDCPP_PMI_PORT"),
-          .secret = environment("HVDCPP_JOB_SECRET") + environment("TORCHELASTIC_RUN_ID")};
+          .secret = environment("HVDCPP_JOB_SECRET") + environment("TORCHELASTIC_RUN_ID"),
+          .is_local = is_local};
 }
 
 /// Launchers nest and their variables are inherited, so the one that tends to be innermost comes first.
@@ -138,7 +142,7 @@ Launch Launch::from_environment() {
   launch.mpi = expected_mpi();
   const bool starts_no_mpi =
       launch.launcher == Launcher::kTorchrun || launch.launcher == Launcher::kScheduler;
-  if (starts_no_mpi && launch.size > 1) launch.meet_at(rendezvous_from_environment());
+  if (starts_no_mpi && launch.size > 1) launch.meet_at(rendezvous_from_environment(launch));
   return launch;
 }
 

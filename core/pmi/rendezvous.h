@@ -20,6 +20,8 @@ struct Rendezvous {
   /// The server's port, or 0 for the first free one of those that follow from `master_port`.
   int port = 0;
   std::string secret;
+  /// Whether the server listens only at `address`, and not at all of its host's.
+  bool is_local = false;
 
   /// They lie below the ports that Linux and Kubernetes hand out, and differ for neighbouring master ports.
   std::vector<int> ports() const {

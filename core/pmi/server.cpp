@@ -23,7 +23,7 @@ void make_room_for_sockets(size_t count) {
 Server::Server(const Rendezvous& rendezvous, int size, Socket own_rank, Limits limits)
     : limits_(limits),
       service_(rendezvous, size, ops::random_token()),
-      listener_(Socket::listen(rendezvous.ports())) {
+      listener_(Socket::listen(rendezvous.is_local ? rendezvous.address : "", rendezvous.ports())) {
   make_room_for_sockets(static_cast<size_t>(size) + limits.most_unadmitted);
   add(std::move(own_rank));
   thread_ = ops::start_thread("hvd-pmi-server", [this] { serve(); });

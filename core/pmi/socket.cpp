@@ -16,11 +16,11 @@ constexpr int kStreamType = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-/// Without a `host`, the addresses to listen on.
-Addresses resolve(const char* host, int port, std::string& failure) {
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV | AI_PASSIVE, .ai_socktype = SOCK_STREAM};
+Addresses resolve(const std::string& host, int port, std::string& failure) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  if (const int code = getaddrinfo(host, cat(port).c_str(), &hints, &first)) failure = gai_strerror(code);
+  if (const int code = getaddrinfo(host.c_str(), cat(port).c_str(), &hints, &first))
+    failure = gai_strerror(code);
   return {first, freeaddrinfo};
 }
 
@@ -55,12 +55,13 @@ std::map<std::string, std::string> interfaces_by_address() {
   return names;
 }
 
-Socket Socket::listen(std::span<const int> ports) {
+Socket Socket::listen(const std::string& host, std::span<const int> ports) {
+  // An IPv6 socket serves IPv4 too, but not every kernel has one.
+  const auto choices = host.empty() ? std::vector<std::string>{"::", "0.0.0.0"} : std::vector{host};
   std::string failure;
   for (const int port : ports) {
-    // An IPv6 socket serves IPv4 too, but not every kernel has one.
-    for (const char* everywhere : {"::", "0.0.0.0"}) {
-      const Addresses address = resolve(everywhere, port, failure);
+    for (const std::string& choice : choices) {
+      const Addresses address = resolve(choice, port, failure);
       if (!address) continue;
       Socket listener([&] { return socket(address->ai_family, kStreamType, 0); });
       listener.set_option(SOL_SOCKET, SO_REUSEADDR, 1);
@@ -89,7 +90,7 @@ std::pair<Socket, Socket> Socket::pair() {
 }
 
 Socket Socket::connect(const std::string& host, int port, Duration patience, std::string& failure) {
-  const Addresses addresses = resolve(host.c_str(), port, failure);
+  const Addresses addresses = resolve(host, port, failure);
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Socket link([&] { return socket(address->ai_family, kStreamType, 0); });
     int error = ::connect(link.descriptor(), address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;

@@ -17,8 +17,8 @@ class Socket {
  public:
   Socket() = default;
 
-  /// Listens on all of this host's addresses, at the first free port. Throws if there is none.
-  static Socket listen(std::span<const int> ports);
+  /// Listens at the first free port, and throws if there is none. An empty `host` means all addresses.
+  static Socket listen(const std::string& host, std::span<const int> ports);
   /// Two blocking sockets that are connected to each other.
   static std::pair<Socket, Socket> pair();
   /// Not open if no connection came about in time; `failure` then says why.

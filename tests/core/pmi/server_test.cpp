@@ -21,7 +21,7 @@ class PmiServer : public testing::Test {
   void SetUp() override {
     const int on = 1;
     setsockopt(reservation.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    sockaddr_in address{.sin_family = AF_INET};
+    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof address;
     ASSERT_EQ(bind(reservation.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
     getsockname(reservation.get(), reinterpret_cast<sockaddr*>(&address), &size);
@@ -47,7 +47,7 @@ class PmiServer : public testing::Test {
   }
 
   ops::File reservation{socket(AF_INET, SOCK_STREAM, 0)};
-  Rendezvous rendezvous{.address = "127.0.0.1", .secret = "secret"};
+  Rendezvous rendezvous{.address = "127.0.0.1", .secret = "secret", .is_local = true};
 };
 
 TEST_F(PmiServer, RanksMeetThroughRubbishAndMoreSilentConnectionsThanItKeeps) {
@@ -74,7 +74,17 @@ TEST_F(PmiServer, RanksMeetThroughRubbishAndMoreSilentConnectionsThanItKeeps) {
 TEST_F(PmiServer, ASilentConnectionIsClosedInTime) {
   auto [own_end, server_end] = Socket::pair();
   const Server server(rendezvous, 2, std::move(server_end), {.time_to_join = 10ms});
+  Link link{std::move(own_end)};
+  EXPECT_TRUE(gain_admission(link, rendezvous, {0, 2}, kPatience, {}));
   EXPECT_TRUE(gets_closed(connect()));
+}
+
+TEST_F(PmiServer, ALocalServerListensAtNoOtherAddress) {
+  auto [own_end, server_end] = Socket::pair();
+  const Server server(rendezvous, 2, std::move(server_end), {});
+  EXPECT_TRUE(connect().is_open());
+  rendezvous.address = "127.0.0.2";
+  EXPECT_FALSE(connect().is_open());
   own_end.shut_down();
 }
 
