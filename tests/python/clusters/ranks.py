@@ -83,6 +83,21 @@ def fail():
     raise ZeroDivisionError("no samples")
 
 
+class UnloadableError(Exception):
+    """It pickles, but unpickling calls it with only one argument."""
+
+    def __init__(self, name, count):
+        super().__init__(f"{count} {name}")
+
+
+def return_unloadable(_executable):
+    return [UnloadableError("samples", 0)]
+
+
+def raise_unloadable(_executable):
+    raise UnloadableError("samples", 0)
+
+
 def power_off():
     subprocess.run(["power-off", socket.gethostname()], check=True)
     time.sleep(600)

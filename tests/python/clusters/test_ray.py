@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -97,6 +98,13 @@ def test_the_actors_are_the_ranks_and_keep_their_state():
         ranks.assert_two_by_two(executor.run(again))
         with pytest.raises(ZeroDivisionError):
             executor.run(ray_logger.log, [0], callbacks=[lambda value: 1 / value])
+        blocked = []
+        executor.run(
+            ray_logger.log,
+            [0],
+            callbacks=[lambda _: blocked.append(signal.pthread_sigmask(signal.SIG_BLOCK, []))],
+        )
+        assert blocked == [signal.pthread_sigmask(signal.SIG_BLOCK, [])] * 4
 
 
 @on_driver
@@ -119,6 +127,10 @@ def test_an_exception_comes_back_and_a_later_call_does_not_hang():
             executor.run(hvd.rank)
         executor.start()
         assert [rank for _, rank, *_ in executor.run(ranks.place)] == [0, 1]
+        for fn in (ranks.return_unloadable, ranks.raise_unloadable):
+            with pytest.raises(ray.exceptions.RayError, match="Unloadable") as caught:
+                executor.execute_single(fn)
+            assert not isinstance(caught.value, ray.exceptions.RayActorError)
 
 
 @on_driver

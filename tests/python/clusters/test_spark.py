@@ -6,12 +6,14 @@ The bodies run on its driver.
 import contextlib
 import functools
 import io
+import json
 import os
 import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import py4j.protocol
 import pyspark
@@ -73,7 +75,9 @@ def test_torch_trains_on_two_hosts():
 
 @on_driver
 def test_every_slot_gets_a_rank_and_the_ranks_of_a_host_are_consecutive():
-    ranks.assert_two_by_two(run(ranks.place, nics={"eth0"}))
+    stderr = io.StringIO()
+    ranks.assert_two_by_two(run(ranks.place, nics={"eth0"}, env={"HVDCPP_REPORT": "1"}, stderr=stderr))
+    assert "hvdrun: report" in stderr.getvalue()
 
 
 @on_driver
@@ -89,10 +93,15 @@ def test_a_rank_gets_its_arguments_variables_and_files_and_its_output_comes_back
     context().addPyFile("shipped.py")
     os.environ["ON_THE_DRIVER"] = "yes"
     stdout, stderr = io.StringIO(), io.StringIO()
-    results = run(describe, (1,), {"second": 2}, 2, env={"GIVEN": "a b;$c"}, stdout=stdout, stderr=stderr)
+    with mock.patch("json.dump", wraps=json.dump) as to_hvdrun:
+        results = run(describe, (1,), {"second": 2}, 2, env={"GIVEN": "a b;$c"}, stdout=stdout, stderr=stderr)
+    # What hvdrun never gets, it cannot send to the tasks unencrypted.
+    assert not re.search("GIVEN|HVDCPP_CALLER", str(to_hvdrun.call_args.args[0]))
     assert results == [(1, 2, 3, "a b;$c", None)] * 2
     assert sorted(stdout.getvalue().splitlines()) == ["[0]<stdout>:to stdout", "[1]<stdout>:to stdout"]
-    assert sorted(stderr.getvalue().splitlines()) == ["[0]<stderr>:to stderr", "[1]<stderr>:to stderr"]
+    # On a busy machine hvdrun also says that it waits for the tasks.
+    lines = [line for line in stderr.getvalue().splitlines() if not line.startswith("hvdrun: waiting")]
+    assert sorted(lines) == ["[0]<stderr>:to stderr", "[1]<stderr>:to stderr"]
     run(print, ["late"], num_proc=1, stdout=stdout, prefix_output_with_timestamp=True)
     assert re.search(r"\d\d:\d\d:\d\d \[0\]<stdout>:late\n$", stdout.getvalue())
 

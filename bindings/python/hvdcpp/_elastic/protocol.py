@@ -187,3 +187,12 @@ def notice_silence(connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS - 1)
+
+
+def notice_silence_while_sending(connection: socket.socket) -> None:
+    """Like `notice_silence`, whose probes stop while sent data waits for its acknowledgement.
+
+    It is only for short messages, since a peer that leaves its buffer full counts as silent too.
+    """
+    notice_silence(connection)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)

@@ -16,8 +16,8 @@ from hvdcpp._as_horovod import as_horovod
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE, notice_silence
 from hvdcpp._helpers import helper_command
 from hvdcpp._launcher.base.processes import die_with_parent
+from hvdcpp._launcher.call.invitation import Invitation
 from hvdcpp._launcher.call.meeting import FOREIGN_VARIABLES, Site, reserve_site
-from hvdcpp._launcher.call.server import Invitation
 from hvdcpp.ray.worker import BaseHorovodWorker
 
 
@@ -45,7 +45,7 @@ class Worker(BaseHorovodWorker):
             as_horovod()
 
     def start_uploader(self, invitation: Invitation) -> None:
-        """For rank 0 of an elastic job. The uploader takes its commits to the driver, and outlives it."""
+        """For rank 0 of an elastic job. The uploader outlives it, and takes its commits to the driver."""
         with invitation.accept("the driver") as driver:
             notice_silence(driver)
             self._uploader = subprocess.Popen(

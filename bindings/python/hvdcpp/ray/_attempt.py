@@ -13,7 +13,8 @@ import ray
 
 from hvdcpp._elastic.protocol import notice_silence
 from hvdcpp._launcher.base.loop import Loop, start_thread
-from hvdcpp._launcher.call.server import Invitation, Server, listen
+from hvdcpp._launcher.base.server import Server
+from hvdcpp._launcher.call.invitation import Invitation, listen
 from hvdcpp._launcher.command_line.flags import DEFAULT_GRACE_SECONDS
 from hvdcpp._launcher.elastic.commit_store import CommitStore, Receiver
 from hvdcpp._launcher.supervision.verdict import Verdict
@@ -51,8 +52,9 @@ class Attempt:
     def watch(self) -> Verdict:
         listener, invitation = listen(spans_hosts=self._is_remote)
         with contextlib.ExitStack() as cleanup:
-            server = Server(listener, invitation.secret, functools.partial(self._loop.post, self._attach))
+            server = Server(listener, invitation.secret)
             cleanup.callback(server.close)
+            server.start(functools.partial(self._loop.post, self._attach))
             cleanup.callback(self._close_receiver)
             try:
                 start_thread(self._call_ranks, invitation)
@@ -109,7 +111,7 @@ class Attempt:
     def _end(self) -> None:
         self._has_ended = True
 
-    def _attach(self, uploader: socket.socket, _rank: int) -> None:
+    def _attach(self, uploader: socket.socket, _rank: int, _purpose: int) -> None:
         if self._has_ended or self._receiver:
             uploader.close()
             return

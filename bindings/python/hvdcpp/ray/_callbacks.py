@@ -11,7 +11,6 @@ import ray
 from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from hvdcpp._launcher.base.loop import start_thread
 from hvdcpp.ray import ray_logger
 
 Callback = Callable[[Any], object]
@@ -58,7 +57,9 @@ def queue_for(callbacks: Sequence[Callback] | None) -> Iterator[Any]:
             except Exception as error:
                 errors.append(error)
 
-    thread = start_thread(deliver)
+    # `start_thread` would block all signals, also in the programs that a callback starts.
+    thread = threading.Thread(target=deliver, daemon=True)
+    thread.start()
     try:
         yield queue
     finally:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -92,18 +92,22 @@ class Failure(NamedTuple):
         if isinstance(self.error, RayTaskError):
             cause = self.error.cause
             return f"{self.name} raised {type(cause).__name__}: {cause}"
-        return f"{self.name} is gone: its actor was killed, or its node went down"
+        if self._has_died():
+            return f"{self.name} is gone: its actor was killed, or its node went down"
+        return f"the result or the exception of {self.name} could not be fetched"
 
     def exception(self) -> Exception:
         """An error of a class that `ray.get` would have raised."""
-        if not self._has_raised():
+        if self._has_died():
             return RankDiedError(f"{self.summary()}. Ray says: {self.error}")
         if add_note := getattr(self.error, "add_note", None):  # Since Python 3.11.
-            add_note(f"This was raised by {self.name}.")
+            add_note(f"This came from {self.name}.")
         return self.error
 
-    def _has_raised(self) -> bool:
-        return isinstance(self.error, RayTaskError)
+    def _has_died(self) -> bool:
+        """An actor's function may have raised these errors too, about an actor of its own."""
+        is_loss = isinstance(self.error, (RayActorError, OutOfMemoryError))
+        return is_loss and not isinstance(self.error, RayTaskError)
 
 
 def create_actor(resources: Resources, group: PlacementGroup, bundle: int = -1) -> Any:
@@ -133,14 +137,16 @@ class Ranks:
         self.locations = [locations[number] for number in slots]
         self._places = rank_variables(list(slots.values()))
         self._startup = startup
-        first = self.locations[0]
+        first, spans_hosts = self.locations[0], len({each.address for each in locations}) > 1
         try:
-            self._meeting = job_variables(first.hostname, first.address, first.site, startup.interfaces)
+            self._meeting = job_variables(
+                first.hostname, first.address, first.site, startup.interfaces, spans_hosts
+            )
         except LaunchError as error:
             raise ValueError(str(error)) from None
 
     def prepare(self) -> Failure | None:
-        """Give the actors the variables by which they meet in `init()`, and their executables."""
+        """Give the actors the variables by which they meet in `init()`."""
         common = {**self._startup.variables, **self._meeting, JOB_SECRET_VARIABLE: os.urandom(32).hex()}
         # A rank sees the GPUs of all ranks on its node, so that it can pick one by its local rank.
         gpus: dict[str, dict[int | str, None]] = {}

@@ -54,9 +54,11 @@ def run(
         warnings.warn("run: extra_mpi_args has no effect, since no mpirun starts the ranks.", stacklevel=2)
     call, context = _pickle_call(fn, args, kwargs), _active_context()
     env = {SETTINGS["backend"].variable: "mpi", **(env or {})} if use_mpi else env
-    request = _request(context, num_proc, start_timeout, env, nics, prefix_output_with_timestamp)
+    request = _request(context, num_proc, start_timeout, nics, prefix_output_with_timestamp)
     request = request._replace(python=os.fspath(executable) if executable else None)
-    return call_in_tasks(context, call, request, stdout or sys.stdout, stderr or sys.stderr)
+    return call_in_tasks(
+        context, call, request, _variables(request, env), stdout or sys.stdout, stderr or sys.stderr
+    )
 
 
 def run_elastic(
@@ -87,7 +89,7 @@ def run_elastic(
         advice = "min_np and max_np are deprecated. Pass min_num_proc and max_num_proc."
         warnings.warn(advice, DeprecationWarning, stacklevel=2)
     call, context = _pickle_call(fn, args, kwargs), _active_context()
-    request = _request(context, num_proc, start_timeout, env, nics, prefix_output_with_timestamp)
+    request = _request(context, num_proc, start_timeout, nics, prefix_output_with_timestamp)
     size = request.start_size
     least = check_count("min_num_proc", _first_given(min_np, min_num_proc, size))
     most = check_count("max_num_proc", _first_given(max_np, max_num_proc, max(size, least)))
@@ -108,7 +110,9 @@ def run_elastic(
         reset_limit=None if reset_limit is None else check_count("reset_limit", reset_limit, least=0),
         elastic_seconds=check_seconds("elastic_timeout", elastic_timeout),
     )
-    return call_in_tasks(context, call, request, stdout or sys.stdout, stderr or sys.stderr)
+    return call_in_tasks(
+        context, call, request, _variables(request, env), stdout or sys.stdout, stderr or sys.stderr
+    )
 
 
 def _first_given(*values: object) -> object:
@@ -137,15 +141,11 @@ def _request(
     context: pyspark.SparkContext,
     num_proc: int | None,
     start_timeout: float | None,
-    env: Mapping[str, str] | None,
     nics: Iterable[str] | None,
     shows_time: bool,
 ) -> Request:
     """The request for a job of a fixed size."""
     size = check_count("num_proc", context.defaultParallelism if num_proc is None else num_proc)
-    seconds = _start_seconds(start_timeout)
-    interfaces = interface_names(nics)
-    variables = {SETTINGS["start_timeout"].variable: f"{seconds:f}", **interface_variables(interfaces)}
     return Request(
         secret="",
         is_elastic=False,
@@ -153,14 +153,22 @@ def _request(
         min_size=size,
         max_size=size,
         reset_limit=None,
-        start_seconds=seconds,
+        start_seconds=_start_seconds(start_timeout),
         elastic_seconds=0,
-        interfaces=interfaces,
+        interfaces=interface_names(nics),
         python=None,
-        variables=variables | {name: str(value) for name, value in (env or {}).items()},
         as_horovod=is_standing_in(),
         shows_time=bool(shows_time),
     )
+
+
+def _variables(request: Request, env: Mapping[str, str] | None) -> dict[str, str]:
+    """What the ranks get on top of their tasks' environment."""
+    return {
+        SETTINGS["start_timeout"].variable: f"{request.start_seconds:f}",
+        **interface_variables(request.interfaces),
+        **{name: str(value) for name, value in (env or {}).items()},
+    }
 
 
 def _start_seconds(start_timeout: float | None) -> float:

@@ -1,10 +1,11 @@
-"""This host's network addresses and ports, and the cores that this process may use."""
+"""This host's network addresses and ports, and the cores and files that this process may use."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import resource
 import socket
 import struct
 from collections.abc import Iterator, Mapping
@@ -45,6 +46,14 @@ def interface_addresses() -> dict[str, str]:
                 reply = fcntl.ioctl(query, _SIOCGIFADDR, struct.pack("40s", name.encode()))
                 addresses[name] = socket.inet_ntoa(reply[20:24])
     return addresses
+
+
+def allow_open_files(ranks: int) -> None:
+    """Raise this process's limit as far as the connections and logs of that many ranks need, if it may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 6 * ranks + 64
+    if soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
 
 
 def usable_cores() -> int:

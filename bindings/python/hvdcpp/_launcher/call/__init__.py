@@ -3,7 +3,7 @@
     caller           starts hvdrun as a child process, and turns its end into results or an exception
     worker           the program of each rank, which calls the function
     exchange         carries the function to the ranks and their results back, so hosts need no shared disk
-    server           the connections from other hosts to the caller, which a secret guards
+    invitation       the address and the secret with which other hosts connect to the caller
     meeting          the variables by which ranks meet when no mpirun starts them
     task             runs in a scheduler's task: offers its slot to hvdrun, and starts agents there
     task_supervisor  hvdrun for the slots that tasks offer

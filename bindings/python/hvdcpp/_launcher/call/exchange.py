@@ -10,7 +10,8 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from hvdcpp._launcher.call.server import Invitation, Server, listen
+from hvdcpp._launcher.base.server import Server
+from hvdcpp._launcher.call.invitation import Invitation, listen
 
 _CALLER_VARIABLE = "HVDCPP_CALLER"
 
@@ -24,7 +25,8 @@ class Exchange:
         self._job = ""
         self.results: list[bytes | None] = []  # By rank; empty until a rank has called.
         listener, self._invitation = listen(spans_hosts)
-        self._server = Server(listener, self._invitation.secret, self._serve)
+        self._server = Server(listener, self._invitation.secret)
+        self._server.start(self._serve)
 
     def variables(self) -> dict[str, str]:
         """What a rank needs in its environment."""
@@ -33,7 +35,7 @@ class Exchange:
     def close(self) -> None:
         self._server.close()
 
-    def _serve(self, peer: socket.socket, rank: int) -> None:
+    def _serve(self, peer: socket.socket, rank: int, _purpose: int) -> None:
         with contextlib.suppress(OSError, EOFError), Connection(peer.detach()) as connection:
             results = self._results_of(*json.loads(connection.recv_bytes()))
             for part in self._call:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
 from hvdcpp._launcher.base.errors import LaunchError
-from hvdcpp._launcher.base.machine import interface_addresses, reserve_port
+from hvdcpp._launcher.base.machine import LOOPBACK, interface_addresses, reserve_port
 from hvdcpp._launcher.supervision.spec import Slot
 from hvdcpp._settings import SETTINGS
 
@@ -58,7 +58,9 @@ def interface_variables(interfaces: Sequence[str]) -> dict[str, str]:
     return {"NCCL_SOCKET_IFNAME": ",".join(interfaces)} if interfaces else {}
 
 
-def job_variables(host: str, address: str, site: Site, interfaces: Sequence[str]) -> dict[str, str]:
+def job_variables(
+    host: str, address: str, site: Site, interfaces: Sequence[str], spans_hosts: bool
+) -> dict[str, str]:
     """Where the ranks meet. The first three arguments describe rank 0's host.
 
     With `interfaces`, they meet on the first of those that it has. Raises LaunchError if it has none.
@@ -67,6 +69,10 @@ def job_variables(host: str, address: str, site: Site, interfaces: Sequence[str]
     if interfaces and not addresses:
         wanted, present = " or ".join(interfaces), ", ".join(site.interfaces)
         raise LaunchError(f"nics: host {host} has no interface {wanted}; it has {present}")
+    if spans_hosts and addresses:
+        addresses = [each for each in addresses if each != LOOPBACK]
+        if not addresses:
+            raise LaunchError("nics: the ranks are on several hosts, so name an interface besides loopback")
     return {
         "MASTER_ADDR": addresses[0] if addresses else address,
         "MASTER_PORT": str(site.store_port),

@@ -13,12 +13,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from hvdcpp._as_horovod import stand_in_variables
-from hvdcpp._elastic.protocol import notice_silence
+from hvdcpp._elastic.protocol import notice_silence_while_sending
 from hvdcpp._helpers import helper_command
 from hvdcpp._ipc import Channel
 from hvdcpp._launcher.agent.protocol import channel_count
+from hvdcpp._launcher.call.invitation import Invitation
 from hvdcpp._launcher.call.meeting import JOB_SECRET_VARIABLE, reserve_site, without_foreign_variables
-from hvdcpp._launcher.call.server import Invitation
 
 _SERVER_NAME = "the driver"
 
@@ -33,12 +33,11 @@ class Offer(NamedTuple):
 
 
 class StartAgent(NamedTuple):
-    """From hvdrun, for each start of the ranks."""
+    """From hvdrun, for each start of the ranks. It is not encrypted, so it holds no secret."""
 
     rank: int
     port: int  # Where hvdrun waits for the agent's link.
     nonce: str  # The ranks' secret follows from it and the invitation's, so it never crosses the network.
-    variables: dict[str, str]  # The user's. They take precedence over the task's own.
     as_horovod: bool
 
 
@@ -49,7 +48,7 @@ def offer_slot(invitation: Invitation, variables: Mapping[str, str]) -> None:
         for reservation in reservations:
             cleanup.enter_context(reservation)
         hvdrun = Channel(cleanup.enter_context(invitation.accept(_SERVER_NAME)))
-        notice_silence(hvdrun.socket)
+        notice_silence_while_sending(hvdrun.socket)
         invitation = invitation._replace(addresses=[hvdrun.socket.getpeername()[0]])
         offer = Offer(socket.gethostname(), hvdrun.socket.getsockname()[0], sys.executable, os.getcwd())
         hvdrun.send_frame(0, json.dumps([offer, site]).encode())
@@ -79,7 +78,7 @@ def _run_agent(invitation: Invitation, start: StartAgent, variables: Mapping[str
 
 
 def _environment(secret: str, start: StartAgent, variables: Mapping[str, str]) -> dict[str, str]:
-    environment = without_foreign_variables({**os.environ, **variables, **start.variables})
+    environment = without_foreign_variables({**os.environ, **variables})
     # The scheduler puts the files that it has shipped on the task's search path. The folders of this Python's
     # installation are left out, since the rank may run another.
     own = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))

@@ -15,14 +15,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hvdcpp._elastic.protocol import notice_silence
+from hvdcpp._elastic.protocol import notice_silence_while_sending
 from hvdcpp._ipc import Channel
-from hvdcpp._launcher.agent.protocol import STDERR, STDOUT, Link, StartRank
+from hvdcpp._launcher.agent.protocol import Link, StartRank
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import keep_threads_small, start_thread
+from hvdcpp._launcher.base.machine import allow_open_files
+from hvdcpp._launcher.base.server import Server
 from hvdcpp._launcher.call.caller import WORKER_ARGUMENTS, end_with
 from hvdcpp._launcher.call.meeting import Site, job_variables, rank_variables
-from hvdcpp._launcher.call.server import Server
 from hvdcpp._launcher.call.task import Offer, StartAgent
 from hvdcpp._launcher.command_line.flags import DEFAULT_GRACE_SECONDS
 from hvdcpp._launcher.elastic.attempt import Attempt
@@ -30,7 +31,6 @@ from hvdcpp._launcher.elastic.commit_store import CommitStore
 from hvdcpp._launcher.elastic.restarter import TimeLimit
 from hvdcpp._launcher.elastic.settings import Settings
 from hvdcpp._launcher.elastic.supervisor import BaseSupervisor
-from hvdcpp._launcher.starters.builder import _allow_open_files
 from hvdcpp._launcher.starters.rendezvous import Listener
 from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.logs import FILE_NAMES, Output
@@ -54,7 +54,6 @@ class Request(NamedTuple):
     elastic_seconds: float
     interfaces: Sequence[str]
     python: str | None  # By default a rank runs the Python of its task.
-    variables: dict[str, str]
     as_horovod: bool
     shows_time: bool
 
@@ -76,7 +75,7 @@ class _Spec(JobSpec):
         # A task beside hvdrun has come over loopback. Other hosts reach it where they have reached hvdrun.
         addresses = [first.offer.address, *(task.hvdrun_address for task in tasks)]
         address = next((each for each in addresses if not each.startswith("127.")), first.offer.address)
-        meeting = job_variables(hosts[0].name, address, first.site, request.interfaces)
+        meeting = job_variables(hosts[0].name, address, first.site, request.interfaces, len(hosts) > 1)
         super().__init__(
             [], hosts, meeting | dict(variables), DEFAULT_GRACE_SECONDS, Output(request.shows_time)
         )
@@ -84,8 +83,8 @@ class _Spec(JobSpec):
         self._python = request.python
         self._places = rank_variables(self.slots)
 
-    def tag(self, rank: int) -> str:
-        return f"[{rank}]"
+    def tag(self, rank: int, kind: int) -> str:
+        return f"[{rank}]<{FILE_NAMES[kind]}>:"  # As in Horovod.
 
     def start_message(self, rank: int, relays_stdin: bool) -> StartRank:
         start, offer = super().start_message(rank, relays_stdin), self._tasks[rank].offer
@@ -103,14 +102,13 @@ class _Starter:
     def __init__(self, tasks: Sequence[_Task], request: Request, address: str) -> None:
         self._tasks = tasks
         self._request = request
-        self._listener = Listener(address, len(tasks))
-        self._listener.secret = request.secret
+        self._listener = Listener(address, len(tasks), request.secret)
 
     def start(self, job: Job) -> None:
         request, nonce = self._request, os.urandom(16).hex()
         self._listener.start(functools.partial(job.loop.post, job.attach))
         for rank, task in enumerate(self._tasks):
-            start = StartAgent(rank, self._listener.port, nonce, request.variables, request.as_horovod)
+            start = StartAgent(rank, self._listener.port, nonce, request.as_horovod)
             task.channel.send_frame(0, json.dumps(start).encode())
         job.loop.call_later(request.start_seconds, self._check_started, job)
 
@@ -137,11 +135,6 @@ class _Attempt(Attempt):
         if link.commits and not self._is_elastic:  # Nothing would ever resume from the commits.
             link.commits.socket.close()
             link = link._replace(commits=None)
-        # Horovod's form of a line: [0]<stdout>:text
-        self._ranks[number]._streams = {
-            kind: self.console.open_stream(kind, f"{self._spec.tag(number)}<{FILE_NAMES[kind]}>:", number)
-            for kind in (STDOUT, STDERR)
-        }
         super().attach(number, link)
 
     def lose_task(self, rank: int) -> None:
@@ -175,14 +168,16 @@ class _TaskSupervisor(BaseSupervisor):
         return TimeLimit(self._request.start_seconds, "start_timeout")
 
     def _look_for_hosts(self, cleanup: contextlib.ExitStack) -> None:
-        cleanup.callback(Server(self._listener, self._request.secret, self._follow_task).close)
+        server = Server(self._listener, self._request.secret)
+        cleanup.callback(server.close)
+        server.start(self._follow_task)
         self._loop.call_later(_PATIENCE_SECONDS, setattr, self, "_knows_hosts", True)
 
-    def _follow_task(self, connection: socket.socket, _rank: int) -> None:
+    def _follow_task(self, connection: socket.socket, _rank: int, _purpose: int) -> None:
         """Runs on a thread of its own, for as long as the task lives."""
         channel = Channel(connection)
         with contextlib.suppress(OSError):
-            notice_silence(connection)
+            notice_silence_while_sending(connection)
             hvdrun_address = connection.getsockname()[0]
             if frame := channel.receive_frame():
                 offer, site = json.loads(frame[1])
@@ -228,6 +223,6 @@ def main(caller_pid: str, request_fd: str, listener_fd: str) -> None:
     with open(int(request_fd), "rb") as file:
         request = Request(*json.load(file))
     keep_threads_small()
-    _allow_open_files(2 * request.max_size)
+    allow_open_files(2 * request.max_size)
     start_thread(end_with, int(caller_pid))
     sys.exit(_TaskSupervisor(request, socket.socket(fileno=int(listener_fd))).run())

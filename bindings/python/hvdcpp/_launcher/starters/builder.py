@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import resource
 import shlex
 import socket
 from collections.abc import Mapping, Sequence
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, merge_local_names
-from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, free_port
+from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, allow_open_files, free_port
 from hvdcpp._launcher.base.topology import Cpus, bindable_topology, format_cpu_list
 from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
@@ -52,7 +51,7 @@ class JobBuilder:
         if len(hosts) > 1 and options.value("backend") == "shm":
             raise UsageError(f"the shm backend cannot span {len(hosts)} hosts; use --backend auto")
         size = sum(host.slots for host in hosts)
-        _allow_open_files(size)
+        allow_open_files(size)
         variables = {**options.variables(), **self._stdin_variables(size), **(more_variables or {})}
         starter: Starter
         free: Endpoint | None = None
@@ -116,10 +115,3 @@ class JobBuilder:
                 raise UsageError(problem)
             notify(f"{problem}, so no rank reads the input for now")
         return {name: value for name, value in _PATIENT_VARIABLES.items() if not options.setting(name)}
-
-
-def _allow_open_files(ranks: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 6 * ranks + 64
-    if soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))

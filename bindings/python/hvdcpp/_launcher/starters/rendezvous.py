@@ -2,57 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
+import functools
 import os
 import socket
 import sys
 import threading
-import time
 from typing import Callable
 
 from hvdcpp._launcher.agent.protocol import Channel, Link, channel_count
 from hvdcpp._launcher.base import handshake
-from hvdcpp._launcher.base.loop import start_thread
+from hvdcpp._launcher.base.server import Server
 
 _CONNECT_SECONDS = 5
 
 
 class Listener:
-    """hvdrun's side. It admits only connections that know `secret`."""
+    """hvdrun's side. It admits only connections that know `secret`, which by default is a new one."""
 
-    def __init__(self, address: str, size: int) -> None:
-        self.secret = os.urandom(32).hex()
-        self._socket = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
-        self.port: int = self._socket.getsockname()[1]
+    def __init__(self, address: str, size: int, secret: str | None = None) -> None:
+        self.secret = secret or os.urandom(32).hex()
+        listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+        self.port: int = listener.getsockname()[1]
+        self._server = Server(listener, self.secret)
         self._lock = threading.Lock()
         self._awaited = set(range(size))
         self._channels: dict[int, dict[int, Channel]] = {}
 
     def start(self, on_link: Callable[[int, Link], object]) -> None:
         """Call `on_link`, on other threads, for each rank. The port closes after the last."""
-        start_thread(self._accept, on_link)
+        self._server.start(functools.partial(self._add_channel, on_link))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._server.close()
 
-    def _accept(self, on_link: Callable[[int, Link], object]) -> None:
-        with self._socket:
-            while True:
-                try:
-                    start_thread(self._admit, self._socket.accept()[0], on_link)
-                except OSError as error:
-                    if error.errno == errno.EINVAL:  # `close` has been called.
-                        return
-                    time.sleep(0.1)  # No descriptor is free until some silent connections time out.
-
-    def _admit(self, connection: socket.socket, on_link: Callable[[int, Link], object]) -> None:
-        try:
-            rank, purpose = handshake.admit(connection, self.secret)
-        except OSError:
-            connection.close()
-            return
+    def _add_channel(
+        self, on_link: Callable[[int, Link], object], connection: socket.socket, rank: int, purpose: int
+    ) -> None:
         with self._lock:
             if rank not in self._awaited:
                 connection.close()

@@ -65,7 +65,7 @@ class Job:
         )
         self._spec = spec
         self._starter = starter
-        self._ranks = [Rank(slot.rank, spec.tag(slot.rank), self.console) for slot in spec.slots]
+        self._ranks = [Rank(slot.rank, spec.tag, self.console) for slot in spec.slots]
         self._history = History([slot.host for slot in spec.slots], spec.stdin_rank)
         self._running: set[Rank] = set()
         self._printing: set[Rank] = set()

@@ -15,10 +15,13 @@ _PROMPT_SECONDS = 0.2
 
 
 class Rank:
-    def __init__(self, number: int, tag: str, console: Console) -> None:
+    def __init__(self, number: int, tag: Callable[[int, int], str], console: Console) -> None:
+        """`tag` is `JobSpec.tag`."""
         self.number = number
         self._link: Link | None = None
-        self._streams = {kind: console.open_stream(kind, tag, number) for kind in (STDOUT, STDERR)}
+        self._streams = {
+            kind: console.open_stream(kind, tag(number, kind), number) for kind in (STDOUT, STDERR)
+        }
 
     @property
     def is_attached(self) -> bool:

@@ -100,15 +100,15 @@ class JobSpec:
         self._variables = {
             **(inherited or {}),
             **_terminal_variables(
-                tag_width=len(self.tag(0)) + (len(timestamp()) if output.shows_time else 0)
+                tag_width=len(self.tag(0, STDERR)) + (len(timestamp()) if output.shows_time else 0)
             ),
             "PYTHONUNBUFFERED": "1",
             **variables,
             "HVDCPP_JOB_ID": os.urandom(16).hex(),
         }
 
-    def tag(self, rank: int) -> str:
-        """What each line of a rank's output starts with."""
+    def tag(self, rank: int, kind: int) -> str:
+        """What each line of a rank's STDOUT or STDERR starts with."""
         return f"[{rank}]".ljust(len(f"[{len(self.slots) - 1}] "))
 
     def start_message(self, rank: int, relays_stdin: bool) -> StartRank:

@@ -1,17 +1,14 @@
-"""Connections from a job's processes to its caller. Only those that know the secret are admitted."""
+"""The address and the secret with which a job's processes connect to its caller."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import socket
-import time
 from collections.abc import Sequence
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
-from hvdcpp._launcher.base.handshake import CONTROL, admit, greet
-from hvdcpp._launcher.base.loop import start_thread
+from hvdcpp._launcher.base.handshake import CONTROL, greet
 from hvdcpp._launcher.base.machine import LOOPBACK, interface_addresses
 
 _CONNECT_SECONDS = 2
@@ -48,37 +45,3 @@ def listen(spans_hosts: bool) -> tuple[socket.socket, Invitation]:
     listener = socket.create_server(("" if spans_hosts else LOOPBACK, 0), backlog=socket.SOMAXCONN)
     listener.settimeout(None)  # The caller may have set a default time limit for all sockets.
     return listener, Invitation(os.urandom(32).hex(), listener.getsockname()[1], addresses)
-
-
-class Server:
-    """Calls `serve` on a new thread with each admitted connection, which it must close, and with its rank."""
-
-    def __init__(
-        self, listener: socket.socket, secret: str, serve: Callable[[socket.socket, int], None]
-    ) -> None:
-        self._listener = listener
-        self._secret = secret
-        self._serve = serve
-        start_thread(self._accept)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
-
-    def _accept(self) -> None:
-        with self._listener:
-            while True:
-                try:
-                    start_thread(self._admit, self._listener.accept()[0])
-                except OSError as error:
-                    if error.errno == errno.EINVAL:  # `close` has been called.
-                        return
-                    time.sleep(0.1)  # No descriptor is free until some silent connections time out.
-
-    def _admit(self, peer: socket.socket) -> None:
-        try:
-            rank, _ = admit(peer, self._secret)
-        except OSError:
-            peer.close()
-        else:
-            self._serve(peer, rank)
