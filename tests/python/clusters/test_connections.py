@@ -66,13 +66,19 @@ def drop_incoming_packets(connection):
     )
 
 
-def test_a_task_that_falls_silent_as_its_rank_starts_is_named(tmp_path, monkeypatch):
+def test_a_task_that_falls_silent_as_its_rank_starts_is_named_despite_a_late_interrupt(tmp_path, monkeypatch):
     monkeypatch.setattr(handshake, "TIMEOUT_SECONDS", PATIENCE)
     script = """if True:
-        import sys
+        import signal, sys
         from hvdcpp._elastic import protocol
         from hvdcpp._launcher.call import task_supervisor
+        from hvdcpp._launcher.elastic import supervisor
 
+        def interrupt_and_print(*arguments, print_ending=supervisor.print_ending):
+            signal.raise_signal(signal.SIGINT)
+            print_ending(*arguments)
+
+        supervisor.print_ending = interrupt_and_print
         protocol.SILENCE_SECONDS = 3
         task_supervisor.main(*sys.argv[1:])
     """
@@ -103,3 +109,4 @@ def test_a_task_that_falls_silent_as_its_rank_starts_is_named(tmp_path, monkeypa
         Channel(task).send_frame(0, json.dumps([Offer("host2", LOOPBACK, "python", "/"), SITE]).encode())
         stderr = hvdrun.communicate(timeout=PATIENCE)[1]
     assert "rank 0 on host2 is gone: its task was killed, or its host went down" in stderr
+    assert hvdrun.returncode == 1

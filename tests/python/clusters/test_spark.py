@@ -130,6 +130,8 @@ def test_a_job_that_cannot_start_says_why():
         run(ranks.place, num_proc=1, nics=["ib7"])
     with pytest.raises(RuntimeError, match=r"rank 0 on host\d could not start: /no/python"):
         run(ranks.place, num_proc=1, executable="/no/python")
+    with pytest.raises(ValueError, match="env: cannot set 'A=B'"):
+        run(ranks.place, env={"A=B": "C"})
     with pytest.raises(ValueError, match="num_proc is 0"):
         run(ranks.place, num_proc=0)
     with pytest.raises(ValueError, match="are 3, 2 and 3"):

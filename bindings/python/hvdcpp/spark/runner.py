@@ -164,10 +164,14 @@ def _request(
 
 def _variables(request: Request, env: Mapping[str, str] | None) -> dict[str, str]:
     """What the ranks get on top of their tasks' environment."""
+    given = {str(name): str(value) for name, value in (env or {}).items()}
+    for name, value in given.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env: cannot set {name!r}. Pass a name without '=', and no null characters.")
     return {
         SETTINGS["start_timeout"].variable: f"{request.start_seconds:f}",
         **interface_variables(request.interfaces),
-        **{name: str(value) for name, value in (env or {}).items()},
+        **given,
     }
 
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -161,6 +162,13 @@ class _TaskSupervisor(BaseSupervisor):
         self._tasks: dict[str, list[_Task]] = collections.defaultdict(list)  # By host.
         self._host_names: dict[tuple[str, str], str] = {}
         self._ranked: list[_Task] = []  # Those of the last attempt, by rank.
+
+    def run(self) -> int:
+        """A task that comes too late fails, and the caller then sends SIGINT. The verdict must survive it."""
+        signal.signal(signal.SIGINT, lambda number, _frame: self._loop.post(self._on_signal, number))
+        exit_code = super().run()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Python removes handlers as it exits.
+        return exit_code
 
     def _time_for_slots(self) -> TimeLimit:
         if self._restarts.count:
