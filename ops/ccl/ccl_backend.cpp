@@ -1,5 +1,9 @@
 #include "ops/ccl/ccl_backend.h"
 
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <limits>
 #include <map>
 #include <optional>
 #include <random>
@@ -36,7 +40,12 @@ class Worker {
   void call(const Waiter& waiter, const Call<Parameters...>& function, Args... args) {
     is_usable_ = false;
     std::future<void> done = thread_.post([this, &function, args...] { result_ = function.call(args...); });
-    waiter.poll_until([&] { return done.wait_for(Duration()) == std::future_status::ready; });
+    try {
+      waiter.poll_until([&] { return done.wait_for(Duration()) == std::future_status::ready; });
+    } catch (...) {
+      on_exit(skip_earlier_exit_handlers, nullptr);
+      throw;
+    }
     try {
       done.get();
     } catch (const std::exception& error) {
@@ -60,6 +69,12 @@ class Worker {
 
  private:
   static constexpr const char* kAdvice = ". Set CCL_LOG_LEVEL=info to see more, or choose another backend.";
+
+  /// oneCCL's destructors would free what the abandoned call still reads, and the crash hide the exit code.
+  static void skip_earlier_exit_handlers(int status, void* /*unused*/) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  }
 
   static uint64_t random_number() {
     std::random_device random;
@@ -101,6 +116,14 @@ void finish(Reduction reduction, const std::byte* combined, Bytes out) {
   cpu::reduce(reduction, std::array{combined, combined}, 0, out.data(), out.size());
 }
 
+/// Which of several NaNs a sum keeps depends on the order of its terms, and that differs between the ranks.
+template <class Float>
+void unify_nans(std::byte* data, size_t size) {
+  for (Float& value : std::span(reinterpret_cast<Float*>(data), size / sizeof(Float))) {
+    value = std::isnan(value) ? std::numeric_limits<Float>::quiet_NaN() : value;
+  }
+}
+
 /// oneCCL takes only parts of one size, so shorter ones are padded. That must not double the bytes.
 template <class Parts>
 bool are_worth_padding(const Parts& parts) {
@@ -124,6 +147,8 @@ class CclBackend final : public Backend {
       });
       run(api().allreduce, staged_in(), staged_out(), segment.size / math->element_size, math->type,
           math->op);
+      if (math->type == Type::kFloat32) unify_nans<float>(staged_out(), segment.size);
+      if (math->type == Type::kFloat64) unify_nans<double>(staged_out(), segment.size);
       stream.for_each(segment, [&](Piece part, size_t at) {
         finish(reduction, staged_out() + at, {part.out, part.size});
       });
@@ -166,6 +191,15 @@ class CclBackend final : public Backend {
   /// oneCCL's takes only parts of one size, and no member knows the sizes of all parts.
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
     fallback_->alltoall(in, out);
+  }
+  void alltoall_uniform(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
+    fallback_->alltoall_uniform(in, out);
+  }
+  void gather(std::span<const ConstBytes> in, std::span<const Bytes> out, int root) override {
+    fallback_->gather(in, out, root);
+  }
+  void scatter(std::span<const ConstBytes> in, std::span<const Bytes> out, int root) override {
+    fallback_->scatter(in, out, root);
   }
 
   void broadcast(std::span<const Piece> pieces, int root) override {

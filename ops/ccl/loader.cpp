@@ -87,7 +87,7 @@ const Api& load() try {
 } catch (const Error& error) {
   fail(ErrorCode::kUnsupported, "cannot load oneCCL (", error.what(),
        "). Install version 2022 or later (pip install oneccl), or name its libccl.so.2 in "
-       "HVDCPP_CCL_LIBRARY.");
+       "HVDCPP_CCL_LIBRARY. To do without it, unset HVDCPP_BACKEND and HOROVOD_CPU_OPERATIONS.");
 }
 
 std::string description(const Api& api) {

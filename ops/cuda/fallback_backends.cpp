@@ -98,6 +98,15 @@ class StagingBackend final : public Backend {
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
     staged([&](Staging& staging) { host_.alltoall(staging.inputs(in), staging.outputs(out)); });
   }
+  void alltoall_uniform(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
+    staged([&](Staging& staging) { host_.alltoall_uniform(staging.inputs(in), staging.outputs(out)); });
+  }
+  void gather(std::span<const ConstBytes> in, std::span<const Bytes> out, int root) override {
+    staged([&](Staging& staging) { host_.gather(staging.inputs(in), staging.outputs(out), root); });
+  }
+  void scatter(std::span<const ConstBytes> in, std::span<const Bytes> out, int root) override {
+    staged([&](Staging& staging) { host_.scatter(staging.inputs(in), staging.outputs(out), root); });
+  }
   void broadcast(std::span<const Piece> pieces, int root) override {
     staged([&](Staging& staging) { host_.broadcast(staging.in_place(pieces), root); });
   }

@@ -52,11 +52,10 @@ bool LibraryCollectives::can_reduce(const Reduction& reduction) {
   return library_dtype(reduction).has_value();
 }
 
-/// Intel MPI's allgather all but hangs if one part is large and another has only a few bytes.
+/// Intel MPI's allgather all but hangs if one part is much shorter than another.
 bool LibraryCollectives::can_gather(std::span<const Bytes> parts) {
-  return total_size(parts) <= kFewBytes ||
-         2 * std::ranges::min(parts, {}, [](Bytes part) { return part.size(); }).size() >=
-             longest(parts).size;
+  return 2 * std::ranges::min(parts, {}, [](Bytes part) { return part.size(); }).size() >=
+         longest(parts).size;
 }
 
 /// Long enough for the library to pick its algorithms for large messages.

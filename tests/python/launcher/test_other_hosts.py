@@ -104,6 +104,7 @@ def test_the_limits_grow_with_the_hosts_unless_the_user_sets_one(monkeypatch):
     default = parse_options(["-np", "1", "true"])
     assert [start_limits(default, hosts) for hosts in (1, 65, 5000)] == [(8, 30), (40, 94), (600, 600)]
     assert start_limits(parse_options(["-np", "1", "--start-timeout", "30", "true"]), 65) == (30, 30)
+    assert start_limits(parse_options(["-np", "1", "--start-timeout", "1e9", "true"]), 2) == (86400, 1e9)
 
 
 @pytest.mark.root

@@ -49,7 +49,7 @@ def check_long_transfers(process_set):
     reduced = hvd.reduce(own, members[-1], **options)
     assert hvd.rank() != members[-1] or np.array_equal(reduced, average)
     assert np.array_equal(hvd.broadcast(own, members[-1], **options), terms(members[-1], LONG, "float32"))
-    for lengths in ([LONG] * 3, [LONG - 99, LONG - 1, LONG], [0, 5, 50], [0, 5, LONG]):
+    for lengths in ([LONG] * 3, [LONG - 99, LONG - 1, LONG], [0, 5, 50], [0, 5, LONG], [0, 4375, 4375]):
         gathered = np.concatenate([terms(member, lengths[member], "float32") for member in members])
         assert np.array_equal(hvd.allgather(own[: lengths[hvd.rank()]], **options), gathered)
 

@@ -1,5 +1,6 @@
 """`--backend ccl`, on the real oneCCL. It listens on ports, so its jobs run on test hosts."""
 
+import contextlib
 import os
 import re
 import signal
@@ -16,7 +17,7 @@ import hvdcpp.numpy as hvd
 from hvdcpp._launcher.command_line.options import parse_options
 from hvdcpp.common.exceptions import HorovodInternalError
 from launcher.harness import wait_until
-from mpi.commands import env, fails, hvdrun, mpirun, on_hosts, succeeds
+from mpi.commands import env, fails, hvdrun, mpirun, on_hosts, scheduled, succeeds
 from mpi.rank import mapped_mpi_libraries, say, total
 from mpi.test_library_choice import check_build
 from support import mpi
@@ -180,12 +181,8 @@ def test_hvdrun_reads_horovods_variable(monkeypatch, flags, backend, notices):
     assert (options.value("backend"), list(options.notices)) == (backend, notices)
 
 
-def fail_inside_ccl(number):
-    hvd.init()
-    total(1)  # To connect may take longer than the limit below.
-    hvd.shutdown()
-    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "4"
-    hvd.init()
+def reduce_until_struck(number):
+    """Rank 1 gets that signal inside a call of oneCCL."""
     gradient = np.ones(1 << 21, "float32")
 
     def strike():
@@ -195,9 +192,18 @@ def fail_inside_ccl(number):
 
     if hvd.rank() == 1:
         threading.Thread(target=strike, daemon=True).start()
+    while True:
+        hvd.allreduce_(gradient, name="gradient")
+
+
+def fail_inside_ccl(number):
+    hvd.init()
+    total(1)  # To connect may take longer than the limit below.
+    hvd.shutdown()
+    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "4"
+    hvd.init()
     try:
-        while True:
-            hvd.allreduce_(gradient, name="gradient")
+        reduce_until_struck(number)
     except HorovodInternalError as error:
         say("error:", error)
     if number == signal.SIGKILL:
@@ -217,6 +223,24 @@ def fail_inside_ccl(number):
 def test_a_peer_that_fails_inside_a_call_ends_the_job(kind, number, ending):
     command = hvdrun(kind, "-H", "host1,host2", "--backend", "ccl", CCL_ROOT=mpi.prefix("intel"))
     assert re.search(ending, fails([*on_hosts(2), *command], fail_inside_ccl, number))
+
+
+@pytest.mark.root
+def test_over_libfabric_nans_get_the_same_bits_and_a_survivor_keeps_its_exit_code():
+    def main():
+        hvd.init()
+        result = hvd.allreduce(np.roll(np.array([np.nan, np.inf, -np.inf], "float32"), hvd.rank()))
+        say("patterns:", len(set(hvd.allgather_object(result.tobytes()))))
+        hvd.barrier()
+        with contextlib.suppress(HorovodInternalError):
+            reduce_until_struck(signal.SIGKILL)
+        sys.exit(7)
+
+    command = scheduled("host1,host2,host3", HVDCPP_BACKEND="ccl", HVDCPP_CCL_LIBRARY=ccl_library())
+    output = fails([*command, sys.executable], main)
+    assert output.count("patterns: 1") == 3
+    # ssh gives 255 for any signal. A library that aborts at the broken connection gives another code.
+    assert re.findall(r"rank (\d) ended with 255", output) == ["1"]
 
 
 def test_a_missing_library_is_an_error_that_says_how_to_get_it():

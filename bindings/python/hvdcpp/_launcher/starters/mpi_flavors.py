@@ -180,7 +180,8 @@ def _intel(folder: str, request: MpirunRequest) -> Invocation:
     # The wheel keeps libfabric's providers here, where its launcher does not look.
     if os.path.isdir(providers := os.path.normpath(f"{folder}/../lib/libfabric")):
         variables["FI_PROVIDER_PATH"] = providers
-    arguments = _hydra_arguments(request, variables)
+    # An -env would hold only for the first of the sections below.
+    arguments = ["-genv" if word == "-env" else word for word in _hydra_arguments(request, variables)]
     # One section for each host: its -hosts takes no slots, and fills a host's cores before it uses the next.
     for name, slots in request.hosts:
         arguments += ["-n", str(slots), "-host", name, *request.program, ":"]

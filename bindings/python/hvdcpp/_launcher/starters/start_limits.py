@@ -13,6 +13,7 @@ _LONGEST_DEFAULT_START_SECONDS = 600
 
 _PREFLIGHT_SECONDS = 8
 _PREFLIGHT_SECONDS_PER_HOST = 0.5
+_LONGEST_PREFLIGHT_SECONDS = 24 * 3600  # A wait for a subprocess overflows after 24 days.
 
 
 class StartLimits(NamedTuple):
@@ -24,7 +25,7 @@ def start_limits(options: Options, host_count: int) -> StartLimits:
     """A start timeout that the user has set holds for both. Raises UsageError."""
     seconds = options.value("start_timeout")
     if options.setting(SETTINGS["start_timeout"].variable):
-        return StartLimits(seconds, seconds)
+        return StartLimits(min(seconds, _LONGEST_PREFLIGHT_SECONDS), seconds)
     more_hosts = host_count - 1
     return StartLimits(
         min(_PREFLIGHT_SECONDS + more_hosts * _PREFLIGHT_SECONDS_PER_HOST, _LONGEST_DEFAULT_START_SECONDS),
