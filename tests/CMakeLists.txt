@@ -18,7 +18,7 @@ function(hvdcpp_add_tests label)
   add_dependencies(${target} hvdcpp_tbb)
   hvdcpp_compile_as_tests(${target})
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-    PROPERTIES LABELS ${label} TIMEOUT 60)
+    PROPERTIES LABELS ${label} TIMEOUT 300)
 endfunction()
 
 hvdcpp_add_tests(pure

@@ -47,8 +47,12 @@ def job(request):
 
 def ccl_thread():
     """The folder in /proc of the thread that calls oneCCL. Those that oneCCL starts inherit its name."""
-    tasks = sorted(Path("/proc/self/task").iterdir(), key=lambda task: int(task.name))
-    return next(task for task in tasks if (task / "comm").read_text() == "hvd-ccl\n")
+    while True:  # A new thread takes a moment to name itself.
+        for task in sorted(Path("/proc/self/task").iterdir(), key=lambda task: int(task.name)):
+            with contextlib.suppress(OSError):  # That thread has ended.
+                if (task / "comm").read_text() == "hvd-ccl\n":
+                    return task
+        time.sleep(0.01)
 
 
 def is_in_ccl():
