@@ -7,9 +7,9 @@ import functools
 import inspect
 import os
 import pickle
-import shutil
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,20 +25,20 @@ _last_groups: list[dist.ProcessGroup] = []
 
 
 @contextlib.contextmanager
-def _folder_for_store() -> Iterator[str]:
-    folder = tempfile.mkdtemp(dir="/tmp")  # The test hosts share /tmp, but not $TMPDIR.
+def _file_for_store() -> Iterator[str]:
+    """It has no folder of its own: a FileStore that ends just as its folder goes waits minutes for it."""
+    path = Path("/tmp", f"hvdcpp-store-{uuid.uuid4()}")  # The test hosts share /tmp, but not $TMPDIR.
     try:
-        yield folder
+        yield str(path)
     finally:
-        # Another rank's FileStore may make the file again as it is destroyed.
-        shutil.rmtree(folder, ignore_errors=True)
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def world(backend: str = "hvdcpp", **options: Any) -> Iterator[None]:
     """The default group, on all ranks of the running job."""
-    with _folder_for_store() as folder, mock.patch.dict(os.environ, _GLOO_ON_LOOPBACK):
-        store = dist.FileStore(hvd.broadcast_object(f"{folder}/store"), -1)
+    with _file_for_store() as path, mock.patch.dict(os.environ, _GLOO_ON_LOOPBACK):
+        store = dist.FileStore(hvd.broadcast_object(path), -1)
         dist.init_process_group(backend, store=store, rank=hvd.rank(), world_size=hvd.size(), **options)
         try:
             yield
