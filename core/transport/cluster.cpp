@@ -4,9 +4,9 @@
 #include <map>
 #include <random>
 
-#include "core/negotiation/validation.h"
 #include "core/pmi/world.h"
 #include "core/transport/mpi_tuning.h"
+#include "core/transport/start_terms.h"
 #include "core/transport/start_watch.h"
 #include "ops/base/processes.h"
 #include "ops/mpi/process.h"
@@ -57,21 +57,14 @@ RankInfo own_info(const Launch& launch, const Options& options) {
 }
 
 void check_ranks_match(std::span<const RankInfo> infos) {
-  std::vector<Announcement> variants;
-  for (size_t rank = 0; rank < infos.size(); ++rank) {
+  check_start_terms(infos.size(), [&](size_t rank) -> std::vector<Term> {
     // Where `shm` works at all, it is what `auto` does.
     const auto given = static_cast<BackendChoice>(
         std::min<uint64_t>(infos[rank].backend, static_cast<uint64_t>(BackendChoice::kCcl)));
     const BackendChoice backend = given == BackendChoice::kSharedMemory ? BackendChoice::kAuto : given;
-    const Request request{.kind = Kind::kAgreement,
-                          .name = "init()",
-                          .terms = {{"the version of hvdcpp", infos[rank].version.data()},
-                                    {"HVDCPP_BACKEND", std::string(name_of(backend))}}};
-    Announcement variant{.ranks = {static_cast<int>(rank)}};
-    variant.key.request = std::make_shared<const Request>(request);
-    merge(std::move(variant), variants);
-  }
-  if (variants.size() > 1) fail(ErrorCode::kMismatch, find_mismatch(variants));
+    return {{"the version of hvdcpp", infos[rank].version.data()},
+            {"HVDCPP_BACKEND", std::string(name_of(backend))}};
+  });
 }
 
 void check_world(mpi::Library& library, const Launch& launch) {

@@ -1,6 +1,6 @@
 #include "core/transport/mpi_tuning.h"
 
-#include "core/negotiation/validation.h"
+#include "core/transport/start_terms.h"
 #include "ops/base/file.h"
 #include "ops/mpi/abi.h"
 
@@ -20,17 +20,10 @@ struct TuningInfo {
 };
 
 void check_settings_match(std::span<const TuningInfo> infos) {
-  std::vector<Announcement> variants;
-  for (size_t rank = 0; rank < infos.size(); ++rank) {
-    Announcement variant{.ranks = {static_cast<int>(rank)}};
-    variant.key.request = std::make_shared<const Request>(
-        Request{.kind = Kind::kAgreement,
-                .name = "init()",
-                .terms = {{"HVDCPP_MPI_COLLECTIVES", std::string(name_of(infos[rank].collectives))},
-                          {"HVDCPP_MPI_MESSAGE_SIZE", cat(infos[rank].message_size)}}});
-    merge(std::move(variant), variants);
-  }
-  if (variants.size() > 1) fail(ErrorCode::kMismatch, find_mismatch(variants));
+  check_start_terms(infos.size(), [&](size_t rank) -> std::vector<Term> {
+    return {{"HVDCPP_MPI_COLLECTIVES", std::string(name_of(infos[rank].collectives))},
+            {"HVDCPP_MPI_MESSAGE_SIZE", cat(infos[rank].message_size)}};
+  });
 }
 
 /// Empty if there is no such folder.

@@ -13,6 +13,7 @@
 #include "ops/ccl/loader.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/piece_stream.h"
+#include "ops/mpi/blocks.h"
 
 namespace hvd::ops::ccl {
 namespace {
@@ -127,9 +128,7 @@ void unify_nans(std::byte* data, size_t size) {
 /// oneCCL takes only parts of one size, so shorter ones are padded. That must not double the bytes.
 template <class Parts>
 bool are_worth_padding(const Parts& parts) {
-  size_t total = 0;
-  for (const auto& part : parts) total += part.size();
-  return longest(parts).size * parts.size() < 2 * total;
+  return longest(parts).size * parts.size() < 2 * mpi::total_size(parts);
 }
 
 class CclBackend final : public Backend {
@@ -142,9 +141,7 @@ class CclBackend final : public Backend {
     if (!math) return fallback_->allreduce(pieces, reduction);
     const PieceStream stream(pieces);
     for_each_segment(stream.whole(), kSegment, [&](size_t /*index*/, Extent segment) {
-      stream.for_each(segment, [&](Piece part, size_t at) {
-        cpu::scale(reduction.dtype, part.in, staged_in() + at, part.size, reduction.prescale);
-      });
+      mpi::copy_to_block(stream, segment, reduction, staged_in());
       run(api().allreduce, staged_in(), staged_out(), segment.size / math->element_size, math->type,
           math->op);
       if (math->type == Type::kFloat32) unify_nans<float>(staged_out(), segment.size);

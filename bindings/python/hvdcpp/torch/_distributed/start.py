@@ -167,14 +167,11 @@ def _are_the_launched_job(members: list[_Member]) -> bool:
     """Whether the members are all the ranks that the launcher has started."""
     launched = sorted(tuple(member.launched or ()) for member in members)
     size = len(members)
+    all_ranks = [(rank, size) for rank in range(size)]
     if _share_a_host(members):
-        if not all(member.has_launcher for member in members):
-            return False
-    elif launched == [(0, 0)] * size:
-        return (
-            True  # A plain PMIx launcher gives no size. Between hosts it is worth starting MPI to find out.
-        )
-    return launched == [(rank, size) for rank in range(size)]
+        return launched == all_ranks and all(member.has_launcher for member in members)
+    # A plain PMIx launcher gives no size. Between hosts it is worth starting MPI to find out.
+    return launched in (all_ranks, [(0, 0)] * size)
 
 
 def _start_job_at_store(store: Store, first: _Member, place: int, size: int) -> _native.Session:
