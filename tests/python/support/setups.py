@@ -67,6 +67,9 @@ SETUPS = [
     two_hosts("openmpi", 2, 1),
 ]
 
+# In their place, for TensorFlow, Keras, JAX and MXNet. A test's body imports its framework.
+FRAMEWORK_SETUPS = [without_torch(shared_memory(2)), without_torch(mpi_alone("mpich", 2))]
+
 # In their place, when HVDCPP_TEST_DEVICE is set.
 DEVICE_SETUPS = {"emulated": [Setup("emulated-3", 3)], "cuda": [Setup("cuda-2", 2)]}
 

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "core/runtime.h"
+
+/// Collectives as the nodes of a framework's graph ask for them, for TensorFlow's kernels and XLA's handlers.
+/// All of this is thread-safe, and none of it needs the GIL.
+namespace hvd::python::graph {
+
+/// The runtime of `hvd.init()`. Without one it throws kNotRunning.
+std::shared_ptr<core::Runtime> runtime();
+
+/// Called exactly once. With an `error`, the operation may be null. It must not throw or wait for a collective.
+using Done = std::function<void(core::Operation* operation, const core::Error* error)>;
+
+/// Submits a collective and returns at once, so that a graph's nodes can be open in any order. It needs a name,
+/// and the tensors must stay alive until `done`. That runs on a thread of hvdcpp's, or before this returns.
+void start(core::Collective&& collective, Done done) noexcept;
+
+/// Blocks until the collective is done, and throws its error. With CUDA tensors, which need
+/// `Collective::stream`, it returns once that stream waits for the result.
+core::Handle run(core::Collective&& collective);
+
+/// A model's weights before an update, which all members should have alike.
+struct Weights {
+  /// The same in each step, and on each member.
+  std::string name;
+  int set = core::kGlobalSet;
+  std::vector<ops::Tensor> tensors;
+  /// What the report calls each tensor.
+  std::vector<std::string> labels;
+  /// As in Collective.
+  std::optional<core::Stream> stream;
+};
+
+/// The replica check, for each step. It reads the weights only now and then, and before it returns. The first
+/// step is spared, since Horovod's scripts broadcast after it. A difference is a kMismatch or a warning, as
+/// HVDCPP_CHECK_REPLICAS says.
+void start_comparison(const Weights& weights, Done done) noexcept;
+void run_comparison(const Weights& weights);
+
+void bind_calls(pybind11::module_& module);
+
+}  // namespace hvd::python::graph
