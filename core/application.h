@@ -25,6 +25,9 @@ struct Application {
   /// Whether the calling thread works for one that waits for it, as autograd's threads do. Every submission
   /// from another thread than the first calls it, so it must be quick.
   std::function<bool()> is_helper_thread;
+  /// Whether a framework runs graphs in this process, whose nodes may submit from any thread and at any time.
+  /// It must be as quick.
+  std::function<bool()> runs_graphs;
   /// Called on a thread that has been waiting for a while.
   std::function<CallSite()> locate;
   /// The stacks of the program's threads. The driver calls it, so it must return within about a second even

@@ -6,6 +6,9 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
   native/application.cpp native/buffers.cpp native/capsules.cpp native/direct_access.cpp native/group.cpp
   native/module.cpp native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp)
+target_sources(_native PRIVATE
+  native/graph/calls.cpp
+  native/graph/comparison.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 hvdcpp_make_self_contained(_native native/exports.map)

@@ -3,8 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <ctime>
-
+#include "ops/base/processor_time.h"
 #include "ops/base/thread.h"
 
 namespace hvd::core {
@@ -28,15 +27,9 @@ class IdleMeter {
   }
 
  private:
-  static Duration processor_time() {
-    timespec time{};
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
-    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
-
   Clock::time_point wall_ = Clock::now();
   Clock::time_point start_ = wall_;
-  Duration used_ = processor_time();
+  Duration used_ = ops::time_of_process();
 };
 
 /// Lets the calling thread interrupt one that computes as soon as it wakes. It gets no more processor time

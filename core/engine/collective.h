@@ -6,6 +6,7 @@
 
 #include "core/engine/operation.h"
 #include "core/negotiation/process_sets.h"
+#include "ops/cuda/stream.h"
 
 namespace hvd::core {
 
@@ -39,6 +40,8 @@ struct Collective {
   Compression compression = Compression::kNone;
   /// Unless all members pass the same, nothing runs, and all get a mismatch.
   std::vector<Term> terms;
+  /// For CUDA tensors: the stream that produces them and takes the results, if not the caller's current one.
+  std::optional<ops::cuda::Stream> stream;
   /// With int8: none, or one for each input, which carries its rounding errors over to the next call.
   std::vector<std::shared_ptr<ops::Residual>> residuals;
   /// None, or a name for each input, which then gets a row of its own in the timeline.

@@ -26,7 +26,8 @@ Handle Coordinator::admit(int set, const Make& make) {
 }
 
 Handle Coordinator::submit(Collective&& collective, Schedule schedule) {
-  std::shared_ptr<StreamEvents> events = streams_.make_events(collective.inputs, collective.outputs);
+  std::shared_ptr<StreamEvents> events =
+      streams_.make_events(collective.inputs, collective.outputs, collective.stream);
   Handle operation = admit(collective.set, [&](const ProcessSet& set) {
     // With one rank, a collective is done before this function returns.
     const bool is_asynchronous = (schedule == Schedule::kNow || schedule == Schedule::kSoon) &&

@@ -100,6 +100,7 @@ void PendingOperations::enqueue(const Handle& operation) {
   if (operation->is_asynchronous) memory_.add(operation);
   announce_unblocked();
   ++open_count_;
+  ++submitted_;
   announce({key, {rank_}, rank_});
 }
 
@@ -177,11 +178,16 @@ void PendingOperations::remove_waiter(Operation& operation) {
 }
 
 void PendingOperations::announce_blocked(const Operation& operation, std::string line,
-                                         const std::atomic<bool>& other_callers) {
+                                         const std::atomic<bool>& other_callers, bool waits_for_any) {
   const std::scoped_lock lock(mutex_);
   if (operation.is_done() || other_callers) return;
-  announce(blocked_announcement(rank_, operation.key, std::move(line)));
+  announce(blocked_announcement(rank_, operation.key, std::move(line), waits_for_any));
   blocked_on_ = &operation;
+}
+
+void PendingOperations::announce_running() {
+  const std::scoped_lock lock(mutex_);
+  announce_unblocked();
 }
 
 void PendingOperations::announce_unblocked() {
@@ -191,6 +197,11 @@ void PendingOperations::announce_unblocked() {
 bool PendingOperations::is_announced_as_blocked() const {
   const std::scoped_lock lock(mutex_);
   return blocked_on_ != nullptr;
+}
+
+uint64_t PendingOperations::change_count() const {
+  const std::scoped_lock lock(mutex_);
+  return 2 * submitted_ - open_count_;
 }
 
 Handle PendingOperations::open_operation(const Key& key) const {

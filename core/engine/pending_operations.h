@@ -72,8 +72,12 @@ class PendingOperations {
   void remove_waiter(Operation& operation);
   /// Announces that this rank can do nothing until `operation` is decided, unless `other_callers` is set by
   /// then. A later submission takes that back.
-  void announce_blocked(const Operation& operation, std::string line, const std::atomic<bool>& other_callers);
+  void announce_blocked(const Operation& operation, std::string line, const std::atomic<bool>& other_callers,
+                        bool waits_for_any);
+  void announce_running();
   bool is_announced_as_blocked() const;
+  /// Grows with each operation that is submitted or completed.
+  uint64_t change_count() const;
 
   // For the driver.
 
@@ -126,6 +130,7 @@ class PendingOperations {
   PendingMemory memory_;
   std::vector<Announcement> announcements_;
   const Operation* blocked_on_ = nullptr;
+  uint64_t submitted_ = 0;
   std::map<std::pair<int, Kind>, uint64_t> serials_;
   std::map<int, Duration> time_limits_;
   /// The groups that this rank has left, until that is decided. Their earlier calls may still complete.

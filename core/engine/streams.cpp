@@ -34,7 +34,8 @@ const ops::cuda::SharedGpu& Streams::gpu() {
 }
 
 std::shared_ptr<StreamEvents> Streams::make_events(std::span<const Tensor> inputs,
-                                                   std::span<const Tensor> outputs) {
+                                                   std::span<const Tensor> outputs,
+                                                   std::optional<Stream> given) {
   bool any = false;
   for (const std::span<const Tensor> tensors : {inputs, outputs}) {
     for (const Tensor& tensor : tensors) {
@@ -48,16 +49,16 @@ std::shared_ptr<StreamEvents> Streams::make_events(std::span<const Tensor> input
     }
   }
   if (!any) return nullptr;
-  const Stream stream = current();
+  const Stream stream = given ? *given : current();
   if (gpu_->is_capturing(stream)) {
     fail(ErrorCode::kUnsupported,
          "a collective cannot be captured in a CUDA graph. Call it outside the capture.");
   }
-  return std::make_shared<StreamEvents>(gpu_, stream);
+  return std::make_shared<StreamEvents>(gpu_, stream, given.has_value());
 }
 
 void Streams::hand_over(const Operation& operation) {
-  const Stream stream = current();
+  const Stream stream = operation.events->is_given ? operation.events->producer : current();
   wait_on(operation, stream);
   for (const ops::OwnedTensor& result : operation.results) {
     if (result.device_memory) result.device_memory->move_to(stream);

@@ -14,10 +14,13 @@ using ops::cuda::Stream;
 
 /// Ties an operation on CUDA tensors to the caller's streams.
 struct StreamEvents {
-  StreamEvents(const ops::cuda::SharedGpu& gpu, Stream stream) : producer(stream), ready(gpu, stream) {}
+  StreamEvents(const ops::cuda::SharedGpu& gpu, Stream stream, bool is_given)
+      : producer(stream), is_given(is_given), ready(gpu, stream) {}
 
   /// The stream that was current at submission, and the point that it had reached.
   const Stream producer;
+  /// Whether the submitter has named that stream, which then takes the results too.
+  const bool is_given;
   const ops::cuda::Event ready;
   /// Marks the end of the operation's work on the GPU. It is set by the time that the operation is done,
   /// which for CUDA tensors only means queued. It stays null if nothing ran.
@@ -46,7 +49,8 @@ class Streams {
   Stream current() { return source_ ? source_(gpu()->index()) : nullptr; }
 
   /// Null if all are CPU tensors. Throws if they are on a GPU that this rank cannot use.
-  std::shared_ptr<StreamEvents> make_events(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  std::shared_ptr<StreamEvents> make_events(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                                            std::optional<Stream> given);
 
   /// Makes the current stream wait for an operation that is done. The memory of the operation's results will
   /// later be freed in that stream's order.

@@ -114,7 +114,8 @@ void Negotiator::record_blocked(const Announcement& blocked, Batch& decided) {
   // Two ranks can form a cycle just before the others announce that they are blocked. The error should list
   // them all, so wait until all have announced, or one has for the second time.
   if (!is_repeated && waits_.blocked().size() < size_) return;
-  std::string deadlock = waits_.find_deadlock([this](const Key& key) { return missing_from(key); });
+  std::string deadlock =
+      waits_.find_deadlock([this](const Key& key) { return missing_from(key); }, sets_.present());
   if (deadlock.empty()) return;
   is_deadlocked_ = true;
   decided.push_back(

@@ -3,19 +3,20 @@
 namespace hvd::core {
 namespace {
 
-Announcement referring_to(const Key& awaited, Kind kind, int rank, std::string text) {
+Announcement referring_to(const Key& awaited, Kind kind, int rank, std::string text, int tag = 0) {
   Request request{.kind = kind,
                   .set = awaited.request->set,
                   .name = awaited.request->name,
                   .target = static_cast<int>(awaited.request->kind),
+                  .tag = tag,
                   .terms = {{.value = std::move(text)}}};
   return {{std::make_shared<const Request>(std::move(request)), awaited.serial}, {rank}, rank};
 }
 
 }  // namespace
 
-Announcement blocked_announcement(int rank, const Key& awaited, std::string line) {
-  return referring_to(awaited, Kind::kWaiting, rank, std::move(line));
+Announcement blocked_announcement(int rank, const Key& awaited, std::string line, bool waits_for_any) {
+  return referring_to(awaited, Kind::kWaiting, rank, std::move(line), waits_for_any ? 1 : 0);
 }
 
 Announcement timeout_announcement(int rank, const Key& awaited, Duration limit) {
@@ -40,9 +41,11 @@ std::optional<Key> awaited_in(const Announcement& blocked) {
 
 void Waits::add(const Key& awaited, const Announcement& blocked) {
   const std::string& line = blocked.key.request->terms.at(0).value;
-  auto same =
-      std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == awaited && e.line == line; });
-  if (same == entries_.end()) same = entries_.insert(same, {awaited, line, {}});
+  const bool waits_for_any = blocked.key.request->tag != 0;
+  auto same = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    return entry.key == awaited && entry.line == line && entry.waits_for_any == waits_for_any;
+  });
+  if (same == entries_.end()) same = entries_.insert(same, {awaited, line, waits_for_any, {}});
   same->ranks.add(blocked.ranks);
 }
 
@@ -57,7 +60,7 @@ RankSet Waits::blocked() const {
   return ranks;
 }
 
-std::string Waits::find_deadlock(const Missing& missing) const {
+std::string Waits::find_deadlock(const Missing& missing, const RankSet& present) const {
   std::vector<std::pair<const Entry*, RankSet>> stuck;
   stuck.reserve(entries_.size());
   for (const Entry& entry : entries_) stuck.emplace_back(&entry, missing(entry.key));
@@ -67,6 +70,8 @@ std::string Waits::find_deadlock(const Missing& missing) const {
     blocked = {};
     for (const auto& wait : stuck) blocked.add(wait.first->ranks);
     freed = std::erase_if(stuck, [&](const auto& wait) {
+      // Its other requests are not known here, so any rank that runs might complete one.
+      if (wait.first->waits_for_any && !present.without(blocked).empty()) return true;
       const bool needs_only_one = wait.first->key.request->target == kAnySource;
       return wait.second.within(blocked).empty() || (needs_only_one && !wait.second.without(blocked).empty());
     });

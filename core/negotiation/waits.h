@@ -9,8 +9,8 @@
 namespace hvd::core {
 
 /// The announcement that `rank` can submit nothing more until `awaited` is decided. `line` is its place in
-/// the user's code.
-Announcement blocked_announcement(int rank, const Key& awaited, std::string line);
+/// the user's code. With `waits_for_any`, the decision on another of its requests may let it go on too.
+Announcement blocked_announcement(int rank, const Key& awaited, std::string line, bool waits_for_any = false);
 Announcement unblocked_announcement(int rank);
 /// The announcement that `awaited` has passed its time limit.
 Announcement timeout_announcement(int rank, const Key& awaited, Duration limit);
@@ -34,12 +34,13 @@ class Waits {
 
   RankSet blocked() const;
   /// Lists the ranks that wait only for each other; empty if there are none.
-  std::string find_deadlock(const Missing& missing) const;
+  std::string find_deadlock(const Missing& missing, const RankSet& present) const;
 
  private:
   struct Entry {
     Key key;
     std::string line;
+    bool waits_for_any;
     RankSet ranks;
   };
 

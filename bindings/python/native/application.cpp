@@ -6,6 +6,7 @@
 #include <atomic>
 #include <future>
 
+#include "bindings/python/native/graph/calls.h"
 #include "ops/base/thread.h"
 
 namespace hvd::python {
@@ -76,7 +77,7 @@ std::string python_stacks() {
 
 void describe_application(core::Options& options) {
   options.current_stream = current_stream;
-  options.application = {is_helper_thread, locate_caller, python_stacks};
+  options.application = {is_helper_thread, graph::is_in_use, locate_caller, python_stacks};
 }
 
 void bind_application(py::module_& module) {

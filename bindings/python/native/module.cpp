@@ -3,6 +3,7 @@
 #include "bindings/python/native/application.h"
 #include "bindings/python/native/buffers.h"
 #include "bindings/python/native/capsules.h"
+#include "bindings/python/native/graph/calls.h"
 #include "bindings/python/native/session.h"
 #include "core/check_build.h"
 #include "ops/ccl/loader.h"
@@ -61,6 +62,8 @@ PYBIND11_MODULE(_native, module) {
   hvd::python::bind_submit(module);
   hvd::python::bind_group(module);
   hvd::python::bind_reducer(module);
+  hvd::python::graph::bind_calls(module);
+  hvd::python::graph::bind_comparison(module);
   module.def("checksum", &hvd::python::checksum);
   module.def("prepare_ccl", &hvd::python::prepare_ccl);
   module.def("probe_backends", &hvd::python::probe_backends);

@@ -21,7 +21,7 @@ const core::Check& check_signals() {
 Session::Session(const core::Launch& launch, core::Options options) {
   describe_application(options);
   const py::gil_scoped_release no_gil;
-  runtime_ = std::make_unique<core::Runtime>(launch, options, check_signals());
+  runtime_ = std::make_shared<core::Runtime>(launch, options, check_signals());
 }
 
 Session::~Session() = default;

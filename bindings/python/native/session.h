@@ -27,6 +27,7 @@ class Session {
   ~Session();
 
   core::Runtime& runtime() { return *runtime_; }
+  const std::shared_ptr<core::Runtime>& shared_runtime() const { return runtime_; }
 
   /// Waits without the GIL.
   void wait(core::Operation& operation);
@@ -41,7 +42,7 @@ class Session {
 
  private:
   std::deque<std::pair<core::Handle, py::object>> orphans_;
-  std::unique_ptr<core::Runtime> runtime_;
+  std::shared_ptr<core::Runtime> runtime_;
   std::weak_ptr<core::OptimizerRegistry> optimizers_;
 };
 

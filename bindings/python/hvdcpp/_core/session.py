@@ -17,6 +17,7 @@ def set_session(new: _native.Session | None) -> None:
     """For `init` and `shutdown` alone."""
     global _session
     _session = new
+    _native.serve_graphs(new)
 
 
 def session() -> _native.Session:

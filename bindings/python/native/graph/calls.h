@@ -15,11 +15,24 @@ namespace hvd::python::graph {
 /// The runtime of `hvd.init()`. Without one it throws kNotRunning.
 std::shared_ptr<core::Runtime> runtime();
 
-/// Called exactly once. With an `error`, the operation may be null. It must not throw or wait for a collective.
+/// What `call` throws, if anything. No exception may pass into a framework's C interface.
+template <class Call>
+std::optional<core::Error> error_of(const Call& call) try {
+  call();
+  return std::nullopt;
+} catch (const core::Error& error) {
+  return error;
+} catch (const std::exception& error) {
+  return core::Error(core::ErrorCode::kSystem, error.what());
+}
+
+/// Called exactly once. The operation may be null with an `error`, and in a comparison. It must not throw or
+/// wait for a collective.
 using Done = std::function<void(core::Operation* operation, const core::Error* error)>;
 
-/// Submits a collective and returns at once, so that a graph's nodes can be open in any order. It needs a name,
-/// and the tensors must stay alive until `done`. That runs on a thread of hvdcpp's, or before this returns.
+/// Submits a collective and returns at once, so that a graph's nodes can be open in any order. It needs a
+/// name, and the tensors must stay alive until `done`. That runs on a thread of hvdcpp's, or before this
+/// returns.
 void start(core::Collective&& collective, Done done) noexcept;
 
 /// Blocks until the collective is done, and throws its error. With CUDA tensors, which need
@@ -44,6 +57,11 @@ struct Weights {
 void start_comparison(const Weights& weights, Done done) noexcept;
 void run_comparison(const Weights& weights);
 
+/// Whether a graph has made a call in this process, or an adapter has said that one may be about to.
+bool is_in_use();
+
+/// Call these after `bind_session`.
 void bind_calls(pybind11::module_& module);
+void bind_comparison(pybind11::module_& module);
 
 }  // namespace hvd::python::graph
