@@ -8,7 +8,9 @@ pybind11_add_module(_native NO_EXTRAS
   native/module.cpp native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp)
 target_sources(_native PRIVATE
   native/graph/calls.cpp
-  native/graph/comparison.cpp)
+  native/graph/comparison.cpp
+  native/graph/xla_call.cpp
+  native/graph/xla_handlers.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 hvdcpp_make_self_contained(_native native/exports.map)
