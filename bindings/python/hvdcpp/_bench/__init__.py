@@ -1,4 +1,5 @@
 """hvdbench: times the collectives and training steps of hvdcpp, and of its peers.
 
-`cli` and `flags` work without torch. The other modules need it, and expect `hvd.init()` to have run.
+`cli` picks `torch_run`, or `graphs` for TensorFlow and JAX. What those two share imports no framework.
+All modules but `cli` and `flags` expect `hvd.init()` to have run.
 """

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import hvdcpp.torch as hvd
+import hvdcpp._core as hvd
 from hvdcpp._bench.together import agree, first_line
 
 _JSON_VERSION = 1

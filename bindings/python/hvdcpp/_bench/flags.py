@@ -23,6 +23,7 @@ COLLECTIVES = {
 DATATYPES = ("int8", "uint8", "int32", "int64", "half", "float", "double", "bfloat16")
 OPS = ("sum", "prod", "max", "min", "avg")
 MODELS = ("wide", "deep", "transformer")
+FRAMEWORKS = ("torch", "tensorflow", "jax")
 ALL = "all"
 
 
@@ -111,6 +112,7 @@ def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", type=_model, metavar="MODEL", help=f"{', '.join(MODELS)} (all three)")
+    add("--framework", choices=FRAMEWORKS, default="torch", help="whose adapter and peer race (torch)")
     add("-n", "--iters", type=_at_least(1), default=15, metavar="N", help="timed steps of each (15)")
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiplies the number of layers (1)")
     add("--compile", action="store_true", help="run every engine's model under torch.compile")
@@ -131,7 +133,7 @@ def _build_parser() -> argparse.ArgumentParser:
         sweep.set_defaults(command=name)
         _add_sweep_flags(sweep)
         _add_common_flags(sweep)
-    train = commands.add_parser("train", help="race a training step against DistributedDataParallel's")
+    train = commands.add_parser("train", help="race a training step against the framework's own")
     train.set_defaults(command="train")
     _add_training_flags(train)
     _add_common_flags(train)
@@ -150,6 +152,18 @@ def _settle_sizes(parser: argparse.ArgumentParser, options: argparse.Namespace) 
         parser.error("with -i 0 the size never grows; give a larger step, or -f 2")
 
 
+def _refuse_flags_of_torch(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    given = {
+        "--compile": options.compile,
+        "--compression": options.compression,
+        "--torch-distributed": options.torch_distributed,
+        "--device cuda": options.device == "cuda",
+    }
+    for flag, is_given in given.items():
+        if is_given:
+            parser.error(f"{flag} is only for torch; leave it out with --framework {options.framework}")
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """Exits with one line if the flags are bad."""
     parser = _build_parser()
@@ -158,6 +172,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         options.models = list(dict.fromkeys(options.models or MODELS))
         options.compile_backend = options.compile_backend or ("inductor" if options.compile else None)
         options.compile = options.compile_backend is not None
+        if options.framework != "torch":
+            _refuse_flags_of_torch(parser, options)
     else:
         _settle_sizes(parser, options)
     return options

@@ -14,7 +14,6 @@ from torch import Tensor
 import hvdcpp.torch as hvd
 from hvdcpp._bench.cases import Case
 
-OURS = "hvdcpp"
 OUR_BACKEND = "hvdcpp-dist"  # hvdcpp, called through torch.distributed.
 
 # A call, and the tensor that it fills; None if it returns its result.

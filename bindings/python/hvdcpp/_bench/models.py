@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hvdcpp._bench import sizes
+
 
 @dataclass(frozen=True)
 class Task:
@@ -54,32 +56,30 @@ class _DecoderBlock(nn.Module):
 
 
 class _LanguageModel(nn.Module):
-    VOCABULARY, CONTEXT, WIDTH, HEADS = 4096, 128, 512, 8
-
     def __init__(self, layers: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(self.VOCABULARY, self.WIDTH)
-        self.positions = nn.Parameter(torch.zeros(self.CONTEXT, self.WIDTH))
-        self.blocks = nn.Sequential(*(_DecoderBlock(self.WIDTH, self.HEADS) for _ in range(layers)))
-        self.head = nn.Sequential(nn.LayerNorm(self.WIDTH), nn.Linear(self.WIDTH, self.VOCABULARY))
+        self.tokens = nn.Embedding(sizes.VOCABULARY, sizes.WIDTH)
+        self.positions = nn.Parameter(torch.zeros(sizes.CONTEXT, sizes.WIDTH))
+        self.blocks = nn.Sequential(*(_DecoderBlock(sizes.WIDTH, sizes.HEADS) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(sizes.WIDTH), nn.Linear(sizes.WIDTH, sizes.VOCABULARY))
 
     def forward(self, text: Tensor) -> Tensor:
         logits = self.head(self.blocks(self.tokens(text[:, :-1]) + self.positions))
         return functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
 
 
-def _denoising(width: int, layers: int, batch_size: int) -> Task:
-    sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-    return Task(partial(_Denoiser, width), layers, lambda: torch.randn(2, batch_size, width), sgd)
+def _denoising(width: int, layers: int) -> Task:
+    sgd = partial(torch.optim.SGD, lr=sizes.SGD_RATE, momentum=sizes.MOMENTUM)
+    return Task(partial(_Denoiser, width), layers, lambda: torch.randn(2, sizes.VECTORS, width), sgd)
 
 
 TASKS = {
-    "wide": _denoising(width=1536, layers=10, batch_size=16),
-    "deep": _denoising(width=48, layers=250, batch_size=16),
+    "wide": _denoising(*sizes.DENOISERS["wide"]),
+    "deep": _denoising(*sizes.DENOISERS["deep"]),
     "transformer": Task(
         _LanguageModel,
-        4,
-        lambda: torch.randint(_LanguageModel.VOCABULARY, (1, _LanguageModel.CONTEXT + 1)),
-        partial(torch.optim.AdamW, lr=1e-4),
+        sizes.BLOCKS,
+        lambda: torch.randint(sizes.VOCABULARY, (1, sizes.CONTEXT + 1)),
+        partial(torch.optim.AdamW, lr=sizes.ADAMW_RATE, weight_decay=sizes.WEIGHT_DECAY),
     ),
 }

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,10 @@ import hvdcpp.torch as hvd
 from hvdcpp import _native
 from hvdcpp._as_torchrun import HOOK_FOLDER
 from hvdcpp._bench.libraries import Library, Mpi, OneCcl, TorchDistributed
-from hvdcpp._bench.together import RefusalError, agree, first_line
+from hvdcpp._bench.together import RefusalError, agree, first_line, host_name, on_all_ranks
 
 _MPI_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMIX_RANK")
 _PATIENCE = timedelta(seconds=120)
-
-
-@contextlib.contextmanager
-def _on_all_ranks(step: str, advice: str) -> Iterator[None]:
-    problem = None
-    try:
-        yield
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        problem = f"{step} ({first_line(error)}). {advice}"
-    agree(problem)
 
 
 def _point_mpi4py_at_the_launchers_library() -> None:
@@ -101,7 +90,7 @@ class Peers:
             # Gloo would look the host's name up, which fails on many laptops and in many containers.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = None if dist.is_initialized() else self._open_store()
-        with _on_all_ranks("it did not start", f"Name the interface in {backend.upper()}_SOCKET_IFNAME."):
+        with on_all_ranks("it did not start", f"Name the interface in {backend.upper()}_SOCKET_IFNAME."):
             group: object
             if store is None:
                 group = dist.new_group(backend=backend, timeout=_PATIENCE)
@@ -119,12 +108,12 @@ class Peers:
         if hvd.local_size() == hvd.size():
             folder = first and self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdbench-"))
             return stores.FileStore(f"{hvd.broadcast_object(folder)}/store", hvd.size())
-        host = hvd.broadcast_object(os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname())
-        with _on_all_ranks(f"rank 0 cannot listen on {host}", "Check that the name resolves."):
+        host = hvd.broadcast_object(host_name())
+        with on_all_ranks(f"rank 0 cannot listen on {host}", "Check that the name resolves."):
             if first:
                 store = stores.TCPStore(host, 0, is_master=True, timeout=_PATIENCE, wait_for_workers=False)
         port = hvd.broadcast_object(store.port if first else None)
-        with _on_all_ranks(f"no connection to {host}:{port}", "Check that the name resolves on all hosts."):
+        with on_all_ranks(f"no connection to {host}:{port}", "Check that the name resolves on all hosts."):
             if not first:
                 store = stores.TCPStore(host, port, timeout=_PATIENCE)
         return store
@@ -134,7 +123,7 @@ class Peers:
         launched = any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES)
         agree(None if launched else "no MPI launcher started this job. Use mpirun in place of hvdrun.")
         # MPI_Init waits for all ranks, so none may call it before all have the library.
-        with _on_all_ranks("mpi4py did not load", "Run: pip install mpi4py"):
+        with on_all_ranks("mpi4py did not load", "Run: pip install mpi4py"):
             import mpi4py
 
             _point_mpi4py_at_the_launchers_library()
@@ -164,10 +153,10 @@ class Peers:
         agree(problem)
         library = OneCcl(path)
         advice = "Set CCL_LOG_LEVEL=info to see more."
-        with _on_all_ranks("it did not start", advice):
+        with on_all_ranks("it did not start", advice):
             identifier = library.new_id() if hvd.rank() == 0 else b""
         identifier = hvd.broadcast_object(identifier)
-        with _on_all_ranks("it did not start", advice):
+        with on_all_ranks("it did not start", advice):
             library.connect(identifier)
         self.versions["oneCCL"] = version
         return library

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from hvdcpp._bench import sweep, training
+from hvdcpp._bench import race
+
+if TYPE_CHECKING:
+    from hvdcpp._bench import sweep
 
 
 def can_write(path: Path) -> bool:
@@ -49,7 +53,7 @@ def draw_sweep(rows: Sequence[sweep.Row], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def draw_training(rows: Sequence[training.Row], title: str, path: Path) -> None:
+def draw_training(rows: Sequence[race.Row], title: str, path: Path) -> None:
     models = list(dict.fromkeys(row.model for row in rows))
     figure = Figure(figsize=(2 + 3 * len(models), 3), layout="constrained")
     figure.suptitle(title)

@@ -16,8 +16,8 @@ from torch import Tensor
 import hvdcpp.torch as hvd
 from hvdcpp._bench import flags
 from hvdcpp._bench.cases import REDUCING, WITH_IN_PLACE_FORM, Case
-from hvdcpp._bench.libraries import OURS, Library, Prepared
-from hvdcpp._bench.together import OverRanks, RefusalError, agree, first_line, take_turns
+from hvdcpp._bench.libraries import Library, Prepared
+from hvdcpp._bench.together import OURS, OverRanks, RefusalError, agree, first_line, take_turns
 
 # How the ranks' times are combined, indexed by the value of -a.
 OVER_RANKS: list[tuple[str, OverRanks]] = [

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from hvdcpp._bench import sweep, training
-from hvdcpp._bench.libraries import OURS
+from hvdcpp._bench import race
+from hvdcpp._bench.together import OURS
+
+if TYPE_CHECKING:
+    from hvdcpp._bench import sweep
 
 _ABSENT = "N/A"
 _SWEEP = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}" + "  {:>9}  {:>6}  {:>6}  {:>6}" * 2
@@ -64,14 +68,14 @@ def sweep_footer(rows: Sequence[sweep.Row]) -> list[str]:
     return lines
 
 
-def training_header() -> list[str]:
+def training_header(peer: str) -> list[str]:
     return [
         _comment(_TRAINING.format("model", "parameters", "tensors", "engine", "step", "speedup", "weights")),
-        _comment(_TRAINING.format("", "", "", "", "(ms)", "vs DDP", "")),
+        _comment(_TRAINING.format("", "", "", "", "(ms)", f"vs {peer}", "")),
     ]
 
 
-def training_line(row: training.Row) -> str:
+def training_line(row: race.Row) -> str:
     weights = {None: _ABSENT, True: "OK", False: "WRONG"}[row.same_weights]
     timing = f"{row.time_ms:.2f}", f"{row.speedup:.2f}"
     return _TRAINING.format(row.model, row.parameters, row.tensors, row.engine, *timing, weights)

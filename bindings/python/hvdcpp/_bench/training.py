@@ -6,7 +6,7 @@ import copy
 import math
 from argparse import Namespace
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from types import FunctionType, MethodType
 
 import torch
@@ -15,34 +15,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdcpp.torch as hvd
-from hvdcpp._bench.libraries import OURS
 from hvdcpp._bench.models import TASKS, Task
-from hvdcpp._bench.together import RefusalError, take_turns
+from hvdcpp._bench.race import ALONE, MOST_DEVIATION, Row, check_and_time
+from hvdcpp._bench.sizes import scaled
+from hvdcpp._bench.together import OURS, RefusalError
 
-SHARDED, DDP, DDP_WITH_VIEWS, ALONE = "hvdcpp sharded", "DDP", "DDP bucket views", "no communication"
+SHARDED, DDP, DDP_WITH_VIEWS = "hvdcpp sharded", "DDP", "DDP bucket views"
 DDP_ON_OURS = "DDP on hvdcpp"
 INT8, DDP_WITH_FP16 = "hvdcpp int8", "DDP fp16 hook"
 ENGINES = (OURS, SHARDED, INT8, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, DDP_WITH_FP16, ALONE)
 _COMPRESSING = (INT8, DDP_WITH_FP16)
 
-# So many steps let both libraries fix their buckets, and are too few for rounding errors to grow.
-_CHECKED_STEPS = 3
-_MOST_DEVIATION = 0.01
 # Compression changes the weights, but by less than this part of what leaving out the other ranks does.
 _MOST_LOSS = 0.5
-
-
-@dataclass(frozen=True)
-class Row:
-    model: str
-    parameters: int
-    tensors: int
-    engine: str
-    time_ms: float
-    # The quicker DDP's time as a multiple of this one.
-    speedup: float
-    # Whether the weights were DDP's on all ranks. None where they need not be.
-    same_weights: bool | None
 
 
 def check(options: Namespace, device: torch.device) -> None:
@@ -109,10 +94,10 @@ def _distance(first: nn.Module, second: nn.Module) -> float:
 
 
 def _moved_alike(engine: str, models: Mapping[str, nn.Module], start: nn.Module) -> bool:
-    allowed = _MOST_DEVIATION * _distance(start, models[DDP])
+    allowed = MOST_DEVIATION * _distance(start, models[DDP])
     if engine in _COMPRESSING:
         allowed = max(allowed, _MOST_LOSS * _distance(models[ALONE], models[DDP]))
-    return all(hvd.allgather_object(_distance(models[engine], models[DDP]) < allowed))
+    return _distance(models[engine], models[DDP]) < allowed
 
 
 def race(
@@ -126,7 +111,7 @@ def race(
     task = TASKS[name]
     torch.manual_seed(hvd.rank())
     batch = task.batch().to(device)
-    start = task.model(max(1, round(task.layers * options.scale))).to(device)
+    start = task.model(scaled(task.layers, options.scale)).to(device)
     hvd.broadcast_parameters(start.state_dict(), root_rank=0)
     models = {engine: copy.deepcopy(start) for engine in _engines(options)}
     if options.compile:
@@ -137,16 +122,6 @@ def race(
         )
         for engine, model in models.items()
     }
-
-    take_turns(steps, device, max, warm_ups=0, calls=_CHECKED_STEPS, rounds=1)
-    same_weights = {
-        engine: _moved_alike(engine, models, start) for engine in models if engine not in (DDP, ALONE)
-    }
-    seconds = take_turns(steps, device, max, warm_ups=0, calls=1, rounds=options.iters)
-
-    best_ddp = min(seconds[DDP], seconds[DDP_WITH_VIEWS])
     sizes = [parameter.numel() for parameter in start.parameters()]
-    return [
-        Row(name, sum(sizes), len(sizes), engine, 1e3 * time, best_ddp / time, same_weights.get(engine))
-        for engine, time in seconds.items()
-    ]
+    moved_alike = partial(_moved_alike, models=models, start=start)
+    return check_and_time(name, sizes, steps, (DDP, DDP_WITH_VIEWS), moved_alike, options.iters, device)

@@ -1,26 +1,20 @@
-"""One run of hvdbench, from `init()` to the exit code."""
+"""The sweeps and the training race on torch."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import platform
-import re
-import socket
-import sys
 from argparse import Namespace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 import hvdcpp.torch as hvd
-from hvdcpp import __version__
-from hvdcpp._bench import files, sweep, tables, training
-from hvdcpp._bench.libraries import OUR_BACKEND, OURS, Hvdcpp, Library, TorchDistributed
+from hvdcpp._bench import files, report, sweep, tables, training
+from hvdcpp._bench.libraries import OUR_BACKEND, Hvdcpp, Library, TorchDistributed
 from hvdcpp._bench.peers import Peers
-from hvdcpp._bench.together import RefusalError, agree, say
+from hvdcpp._bench.together import OURS, RefusalError, agree, say
 
 
 def _choose_device(wanted: str | None) -> torch.device:
@@ -33,38 +27,10 @@ def _choose_device(wanted: str | None) -> torch.device:
     return device
 
 
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    with contextlib.suppress(OSError):
-        if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return model[1]
-    return platform.machine()
-
-
 def _introduce(options: Namespace, device: torch.device, peers: Peers) -> dict[str, Any]:
-    """Prints what runs where, and returns it for the JSON file."""
-    own = {
-        "host": os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname(),
-        "hardware": _hardware(device),
-        "threads": torch.get_num_threads(),
-    }
-    ranks = hvd.allgather_object(own)
-    say(f"# hvdbench {options.command}: hvdcpp {__version__}, torch {torch.__version__}, on {device.type}")
-    for place, alike in itertools.groupby(range(len(ranks)), ranks.__getitem__):
-        first, *others = alike
-        numbers = f"Ranks {first}-{others[-1]}" if others else f"Rank {first}"
-        say(f"# {numbers} on {place['host']}: {place['hardware']}, torch threads {place['threads']}")
-    for name, version in peers.versions.items():
-        say(f"# Peer: {name} {version}")
-    for name, reason in peers.missing.items():
-        say(f"# No {name}: {reason}")
-    return {
-        "versions": {OURS: __version__, "torch": str(torch.__version__), **peers.versions},
-        "device": device.type,
-        "ranks": ranks,
-        "missing": peers.missing,
-    }
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    version, threads = str(torch.__version__), torch.get_num_threads()
+    return report.introduce(options, "torch", version, threads, peers.versions, peers.missing, gpu)
 
 
 def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:
@@ -112,36 +78,15 @@ def _train(options: Namespace, device: torch.device, peers: Peers) -> None:
     except RefusalError as refusal:
         raise RefusalError(f"DDP needs {backend}, but {refusal}") from None
     context = _introduce(options, device, peers)
-    say(f"# A time is the slowest rank's, and the median of {options.iters} steps taken in turns.")
-    if options.compile:
-        say(f"# The models are compiled, with the backend {options.compile_backend}.")
-    say()
-    for line in tables.training_header():
-        say(line)
-    rows = []
-    for model in options.models:
-        for row in training.race(model, options, device, group, our_group):
-            rows.append(row)
-            say(tables.training_line(row))
-    files.save(options, context, rows)
-    if culprits := sorted({row.engine for row in rows if row.same_weights is False}):
-        raise RefusalError(f"{', '.join(culprits)} trained other weights than DDP did.")
+    race = partial(training.race, options=options, device=device, group=group, our_group=our_group)
+    report.train(options, context, training.DDP, race)
 
 
-def run(options: Namespace) -> int:
-    hvd.init()
+def run(options: Namespace) -> None:
     if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(os.environ):
         # As hvdrun does. Under another launcher every rank would start a thread for each core.
         share = (os.cpu_count() or 1) // hvd.local_size()
         torch.set_num_threads(max(1, min(share, torch.get_num_threads())))
-    try:
-        files.check(options)
-        device = _choose_device(options.device)
-        with Peers(device) as peers:
-            (_train if options.command == "train" else _sweep)(options, device, peers)
-    except RefusalError as refusal:
-        # One rank fails for all, so that the launcher shows the message once.
-        if hvd.rank() == 0:
-            print(f"hvdbench: {refusal}", file=sys.stderr)
-            return 1
-    return 0
+    device = _choose_device(options.device)
+    with Peers(device) as peers:
+        (_train if options.command == "train" else _sweep)(options, device, peers)
