@@ -190,7 +190,7 @@ int Runtime::add_process_set(const RankSet& members, const Check& interrupt) {
 }
 
 void Runtime::remove_process_set(int set, const Check& interrupt) {
-  if (!coordinator().pending().has_set(set) || set == kGlobalSet)
+  if (!find_members(set) || set == kGlobalSet)
     fail(ErrorCode::kInvalidArgument, "only a process set that was added can be removed.");
   perform({.kind = Kind::kRemoveSet, .target = set}, interrupt);
 }

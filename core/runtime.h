@@ -71,6 +71,8 @@ class Runtime {
   void remove_group(int set);
   /// Throws unless this rank is a member.
   RankSet members(int set);
+  /// The same for any rank. None for a set that does not exist.
+  std::optional<RankSet> find_members(int set) { return coordinator().pending().find_members(set); }
 
   /// Rank 0's calls start and end the trace for all ranks, and it alone writes. A start ends an earlier
   /// trace.

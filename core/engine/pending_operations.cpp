@@ -69,9 +69,10 @@ void PendingOperations::set_time_limit(int set, Duration limit) {
   time_limits_[set] = limit;
 }
 
-bool PendingOperations::has_set(int set) const {
+std::optional<RankSet> PendingOperations::find_members(int set) const {
   const std::scoped_lock lock(mutex_);
-  return sets_.find(set) != nullptr;
+  const ProcessSet* found = sets_.find(set);
+  return found == nullptr ? std::nullopt : std::optional(found->members);
 }
 
 RankSet PendingOperations::present() const {

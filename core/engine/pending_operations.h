@@ -56,7 +56,8 @@ class PendingOperations {
 
   /// Throws unless this rank can submit to the set.
   RankSet members(int set) const;
-  bool has_set(int set) const;
+  /// None for a set that does not exist.
+  std::optional<RankSet> find_members(int set) const;
   /// The ranks that have not left the job; none once this one has.
   RankSet present() const;
   /// How many times all ranks have joined.

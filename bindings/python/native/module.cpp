@@ -4,6 +4,7 @@
 #include "bindings/python/native/buffers.h"
 #include "bindings/python/native/capsules.h"
 #include "bindings/python/native/graph/calls.h"
+#include "bindings/python/native/graph/tensorflow_ops.h"
 #include "bindings/python/native/graph/xla_handlers.h"
 #include "bindings/python/native/session.h"
 #include "core/check_build.h"
@@ -64,6 +65,7 @@ PYBIND11_MODULE(_native, module) {
   hvd::python::bind_group(module);
   hvd::python::bind_reducer(module);
   hvd::python::graph::bind_calls(module);
+  hvd::python::graph::bind_tensorflow(module);
   hvd::python::graph::bind_comparison(module);
   hvd::python::xla::bind_handlers(module);
   module.def("checksum", &hvd::python::checksum);

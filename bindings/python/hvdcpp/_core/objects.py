@@ -126,10 +126,15 @@ def broadcast_object(
 
 def allgather_object(obj: _T, name: str | None = None) -> list[_T]:
     """Return every rank's `obj`, in rank order. Each may have up to 16 GiB when pickled."""
+    return gather_objects(obj, name, global_process_set)
+
+
+def gather_objects(obj: _T, name: str | None, process_set: ProcessSet) -> list[_T]:
+    """`allgather_object` among the members of a set."""
     name = name or "allgather_object"
 
     def gather(length: int, data: bytearray) -> list[Any]:
-        return buffers.grouped_allgather([array("q", [length]), data], name)
+        return buffers.grouped_allgather([array("q", [length]), data], name, process_set)
 
     try:
         data = _pickled(obj, name)
@@ -139,6 +144,6 @@ def allgather_object(obj: _T, name: str | None = None) -> list[_T]:
     lengths, joined = gather(len(data), data)
     del data
     counts = lengths.tolist()
-    for rank, length in enumerate(counts):
+    for rank, length in zip(process_set.ranks, counts):
         _check_length(length, rank, name)
     return [pickle.loads(part) for part in split_bytes(joined, counts)]
