@@ -49,10 +49,13 @@ bool gain_admission(Link& link, const Rendezvous& rendezvous, const Member& memb
                             " proof=", rendezvous.proof(cat(member.rank), challenge, nonce)));
   // To hang up now could end the job, for the server may have admitted this rank already.
   const std::optional<Message> answer = await_message(link, std::max<Duration>(patience, 30s), interrupt);
-  if (answer && answer->command() == "child") throw ChildOfRank();
-  if (answer && answer->command() == "refused") fail_as_refused(*answer, member);
-  return answer &&
-         ops::equal_in_constant_time(answer->text("proof"), rendezvous.proof("server", challenge, nonce));
+  if (!answer) return false;
+  if (answer->command() == "refused") fail_as_refused(*answer, member);
+  // A child trains alone, so only the job's own server may say that this process is one.
+  if (!ops::equal_in_constant_time(answer->text("proof"), rendezvous.proof("server", challenge, nonce)))
+    return false;
+  if (answer->command() == "child") throw ChildOfRank();
+  return true;
 }
 
 Link find_server(const Rendezvous& rendezvous, const Member& member, Duration timeout,

@@ -88,7 +88,8 @@ bool Service::admit(int connection, Peer& peer, const Message& message) {
   // Rank 0 comes first, and sets the depth.
   const int depth = std::max(message.number("depth"), 0);
   if (connections_.empty()) depth_ = depth;
-  if (depth > depth_) send(connection, "cmd=child");
+  const std::string proof = rendezvous_.proof("server", peer.nonce, nonce);
+  if (depth > depth_) send(connection, "cmd=child proof=" + proof);
   if (depth < depth_ && ending_.empty()) broadcast(ending_ = "cmd=child");
   if (depth != depth_) return false;  // A true rank tries again, until rank 0 itself listens.
   if (has_started() || !connections_.emplace(rank, connection).second) return refuse("taken");
@@ -97,7 +98,7 @@ bool Service::admit(int connection, Peer& peer, const Message& message) {
   peer.host = message.text("host");
   if (const auto address = message.text("server"); !address.empty())
     own_address_ = address.substr(0, kLongestAddress);
-  send(connection, "cmd=admitted proof=" + rendezvous_.proof("server", peer.nonce, nonce));
+  send(connection, "cmd=admitted proof=" + proof);
   if (!ending_.empty())
     send(connection, ending_);
   else if (std::ssize(connections_) == size_)

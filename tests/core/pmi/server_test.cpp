@@ -89,12 +89,14 @@ TEST_F(PmiServer, ALocalServerListensAtNoOtherAddress) {
 }
 
 TEST_F(PmiServer, ARankTrustsNoServerThatLacksTheSecret) {
-  auto [own_end, impostor] = Socket::pair();
-  impostor.send_line("cmd=greeting job=0 nonce=n");
-  impostor.send_line("cmd=admitted proof=" + Rendezvous().proof("server", "n", ""));
-  Link link{std::move(own_end)};
-  EXPECT_FALSE(gain_admission(link, rendezvous, {1, 2}, kPatience, {}));
-  EXPECT_THAT(impostor.receive().value_or("secret"), Not(HasSubstr("secret")));
+  for (const char* command : {"admitted", "child"}) {
+    auto [own_end, impostor] = Socket::pair();
+    impostor.send_line("cmd=greeting job=0 nonce=n");
+    impostor.send_line(cat("cmd=", command, " proof=", Rendezvous().proof("server", "n", "")));
+    Link link{std::move(own_end)};
+    EXPECT_FALSE(gain_admission(link, rendezvous, {1, 2}, kPatience, {}));
+    EXPECT_THAT(impostor.receive().value_or("secret"), Not(HasSubstr("secret")));
+  }
 }
 
 TEST_F(PmiServer, TheRankThatFailedFirstIsNamedAndNotTheOneThatEndedFirst) {
