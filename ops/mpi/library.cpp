@@ -72,11 +72,11 @@ class BoundLibrary final : public Library {
   using H = typename Abi::Handle;
 
  public:
-  explicit BoundLibrary(void* library) : library_(library) {}
+  explicit BoundLibrary(void* library)
+      : library_(library),
+        flavor_(dlsym(library, OpenMpiAbi::kCommWorld) != nullptr ? Flavor::kOpenMpi : Flavor::kMpich) {}
 
-  Flavor flavor() const override {
-    return dlsym(library_, OpenMpiAbi::kCommWorld) != nullptr ? Flavor::kOpenMpi : Flavor::kMpich;
-  }
+  Flavor flavor() const override { return flavor_; }
 
   std::string description() const override {
     std::array<char, kLongestText> text{};
@@ -263,6 +263,7 @@ class BoundLibrary final : public Library {
   H make(auto function, auto... args) const { return call<H>(function, args...); }
 
   void* library_;
+  Flavor flavor_;
   Api api_{library_};
   H byte_ = predefined(Abi::kByte);
 };
