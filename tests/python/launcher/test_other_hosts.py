@@ -99,6 +99,13 @@ def test_a_variable_in_mpi_args_beats_the_environment(workspace, kind, argument)
     assert sorted_lines(done) == ["[0] b"]
 
 
+@pytest.mark.parametrize("argument", ["-genvlist A", "-genvnone -genv A a"])
+def test_a_list_of_variables_in_mpi_args_leaves_hvdrun_its_own(workspace, argument):
+    flags = ["-np", "1", "--mpi", "--mpi-args", argument]
+    done = workspace.run(*flags, "printenv", "A", env={**mpi.environment("mpich"), "A": "a"})
+    assert sorted_lines(done) == ["[0] a"]
+
+
 def test_the_limits_grow_with_the_hosts_unless_the_user_sets_one(monkeypatch):
     monkeypatch.delenv("HOROVOD_START_TIMEOUT", raising=False)
     default = parse_options(["-np", "1", "true"])

@@ -146,11 +146,19 @@ def _open_mpi_5(request: MpirunRequest) -> Invocation:
 
 def _hydra_arguments(request: MpirunRequest, variables: Mapping[str, str]) -> list[str]:
     """What MPICH and Intel MPI have in common. Neither counts cores, and their proxies outlive signals."""
-    arguments = [*request.extra_arguments, "-launcher", "ssh"]
+    arguments, names = [], [*request.variable_names, *variables]
+    # Hydra takes only one list of variables, and the agents cannot do without theirs.
+    words = iter(request.extra_arguments)
+    for word in words:
+        if re.fullmatch(r"--?g?envlist", word):
+            names += filter(None, next(words, "").split(","))
+        elif not re.fullmatch(r"--?g?envnone", word):
+            arguments.append(word)
+    arguments += ["-launcher", "ssh"]
     # Hydra would forward every variable, also those that are this host's own.
-    if not any(re.fullmatch(r"--?g?env(all|none|list)", word) for word in request.extra_arguments):
+    if not any(re.fullmatch(r"--?g?envall", word) for word in arguments):
         own = [name for name in request.environment if re.fullmatch(r"(HYDRA|I_MPI)_\w+", name)]
-        arguments += ["-genvlist", ",".join(dict.fromkeys([*request.variable_names, *variables, *own]))]
+        arguments += ["-genvlist", ",".join(dict.fromkeys([*names, *own]))]
     if request.interfaces:
         arguments += ["-iface", request.interfaces[0]]
     elif request.own_address:
