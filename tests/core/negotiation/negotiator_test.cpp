@@ -216,6 +216,19 @@ TEST(Deadlock, IsFoundAmongSomeRanksWhileAnotherIsBusy) {
               HasSubstr("rank 0 waits in allreduce 'a', for rank 1\n"));
 }
 
+TEST(Deadlock, OfGraphsNeedsAllRanksBlocked) {
+  Negotiator negotiator(3);
+  Batch decided;
+  for (const int rank : {0, 1, 2}) {
+    EXPECT_TRUE(decided.empty());
+    const Request request = allreduce(cat("node ", rank));
+    announce(negotiator, {rank}, request);
+    for (int i = 0; i < 2; ++i)
+      negotiator.receive(blocked_announcement(rank, key_of(request), "", /*waits_for_any=*/true), decided);
+  }
+  EXPECT_EQ(decided.at(0).code, ErrorCode::kDeadlock);
+}
+
 TEST(Deadlock, TheListHasTheRanksThatBlockedALittleLater) {
   Negotiator negotiator(3);
   EXPECT_TRUE(announce_and_block(negotiator, 0, allreduce("a"), "", 1).empty());

@@ -30,9 +30,9 @@ std::optional<core::Error> error_of(const Call& call) try {
 /// wait for a collective.
 using Done = std::function<void(core::Operation* operation, const core::Error* error)>;
 
-/// Submits a collective and returns at once, so that a graph's nodes can be open in any order. It needs a
-/// name, and the tensors must stay alive until `done`. That runs on a thread of hvdcpp's, or before this
-/// returns.
+/// Submits a collective and returns at once, so that a graph's nodes can be open in any order. Only a graph
+/// that keeps its calls in order may leave out the name. The tensors must stay alive until `done`, which runs
+/// on a thread of hvdcpp's, or before this returns.
 void start(core::Collective&& collective, Done done) noexcept;
 
 /// Blocks until the collective is done, and throws its error. With CUDA tensors, which need
