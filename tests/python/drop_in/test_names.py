@@ -64,10 +64,16 @@ def test_constants(import_as_horovod):
     assert issubclass(exceptions.HostsUpdatedInterrupt, RuntimeError)
 
 
-def test_other_frameworks_are_absent(import_as_horovod):
-    assert importlib.util.find_spec("horovod.tensorflow") is None
-    with pytest.raises(ModuleNotFoundError, match=r"horovod\.mxnet"):
-        import_as_horovod("horovod.mxnet.mpi_ops")
+@pytest.mark.parametrize("adapter", ["tensorflow", "tensorflow.keras", "keras", "jax", "mxnet"])
+def test_an_adapter_without_its_framework_says_what_to_install(import_as_horovod, adapter):
+    with pytest.raises(
+        ModuleNotFoundError, match=rf"^[^\n]*pip install [^\n]*{adapter.split('.')[0]}[^\n]*$"
+    ):
+        import_as_horovod(f"horovod.{adapter}")
+
+
+def test_what_horovod_lacks_too_is_absent(import_as_horovod):
+    assert importlib.util.find_spec("horovod.caffe") is None
 
 
 @pytest.mark.parametrize(

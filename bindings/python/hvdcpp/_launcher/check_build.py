@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.metadata
 import json
@@ -14,6 +15,14 @@ from hvdcpp._launcher.starters.mpi_flavors import find_mpirun
 
 Row = tuple[str, bool, str]  # name, available, what was found or else why not
 
+# The distributions that provide each. The first is also the name of hvdcpp's extra.
+_FRAMEWORKS = {
+    "PyTorch": ("torch",),
+    "TensorFlow": ("tensorflow", "tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
+    "Keras": ("keras", "tf-keras"),
+    "JAX": ("jax",),
+    "MXNet": ("mxnet", "mxnet-cu112", "mxnet-cu117"),
+}
 _HOROVOD_SECTIONS = {
     "Frameworks": ("TensorFlow", "PyTorch", "MXNet"),
     "Controllers": ("MPI", "Gloo"),
@@ -22,12 +31,14 @@ _HOROVOD_SECTIONS = {
 
 
 def build_report() -> str:
-    return f"hvdcpp {__version__}\n\n" + format_rows([_pytorch(), *_backends(), _mpi_launcher()])
+    return f"hvdcpp {__version__}\n\n" + format_rows([*_frameworks(), *_backends(), _mpi_launcher()])
 
 
 def horovod_report() -> str:
     """The same findings under the headings of `horovodrun --check-build`."""
-    found = {name.removeprefix("one") for name, is_available, _ in (_pytorch(), *_backends()) if is_available}
+    found = {
+        name.removeprefix("one") for name, is_available, _ in (*_frameworks(), *_backends()) if is_available
+    }
     lines = [f"Horovod v{HOROVOD_VERSION}:"]
     for heading, names in _HOROVOD_SECTIONS.items():
         lines += ["", f"Available {heading}:", *(f"    [{'X' if n in found else ' '}] {n}" for n in names)]
@@ -48,11 +59,15 @@ def format_rows(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def _pytorch() -> Row:
-    try:
-        return "PyTorch", True, importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return "PyTorch", False, "not installed; run `pip install torch`"
+def _frameworks() -> list[Row]:
+    return [_framework(name, distributions) for name, distributions in _FRAMEWORKS.items()]
+
+
+def _framework(name: str, distributions: Sequence[str]) -> Row:
+    for distribution in distributions:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return name, True, importlib.metadata.version(distribution)
+    return name, False, f"not installed; run `pip install 'hvdcpp[{distributions[0]}]'`"
 
 
 def _backends() -> list[Row]:

@@ -43,6 +43,11 @@ _T = TypeVar("_T")
 
 # The frameworks that Horovod knows. `extension_available` tells which of them work here.
 EXTENSIONS = ["tensorflow", "torch", "mxnet"]
+_BUILT_WITH_CUDA: dict[str, Callable[[Any], object]] = {
+    "tensorflow": lambda tf: tf.test.is_built_with_cuda(),
+    "torch": lambda torch: torch.backends.cuda.is_built(),
+    "mxnet": lambda mx: mx.runtime.Features().is_enabled("CUDA"),
+}
 
 
 def _told(subject: str, answer: _T, verbose: bool) -> _T:
@@ -85,8 +90,8 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     """Whether this framework's adapter can use a GPU on this host. Asking does not start CUDA."""
-    has_gpu = ext_base_name == "torch" and extension_available("torch") and _core.cuda_built()
-    has_gpu = has_gpu and bool(importlib.import_module("torch").backends.cuda.is_built())
+    has_gpu = ext_base_name in _BUILT_WITH_CUDA and extension_available(ext_base_name) and _core.cuda_built()
+    has_gpu = has_gpu and bool(_BUILT_WITH_CUDA[ext_base_name](importlib.import_module(ext_base_name)))
     return _told(f"A GPU for {ext_base_name}", has_gpu, verbose)
 
 
