@@ -9,11 +9,11 @@ pybind11_add_module(_native NO_EXTRAS
 target_sources(_native PRIVATE
   native/graph/calls.cpp
   native/graph/comparison.cpp
+  native/graph/tensorflow_kernels.cpp
+  native/graph/tensorflow_ops.cpp
+  native/graph/tensorflow_step.cpp
   native/graph/xla_call.cpp
   native/graph/xla_handlers.cpp)
-  native/graph/comparison.cpp)
-target_sources(_native PRIVATE
-  native/graph/tensorflow_kernels.cpp native/graph/tensorflow_ops.cpp native/graph/tensorflow_step.cpp)
 target_link_libraries(_native PRIVATE hvdcpp_core)
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O2>)
 hvdcpp_make_self_contained(_native native/exports.map)
