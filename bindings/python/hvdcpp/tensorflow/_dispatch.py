@@ -34,14 +34,22 @@ def launch(call: Call, values: list[Any]) -> list[Any]:
             )
     if not tensors:
         return []
-    if not _xla.takes(call, tensors):
-        return _ops.collective(call, tensors)
+    return (_launch_in_xla if _xla.takes(call, tensors) else _ops.collective)(call, tensors)
+
+
+def _launch_in_xla(call: Call, tensors: list[Any]) -> list[Any]:
+    call = call._replace(name=_xla.unique_name(call, tensors))
+    is_compiled = _xla.is_compiling()
 
     @tf.custom_gradient
     def differentiable(*inputs: Any) -> Any:
-        named = call._replace(name=_xla.unique_name(call, tensors))
-        outputs = _xla.collective(named, list(inputs))
-        return outputs, lambda *gradients: _gradients_of(named, list(inputs), outputs, list(gradients))
+        outputs = _xla.collective(call, list(inputs))
+
+        def backward(*gradients: Any) -> list[Any]:
+            with _xla.tracing_gradient(is_compiled):
+                return _gradients_of(call, list(inputs), outputs, list(gradients))
+
+        return outputs, backward
 
     return list(differentiable(*tensors))
 

@@ -29,13 +29,18 @@ def _type_of(dtype: Any, shape: Sequence[int | None]) -> str:
 def _attribute(value: object) -> str:
     if isinstance(value, str):
         return '"' + "".join(f"\\{byte:02X}" for byte in value.encode()) + '"'
+    if isinstance(value, list):
+        return f"array<i64: {', '.join(map(str, value))}>"
     if isinstance(value, float):
         return f"0x{struct.pack('>d', value).hex()} : f64"
     return f"{value} : i64"
 
 
 class Module:
-    """Its arguments are like `tensors`. XLA fills in unknown dimensions when it compiles."""
+    """Its arguments are like `tensors`. XLA fills in unknown dimensions when it compiles.
+
+    The last one is a scalar of no meaning, and so is the last result. They order the calls.
+    """
 
     def __init__(self, tensors: list[Any]) -> None:
         if any(tensor.shape.rank is None for tensor in tensors):
@@ -70,13 +75,14 @@ class Module:
         return self._add(f"concatenate {', '.join(sizes)}, dim = 0 : ({types}) -> tensor<{len(sizes)}xi32>")
 
     def call(self, target: str, rows: Rows | None, **attributes: object) -> None:
-        """Each argument gets a result with `rows`. With None, the only result is a scalar of no meaning."""
+        """Each argument gets a result with `rows`. With None, only the last one does."""
         operands = [f"%a{index}" for index in range(len(self._tensors))]
         types = list(self._types)
+        attributes["ignored"] = 1
         settings = ", ".join(f"{name} = {_attribute(value)}" for name, value in attributes.items())
         settings = f"api_version = 1 : i32, has_side_effect = true, mhlo.backend_config = {{{settings}}}"
         if rows is None:
-            self.result_dtypes, self.result_shapes = [tf.float32], [[]]
+            self.result_dtypes, self.result_shapes = [self._tensors[-1].dtype], [[]]
         else:
             self.result_dtypes = [tensor.dtype.base_dtype for tensor in self._tensors]
             self.result_shapes = [tensor.shape.as_list() for tensor in self._tensors]

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,12 +20,19 @@ from hvdcpp.tensorflow._stablehlo import Module, Rows
 # The oldest calling convention of XlaCallModule that all versions with the FFI take.
 _VERSION = 9
 
+# For each graph, the name of the token that its last call has returned.
+_last_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_in_compiled_gradient = contextvars.ContextVar("in_compiled_gradient", default=False)
+
 
 @functools.cache
 def has_ffi() -> bool:
     """Registers the handlers, if this TensorFlow has XLA's foreign function interface."""
     libraries = "libtensorflow_cc.so.2", "libtensorflow_framework.so.2"
     return any(_native.register_xla_handlers(library_path(name)) for name in libraries)
+
+
+has_ffi()  # A SavedModel may call the handlers with nothing traced in this process.
 
 
 @functools.cache
@@ -32,7 +43,19 @@ def _sees_gpu() -> bool:
 
 def is_compiling() -> bool:
     """Whether a function with jit_compile=True is being traced."""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+    if tf.executing_eagerly():
+        return False
+    return _in_compiled_gradient.get() or tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@contextlib.contextmanager
+def tracing_gradient(is_compiled: bool) -> Iterator[None]:
+    """TensorFlow compiles the gradient of a compiled function too, but does not say so while it traces it."""
+    before = _in_compiled_gradient.set(is_compiled)
+    try:
+        yield
+    finally:
+        _in_compiled_gradient.reset(before)
 
 
 def _is_on_gpu(tensor: Any) -> bool:
@@ -60,7 +83,7 @@ def takes(call: Call, tensors: list[Any]) -> bool:
 
 def unique_name(call: Call, tensors: list[Any]) -> str:
     if tf.executing_eagerly():
-        return call.name or "unnamed"
+        return call.name or ""
     return _unique_in_graph(call.node_name(tensors), call.ignore_name_scope)
 
 
@@ -77,19 +100,26 @@ def _unique_in_graph(name: str, ignore_name_scope: bool = False) -> str:
     return unique
 
 
-def _run(module: Module, tensors: list[Any]) -> list[Any]:
+def _custom_call(target: str, tensors: list[Any], rows: Rows | None, **attributes: object) -> list[Any]:
+    """The results, and then the token. XLA keeps no order but that of data, so each call takes the last token."""
     from tensorflow.compiler.tf2xla.python import xla
 
-    return list(
-        xla.call_module(
-            tensors,
-            version=_VERSION,
-            module=module.text(),
-            Tout=module.result_dtypes,
-            Sout=module.result_shapes,
-            platforms=["CPU", "CUDA"],
-        )
+    graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
+    last = None if graph is None else _last_tokens.get(graph)
+    arguments = [*tensors, tf.zeros([]) if graph is None or last is None else graph.get_tensor_by_name(last)]
+    module = Module(arguments)
+    module.call(target, rows, blocking=int(tf.executing_eagerly()), **attributes)
+    results = xla.call_module(
+        arguments,
+        version=_VERSION,
+        module=module.text(),
+        Tout=module.result_dtypes,
+        Sout=module.result_shapes,
+        platforms=["CPU", "CUDA"],
     )
+    if graph is not None:
+        _last_tokens[graph] = tf.stop_gradient(results[-1]).name
+    return list(results)
 
 
 def _rows_of_result(call: Call) -> Rows:
@@ -105,6 +135,8 @@ def _rows_of_result(call: Call) -> Rows:
 def collective(call: Call, tensors: list[Any]) -> list[Any]:
     """As `_ops.collective`. In an allgather and an alltoall, all ranks must have equally many rows."""
     terms = call.terms
+    keeps_shape = call.kind in (_native.ALLREDUCE, _native.BROADCAST)
+    members = process_set_with_id(call.process_set).ranks
     if call.kind == _native.ALLTOALL and tensors.pop().shape != [0]:
         raise NotImplementedError(
             "alltoall cannot take splits under jit_compile, since XLA must know the result's shape "
@@ -112,13 +144,13 @@ def collective(call: Call, tensors: list[Any]) -> list[Any]:
         )
     if call.kind == _native.ALLGATHER:
         tensors = [tensor[None] if tensor.shape.rank == 0 else tensor for tensor in tensors]
-    if call.kind not in (_native.ALLREDUCE, _native.BROADCAST) and any(t.shape.rank == 0 for t in tensors):
+    if not keeps_shape and any(t.shape.rank == 0 for t in tensors):
         raise ValueError(f"{call.name}: a scalar has no first dimension to work along. Reshape it to [1].")
-    module = Module(tensors)
     if call.kind in (_native.ALLGATHER, _native.ALLTOALL):
         terms += f"the number of rows, which jit_compile needs alike\n{[t.shape[0] for t in tensors]}\n"
-    module.call(
+    *results, _ = _custom_call(
         "hvdcpp_collective",
+        tensors,
         _rows_of_result(call),
         kind=call.kind,
         name=call.name,
@@ -128,18 +160,17 @@ def collective(call: Call, tensors: list[Any]) -> list[Any]:
         postscale=call.postscale,
         root=call.root,
         compression=call.compression,
-        terms=terms.rstrip("\n"),
+        terms=terms,
+        **({} if keeps_shape else {"members": members}),
     )
-    results = _run(module, tensors)
     if call.kind != _native.ALLTOALL:
         return results
-    size = len(process_set_with_id(call.process_set).ranks)
-    return [*results, tf.fill([size], tf.shape(tensors[0])[0] // size)]
+    return [*results, tf.fill([len(members)], tf.shape(tensors[0])[0] // len(members))]
 
 
 def compare(name: str, weights: list[Any], labels: str, process_set: int) -> Any:
     """As `_ops.compare`."""
-    module = Module(weights)
     unique = name if tf.executing_eagerly() else _unique_in_graph(as_node_name(name))
-    module.call("hvdcpp_check_replicas", None, name=unique, process_set=process_set, labels=labels)
-    return _run(module, weights)[0]
+    return _custom_call(
+        "hvdcpp_check_replicas", weights, None, name=unique, process_set=process_set, labels=labels
+    )[0]

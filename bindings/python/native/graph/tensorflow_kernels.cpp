@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "bindings/python/native/graph/calls.h"
+#include "bindings/python/native/graph/float_mode.h"
 #include "bindings/python/native/graph/tensorflow_step.h"
 
 namespace hvd::python::graph::tensorflow {
@@ -279,6 +280,7 @@ void* create_kernel(Construction* construction) try {
 void compute_kernel(void* kernel, Context* context, DoneCallback* done) {
   const Step step(context, done);
   try {
+    const FloatMode mode(FE_DFL_ENV);
     static_cast<const Kernel*>(kernel)->compute(step);
   } catch (const std::exception& error) {
     step.finish(&error);

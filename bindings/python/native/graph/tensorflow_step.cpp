@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "bindings/python/native/graph/float_mode.h"
+
 namespace hvd::python::graph::tensorflow {
 namespace {
 
@@ -80,7 +82,9 @@ Code code_for(const std::exception& failure) {
 
 }  // namespace
 
-Step::Step(Context* context, DoneCallback* done) : context_(context), done_(keep_callback(done)) {}
+Step::Step(Context* context, DoneCallback* done) : context_(context), done_(keep_callback(done)) {
+  std::fegetenv(&float_mode_);
+}
 
 ops::Tensor Step::input(int index) const {
   const OwnedStatus status = make_status();
@@ -139,6 +143,7 @@ void Step::finish(const std::exception* error) const noexcept {
     api().set_status(status.get(), code_for(*error), error->what());
     api().fail_step(context_, status.get());
   }
+  const FloatMode mode(&float_mode_);
   done_();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfenv>
 #include <functional>
 #include <vector>
 
@@ -30,6 +31,8 @@ class Step {
  private:
   Context* context_;
   std::function<void()> done_;
+  /// TensorFlow may go on computing inside the callback, and needs its own mode there.
+  std::fenv_t float_mode_{};
 };
 
 }  // namespace hvd::python::graph::tensorflow

@@ -123,7 +123,9 @@ graph::Weights Call::weights() const {
 std::vector<ops::Tensor> Call::tensors(const Buffers& buffers) const {
   std::vector<ops::Tensor> views;
   views.reserve(buffers.size);
-  for (const Buffer* buffer : std::span(buffers.buffers, buffers.size)) {
+  const int64_t ignored = integer("ignored", 0);
+  if (ignored < 0 || std::cmp_greater(ignored, buffers.size)) refuse_attribute("ignored");
+  for (const Buffer* buffer : std::span(buffers.buffers, buffers.size - ignored)) {
     if (buffer->dtype == DataType::kToken) continue;
     views.push_back({.data = static_cast<std::byte*>(buffer->data),
                      .dtype = dtype_of(buffer->dtype),

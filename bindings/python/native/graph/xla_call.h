@@ -13,6 +13,7 @@ namespace hvd::python::xla {
 void check(const Api& api, Error* error);
 
 /// Reads one custom call. Tokens among its operands and results only order the calls, and are left out.
+/// So are as many of the last ones as the attribute `ignored` says, which TensorFlow uses in place of tokens.
 ///
 /// Both targets take the attributes `name` and `process_set`. `hvdcpp_collective` needs `kind`, and takes
 /// `op`, `prescale`, `postscale`, `root`, `compression`, `splits`, the `members` that its shapes were

@@ -3,31 +3,15 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <cfenv>
 #include <set>
 
+#include "bindings/python/native/graph/float_mode.h"
 #include "bindings/python/native/graph/xla_call.h"
 
 namespace hvd::python::xla {
 namespace {
 
-/// XLA computes with denormal numbers flushed to zero, and hvdcpp without. Each side must keep its own mode
-/// on the other's threads, or the last bits of a result would depend on timing, and differ between ranks.
-class FloatMode {
- public:
-  explicit FloatMode(const std::fenv_t* mode) {
-    std::fegetenv(&before_);
-    std::fesetenv(mode);
-  }
-  FloatMode(const FloatMode&) = delete;
-  FloatMode& operator=(const FloatMode&) = delete;
-  ~FloatMode() { std::fesetenv(&before_); }
-
-  const std::fenv_t& before() const { return before_; }
-
- private:
-  std::fenv_t before_{};
-};
+using graph::FloatMode;
 
 Code code_of(core::ErrorCode code) {
   if (code == core::ErrorCode::kInvalidArgument) return Code::kInvalidArgument;
