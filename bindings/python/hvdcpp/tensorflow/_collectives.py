@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -64,8 +63,7 @@ def _reduce_slices(call: Call, slices: list[Any]) -> list[Any]:
             "tf.IndexedSlices can be reduced only with Average and Sum. For another op, make them dense "
             "with tf.convert_to_tensor() or sparse_as_dense=True."
         )
-    # The two factors of gradient_predivide_factor only keep a sum in range, and nothing is summed here.
-    if not math.isclose(call.prescale * call.postscale, 1.0):
+    if call.prescale != 1.0 or call.postscale != 1.0:
         raise NotImplementedError(
             "tf.IndexedSlices take no prescale_factor or postscale_factor. Scale their values yourself, or "
             "make them dense with tf.convert_to_tensor() or sparse_as_dense=True."
@@ -80,14 +78,23 @@ def _reduce_slices(call: Call, slices: list[Any]) -> list[Any]:
 
 
 def reduce_all(
-    call: Call, tensors: list[Any], compression: Compressor, device_dense: str = "", device_sparse: str = ""
+    call: Call,
+    tensors: list[Any],
+    compression: Compressor,
+    device_dense: str,
+    device_sparse: str,
+    predivide: float = 1.0,
 ) -> list[Any]:
-    """The all-reduce of dense and sparse tensors: one request for each of the two sorts."""
+    """The all-reduce of dense and sparse tensors: one request for each of the two sorts.
+
+    `predivide` keeps a sum in range. Sparse tensors are only joined, so they do not need it.
+    """
     slices = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
     if slices:
         with on_device(device_sparse):
             slices = _reduce_slices(call._replace(name=name_part(call.name, "sparse")), slices)
+    call = call._replace(prescale=call.prescale / predivide, postscale=call.postscale * predivide)
     with on_device(device_dense):
         dense = _launch_compressed(call, dense, compression)
     sorts = iter(dense), iter(slices)

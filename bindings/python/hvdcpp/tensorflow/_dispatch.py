@@ -25,6 +25,8 @@ def can_send(dtype: Any) -> bool:
 def launch(call: Call, values: list[Any]) -> list[Any]:
     """Runs the call, or adds it to the graph. Every collective on tensors comes through here."""
     check_name(call.name)
+    if call.process_set != 0:
+        process_set_with_id(call.process_set)  # It raises for an unknown one.
     tensors = [as_tensor(value) for value in values]
     for tensor in tensors:
         if not can_send(tensor.dtype):
@@ -127,5 +129,5 @@ def _alltoall_gradient(call: Call, tensor: Any, gradient: Any, received_splits: 
     if _xla.is_compiling():
         return launch(call, [gradient, tf.zeros([0], tf.int64)])[0]
     returned = launch(call, [gradient, tf.cast(received_splits, tf.int64)])[0]
-    unsent = tf.zeros_like(tensor[tf.shape(returned)[0] :])  # The splits may leave rows over.
+    unsent = tf.zeros_like(tensor[tf.shape(returned)[0] :], returned.dtype)  # The splits may leave rows over.
     return tf.ensure_shape(tf.concat([returned, unsent], 0), tensor.shape)

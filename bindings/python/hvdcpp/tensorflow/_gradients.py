@@ -47,7 +47,7 @@ def _by_size(places: list[int], variables: Sequence[Any]) -> Iterator[_Bucket]:
     bucket: _Bucket = []
     size = 0
     for place in reversed(places):
-        bucket.insert(0, place)
+        bucket.append(place)
         size += _size_of(variables[place])
         if size >= _BUCKET_BYTES:
             yield bucket
@@ -89,7 +89,7 @@ class GradientReducer:
         self._name = name
         self._compression = compression
         self._sparse_as_dense = sparse_as_dense
-        self._factors = 1.0 / gradient_predivide_factor, gradient_predivide_factor
+        self._predivide = float(gradient_predivide_factor)
         self._groups = _read_groups(num_groups, groups)
         self._process_set = process_set
         self._scales_local = scale_local_gradients
@@ -156,11 +156,12 @@ class GradientReducer:
         tensors = [gradients[place] for place in present]
         if self._sparse_as_dense:
             tensors = list(map(tf.convert_to_tensor, tensors))
-        call = reduction(_native.ALLREDUCE, name, self._process_set, False, self._op, *self._factors)
+        call = reduction(_native.ALLREDUCE, name, self._process_set, False, self._op, 1.0, 1.0)
         # Without this, ranks that lack different gradients of one shape would add up the wrong ones.
         if missing := [place for place in bucket if gradients[place] is None]:
             call = call._replace(terms=f"the sources whose gradient is None\n{missing}\n")
-        for place, result in zip(present, reduce_all(call, tensors, self._compression, *self._devices)):
+        results = reduce_all(call, tensors, self._compression, *self._devices, self._predivide)
+        for place, result in zip(present, results):
             gradients[place] = result
 
     def _compare(self, name: str, weights: list[Any], gradients: list[Any], variables: list[Any]) -> Any:

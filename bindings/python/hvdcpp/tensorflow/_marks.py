@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import weakref
 from collections import defaultdict
@@ -53,8 +54,15 @@ def number_of(variable: Any, process_set: int) -> int:
     return number
 
 
-# Whether the last reduction of a variable's gradient was traced, and so stands for every run of its graph.
-_is_traced: ByVariable[bool] = ByVariable()
+class _Mark(enum.Enum):
+    """How a variable's gradient was last reduced."""
+
+    EAGER = enum.auto()  # It holds for one update.
+    TRACED = enum.auto()  # It holds for every run of its graph, and so for any number of updates outside.
+    APPLIED = enum.auto()  # The graph that reduces also updates, so it says nothing about other gradients.
+
+
+_marks: ByVariable[_Mark] = ByVariable()
 # For each graph, the names of its reduced gradients.
 _reduced_tensors: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -69,7 +77,7 @@ def mark_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         if gradient is None or not isinstance(backing_variable(variable), tf.Variable):
             continue
         values = _values_of(gradient)
-        _is_traced[variable] = tf.is_symbolic_tensor(values)
+        _marks[variable] = _Mark.TRACED if tf.is_symbolic_tensor(values) else _Mark.EAGER
         if tf.is_symbolic_tensor(values):
             _reduced_tensors.setdefault(values.graph, set()).add(values.name)
 
@@ -82,44 +90,54 @@ def was_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool
     origins = _Origins()
     answers = []
     for gradient, variable in zip(gradients, variables):
-        is_traced = _is_traced.get(variable)
-        if gradient is None or is_traced is None:
-            answers.append(False)
-            continue
-        answers.append(not tf.is_symbolic_tensor(_values_of(gradient)) or origins.is_reduced(gradient))
-        if not is_traced:
-            _is_traced.discard(variable)
+        mark = None if gradient is None else _marks.get(variable)
+        origin = _Origin.BACKWARD if mark is None else origins.of(_values_of(gradient))
+        answers.append(origin == _Origin.REDUCTION or (origin == _Origin.OUTSIDE and mark != _Mark.APPLIED))
+        if origin == _Origin.REDUCTION:
+            _marks[variable] = _Mark.APPLIED
+        elif mark == _Mark.EAGER:
+            _marks.discard(variable)
     return answers
 
 
+class _Origin(enum.IntEnum):
+    """Where a tensor's values come from. Of several origins, the highest counts."""
+
+    OUTSIDE = 0  # Eager tensors, arguments and variables.
+    REDUCTION = 1
+    BACKWARD = 2  # A backward pass, with no reduction on the way.
+
+
 class _Origins:
-    """Follows gradients back through a graph, and through those around it."""
+    """Follows tensors back through a graph, and through those around it."""
 
     def __init__(self) -> None:
-        # Tensors that are known to lead to no gradient that is this rank's alone.
-        self._shared: set[int] = set()
+        self._known: dict[int, _Origin] = {}
 
-    def is_reduced(self, gradient: Any) -> bool:
-        """False if a backward pass leads to it by a way that has no reduction."""
-        seen: set[int] = set()
-        waiting = [_values_of(gradient)]
-        while waiting:
-            tensor = waiting.pop()
-            if id(tensor) in seen or id(tensor) in self._shared or not tf.is_symbolic_tensor(tensor):
+    def of(self, start: Any) -> _Origin:
+        waiting, entered = [start], set()
+        while waiting:  # Graphs are too deep for recursion.
+            tensor = waiting[-1]
+            origin, sources = (self._known[id(tensor)], []) if id(tensor) in self._known else _look_at(tensor)
+            if sources and id(tensor) not in entered:
+                entered.add(id(tensor))
+                waiting.extend(source for source in sources if id(source) not in entered)
                 continue
-            seen.add(id(tensor))
-            op = tensor.op
-            if tensor.name in _reduced_tensors.get(op.graph, ()) or op.type in _SHAPE_OPS:
-                continue
-            if op.type in ("HvdcppAllreduce", "HvdcppAllgather") and not _is_in_backward_pass(op):
-                continue
-            if _is_in_backward_pass(op):
-                return False
-            waiting.extend(op.inputs)
-            if op.type == "Placeholder":
-                waiting.extend(outer for outer, inner in getattr(op.graph, "captures", ()) if inner is tensor)
-        self._shared |= seen
-        return True
+            self._known[id(waiting.pop())] = max([origin, *(self._known.get(id(s), origin) for s in sources)])
+        return self._known[id(start)]
+
+
+def _look_at(tensor: Any) -> tuple[_Origin, list[Any]]:
+    """What the tensor's own op says of its origin, and the tensors that may say more."""
+    if not tf.is_symbolic_tensor(tensor) or tensor.op.type in _SHAPE_OPS:
+        return _Origin.OUTSIDE, []
+    op = tensor.op
+    if tensor.name in _reduced_tensors.get(op.graph, ()):
+        return _Origin.REDUCTION, []
+    if op.type == "Placeholder":
+        captures = getattr(op.graph, "captures", ())
+        return _Origin.OUTSIDE, [outer for outer, inner in captures if inner is tensor]
+    return (_Origin.BACKWARD, []) if _is_in_backward_pass(op) else (_Origin.OUTSIDE, list(op.inputs))
 
 
 def _is_in_backward_pass(op: Any) -> bool:

@@ -100,7 +100,7 @@ class _GradientWrapper(_Wrapper):
         def finish_step() -> list[Any]:
             own = [total / self._passes for total in sums] if self.averages_passes else sums
             reduced = self._reducer.reduce(own, [variables[place] for place in present])
-            cleared = [buffer.assign(tf.zeros_like(total)) for buffer, total in zip(buffers, sums)]
+            cleared = _after(reduced, lambda: [b.assign(tf.zeros_like(t)) for b, t in zip(buffers, sums)])
             return list(_after(cleared, lambda: tf.identity_n(reduced)))
 
         def keep_sums() -> list[Any]:

@@ -6,8 +6,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 _OTHER_TYPES = {"bool": "i1", "bfloat16": "bf16", "complex64": "complex<f32>", "complex128": "complex<f64>"}
 _SCALAR = "tensor<i32>"
 

@@ -101,7 +101,7 @@ def _unique_in_graph(name: str, ignore_name_scope: bool = False) -> str:
 
 
 def _custom_call(target: str, tensors: list[Any], rows: Rows | None, **attributes: object) -> list[Any]:
-    """The results, and then the token. XLA keeps no order but that of data, so each call takes the last token."""
+    """The results and a token. XLA keeps no order but that of data, so each call takes the last token."""
     from tensorflow.compiler.tf2xla.python import xla
 
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None

@@ -1,0 +1,1 @@
+"""Helpers, where Horovod's scripts look for them."""
