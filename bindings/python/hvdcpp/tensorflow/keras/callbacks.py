@@ -1,0 +1,3 @@
+"""`hvdcpp.keras.callbacks`, under Horovod's other name for it."""
+
+from hvdcpp.keras.callbacks import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`hvdcpp.keras.elastic`, under Horovod's other name for it."""
+
+from hvdcpp.keras.elastic import *  # noqa: F403
