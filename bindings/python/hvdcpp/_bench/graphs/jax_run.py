@@ -8,10 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
+from jax import numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,6 +18,11 @@ from hvdcpp._bench import report, sizes
 from hvdcpp._bench.graphs import engines
 from hvdcpp._bench.graphs.models import Operations, Task
 from hvdcpp._bench.together import OURS, on_all_ranks
+from hvdcpp._core.frameworks import require
+
+# The peer's `shard_map` needs a later JAX than the adapter does.
+jax = require("--framework jax", "jax", "0.7", "jax")
+optax = require("--framework jax", "optax", "0.2", "optax")
 
 _PEER = "Gloo"
 # XLA places the all-reduces of the first. The others call `pmean`: on the gradients, or on one vector of all.
