@@ -1,6 +1,7 @@
 """`hvdbench train` on TensorFlow and JAX, with tiny models. A process can start each peer only once."""
 
 import json
+import os
 import sys
 from unittest import mock
 
@@ -25,6 +26,8 @@ def race_without_torch(framework, path):
 
     sys.modules["torch"] = None
     sizes.VOCABULARY, sizes.CONTEXT, sizes.WIDTH = 32, 8, 16
+    sizes.DENOISERS["wide"] = sizes.DENOISERS["deep"]
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling takes most of the time.
     race = engines.race
 
     def cheat_on_deep(name, options, peers, make_engine):
@@ -61,8 +64,7 @@ def test_a_race_times_all_engines_and_fails_one_that_does_not_communicate(framew
         assert rows["hvdcpp"]["speedup"] == pytest.approx(quickest / rows["hvdcpp"]["time_ms"])
 
 
-@pytest.mark.parametrize("name", ["deep", "transformer"])
-def test_the_models_compute_the_loss_of_torchs(name):
+def compare_with_torchs_models():
     import torch
     from torch.nn import functional
 
@@ -81,16 +83,20 @@ def test_the_models_compute_the_loss_of_torchs(name):
         look_up=lambda table, rows: table[rows],
         cross_entropy=functional.cross_entropy,
     )
-    task, model = make_task(name, 2 / TASKS[name].layers, rank=0), TASKS[name].model(2)
-    weights, batch = [*map(torch.from_numpy, task.weights)], torch.from_numpy(task.batch)
-    if name == "transformer":
-        # torch lists a module's own parameters first, and stores a linear layer's matrix transposed.
-        theirs, batch = [weights[1], weights[0], *map(torch.t, weights[2:])], batch.long()
-    else:
+    for name in ("deep", "transformer"):
+        task, model = make_task(name, 2 / TASKS[name].layers, rank=0), TASKS[name].model(2)
+        weights, batch = [*map(torch.from_numpy, task.weights)], torch.from_numpy(task.batch)
+        # torch stores a linear layer's matrix transposed, and lists a module's own parameters first.
         theirs = [*map(torch.t, weights)]
-    model.load_state_dict(dict(zip(model.state_dict(), theirs, strict=True)))
-    expected = model(batch[None] if name == "transformer" else batch).item()
-    np.testing.assert_allclose(task.loss(operations, weights, batch), expected, rtol=1e-5)
+        if name == "transformer":
+            theirs[:2], batch = (weights[1], weights[0]), batch.long()
+        model.load_state_dict(dict(zip(model.state_dict(), theirs)))
+        expected = model(batch[None] if name == "transformer" else batch).item()
+        np.testing.assert_allclose(task.loss(operations, weights, batch), expected, rtol=1e-5)
+
+
+def test_the_models_compute_the_loss_of_torchs():
+    assert script.run_script(script.alone(), compare_with_torchs_models).exit_code == 0
 
 
 @pytest.mark.parametrize("flag", ["--compile", "--compression", "--torch-distributed", "--device cuda"])
@@ -100,10 +106,14 @@ def test_the_flags_of_torch_are_refused(flag, capsys):
     assert f"{flag} is only for torch" in capsys.readouterr().err
 
 
+def race_without(framework):
+    sys.modules[framework] = None
+    sys.exit(main(["train", "--framework", framework]))
+
+
 @pytest.mark.parametrize("framework", PEERS)
-def test_a_missing_framework_gets_one_line(framework, capsys):
-    with mock.patch.dict(sys.modules, {framework: None}):
-        sys.modules.pop(f"hvdcpp.{framework}", None)
-        assert main(["train", "--framework", framework]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
+def test_a_missing_framework_gets_one_line(framework):
+    finished = script.run_script(script.alone(), race_without, framework)
+    (line,) = finished.output.splitlines()
+    assert finished.exit_code == 1
     assert "pip install" in line

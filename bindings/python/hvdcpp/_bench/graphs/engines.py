@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-import socket
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,14 @@ import numpy as np
 import hvdcpp._core as hvd
 from hvdcpp._bench.graphs.models import Task, make_task
 from hvdcpp._bench.race import ALONE, MOST_DEVIATION, Row, check_and_time
-from hvdcpp._bench.together import OURS, host_name
-from hvdcpp._launcher.base.machine import THREAD_COUNT_VARIABLES, thread_count, usable_cores
+from hvdcpp._bench.together import OURS, host_name, on_all_ranks
+from hvdcpp._launcher.base.machine import (
+    LOOPBACK,
+    THREAD_COUNT_VARIABLES,
+    reserve_port,
+    thread_count,
+    usable_cores,
+)
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,14 @@ def threads() -> int:
     return max(1, min((os.cpu_count() or 1) // hvd.local_size(), usable_cores()))
 
 
-def free_addresses() -> list[str]:
-    """A `host:port` for each rank, at which the peer may listen."""
-    is_one_host = hvd.local_size() == hvd.size()
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1" if is_one_host else "", 0))
-        # The port stays taken until all ranks have one, so no two get the same.
-        return hvd.allgather_object(
-            f"{'127.0.0.1' if is_one_host else host_name()}:{holder.getsockname()[1]}"
-        )
+@contextlib.contextmanager
+def starting(peer: str) -> Iterator[list[str]]:
+    """Yields a `host:port` for each rank, which is kept free until the peer listens there."""
+    host = LOOPBACK if hvd.local_size() == hvd.size() else host_name()
+    with reserve_port(0) as reservation:
+        addresses = hvd.allgather_object(f"{host}:{reservation.getsockname()[1]}")
+        with on_all_ranks(f"{peer} did not start", "Check that the hosts' names resolve."):
+            yield addresses
 
 
 def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:

@@ -17,7 +17,7 @@ import hvdcpp.jax as hvd
 from hvdcpp._bench import report, sizes
 from hvdcpp._bench.graphs import engines
 from hvdcpp._bench.graphs.models import Operations, Task
-from hvdcpp._bench.together import OURS, on_all_ranks
+from hvdcpp._bench.together import OURS
 from hvdcpp._core.frameworks import require
 
 # The peer's `shard_map` needs a later JAX than the adapter does.
@@ -99,8 +99,7 @@ def _start_gloo() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    address = engines.free_addresses()[0]
-    with on_all_ranks("JAX did not start on Gloo", "Check that the hosts' names resolve."):
+    with engines.starting("jax.distributed") as (address, *_):
         jax.distributed.initialize(
             address,
             hvd.size(),

@@ -13,7 +13,7 @@ import hvdcpp.tensorflow as hvd
 from hvdcpp._bench import report, sizes
 from hvdcpp._bench.graphs import engines
 from hvdcpp._bench.graphs.models import Operations, Task
-from hvdcpp._bench.together import OURS, on_all_ranks
+from hvdcpp._bench.together import OURS
 
 _PEER = "MWMS"
 # The strategy's forms, with their `bytes_per_pack`. By default it joins all gradients into one pack.
@@ -94,11 +94,11 @@ def _make_engine(strategy: Any, engine: str, task: Task) -> engines.Engine:
 
 
 def _start_strategy() -> Any:
-    cluster = tf.train.ClusterSpec({"worker": engines.free_addresses()})
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        cluster, task_type="worker", task_id=hvd.rank(), num_accelerators={"GPU": 0}, rpc_layer="grpc"
-    )
-    with on_all_ranks("MultiWorkerMirroredStrategy did not start", "Check that the hosts' names resolve."):
+    with engines.starting("MultiWorkerMirroredStrategy") as addresses:
+        cluster = tf.train.ClusterSpec({"worker": addresses})
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            cluster, task_type="worker", task_id=hvd.rank(), num_accelerators={"GPU": 0}, rpc_layer="grpc"
+        )
         return tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
 
