@@ -38,7 +38,9 @@ class Call(NamedTuple):
 
     def node_name(self, tensors: list[Any]) -> str:
         """The name for a graph. With none from the user it follows the input, and not the order of calls."""
-        return as_node_name(self.name or f"{OP_TYPES[self.kind]}_{tensors[0].name}")
+        # A captured eager tensor is named by a counter of the whole process, in which ranks may differ.
+        source = re.sub(r"(^|/)\d+(?=[:/_])", r"\1captured", tensors[0].name)
+        return as_node_name(self.name or f"{OP_TYPES[self.kind]}_{source}")
 
 
 def as_node_name(name: str) -> str:

@@ -170,7 +170,7 @@ class GradientReducer:
         # A plain read would copy a variable that is accessed sparsely.
         values = [
             weight.read_value_no_copy()
-            if id(weight) in sparse and hasattr(weight, "handle") and not _xla.is_compiling()
+            if id(weight) in sparse and hasattr(weight, "read_value_no_copy") and not _xla.is_compiling()
             else tf.convert_to_tensor(weight)
             for weight in weights
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,9 +32,14 @@ def _register() -> SimpleNamespace:
     op_types = _native.register_tensorflow_ops(library_path("libtensorflow_framework.so.2"))
     definitions = op_def_pb2.OpList(op=map(op_def_registry.get, op_types))
     generated: dict[str, Any] = {"__name__": __name__}
-    exec(_pywrap_python_op_gen.GetPythonWrappers(definitions.SerializeToString()), generated)
+    source = _pywrap_python_op_gen.GetPythonWrappers(definitions.SerializeToString())
+    # By its path the code counts as hvdcpp's, so that a report names the user's line and not one of these.
+    exec(compile(source, f"{__file__} (generated)", "exec"), generated)
     return SimpleNamespace(**{name: generated[f"hvdcpp_{name[6:].lower()}"] for name in op_types})
 
+
+# Their later calls stay in order, since a rank that is still in join() would answer them with zeros.
+_graphs_with_join: weakref.WeakSet[Any] = weakref.WeakSet()
 
 _functions = _register()
 # AutoGraph would rewrite all of hvdcpp that a tf.function calls, which takes seconds and gains nothing.
@@ -51,7 +57,7 @@ def _factor(bits: int) -> float:
 def _run_independently(op: Any) -> None:
     """Lets the op be open together with others. tf.function runs stateful ops one at a time otherwise."""
     manager = getattr(op.graph, "experimental_acd_manager", None)
-    if manager is not None:
+    if manager is not None and op.graph not in _graphs_with_join:
         manager.run_independently(op)
 
 
@@ -111,9 +117,12 @@ def compare(name: str, weights: list[Any], labels: str, process_set: int) -> Any
 
 
 def join() -> Any:
-    # A rank that has joined has no call of its own left. A v1 graph holds the calls of many runs.
-    earlier = tf.compat.v1.get_default_graph().get_operations() if tf.inside_function() else []
-    with tf.control_dependencies([op for op in earlier if op.type.startswith("Hvdcpp")]):
+    """In a function it follows all earlier calls. A v1 graph holds those of many runs, so not there."""
+    if not tf.inside_function():
+        return _functions.HvdcppJoin()
+    graph = tf.compat.v1.get_default_graph()
+    _graphs_with_join.add(graph)
+    with tf.control_dependencies([op for op in graph.get_operations() if op.op_def.is_stateful]):
         return _functions.HvdcppJoin()
 
 

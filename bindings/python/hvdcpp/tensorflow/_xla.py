@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from packaging.version import Version
 
 from hvdcpp import _native
 from hvdcpp._core.process_sets import process_set_with_id
@@ -28,6 +29,8 @@ _in_compiled_gradient = contextvars.ContextVar("in_compiled_gradient", default=F
 @functools.cache
 def has_ffi() -> bool:
     """Registers the handlers, if this TensorFlow has XLA's foreign function interface."""
+    if Version(tf.__version__).release < (2, 19):
+        return False  # Where these export it at all, it is an early form that the handlers do not know.
     libraries = "libtensorflow_cc.so.2", "libtensorflow_framework.so.2"
     return any(_native.register_xla_handlers(library_path(name)) for name in libraries)
 

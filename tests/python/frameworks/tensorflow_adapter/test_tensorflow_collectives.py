@@ -229,6 +229,35 @@ def test_parallel_iterations_of_nested_v1_loops():
         tf.compat.v1.enable_control_flow_v2()
 
 
+@pytest.mark.parametrize("mode", ["function", "compiled"])
+@on_ranks
+def test_captured_tensors_match_though_one_rank_has_traced_more(mode):
+    small, large = own(2), tf.fill([1000], own(4)[0])
+    if hvd.rank() == 0:
+        evaluate("function", lambda: small + large)
+    assert evaluate(mode, lambda: [hvd.allreduce(small)[0], hvd.allreduce(large)[0]]) == [3, 6]
+
+
+@pytest.mark.oldest
+@on_ranks
+def test_a_result_takes_the_memory_of_an_input_that_is_spent():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        given = tf.compat.v1.placeholder(tf.float32)
+        result = tf.reduce_sum(hvd.allreduce(tf.fill([1 << 16], given, name="input"), name="result"))
+        options, trace = tf.compat.v1.RunOptions(trace_level="FULL_TRACE"), tf.compat.v1.RunMetadata()
+        assert session.run(result, {given: hvd.rank()}, options, trace) == 1 << 15
+    nodes = {
+        node.node_name: node
+        for device in trace.step_stats.dev_stats
+        for node in device.node_stats
+        if node.output
+    }
+    first, second = (
+        nodes[name].output[0].tensor_description.allocation_description for name in ("input", "result")
+    )
+    assert first.ptr == second.ptr != 0
+
+
 @without_xla
 @on_ranks
 def test_name_scopes_can_be_ignored(mode):
@@ -263,9 +292,11 @@ def test_join(mode):
         slices = tf.IndexedSlices(own(3), tf.constant([0]))
         results = [hvd.allreduce(own(3)), hvd.allreduce(slices).values] if hvd.rank() else []
         with tf.control_dependencies(results if mode == "session" else []):
-            return results, hvd.join()
+            last = hvd.join()
+        with tf.control_dependencies([last] if mode == "session" else []):
+            return results, last, hvd.allreduce(own(2), name="afterwards")
 
-    assert evaluate(mode, program) == ([[3], [3]] if hvd.rank() else [], 1)
+    assert evaluate(mode, program) == ([[3], [3]] if hvd.rank() else [], 1, [3])
 
 
 @in_every_mode

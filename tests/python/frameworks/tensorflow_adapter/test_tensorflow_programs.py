@@ -51,17 +51,26 @@ def check_layer_of_tf_keras():
     )
 
 
-def load_model_with_tf_keras(path):
+def check_eager_deadlock():
+    """It is found at once, as long as the process has run no graph."""
+    with pytest.raises(tf.errors.UnknownError, match=r"rank 1 waits in allreduce 'b' at \S*programs\.py:"):
+        hvd.allreduce(1.0, name="ab"[hvd.rank()])
+
+
+def check_in_fresh_process(path):
+    hvd.init()
+    check_eager_deadlock()
+    hvd.shutdown()
     hvd.init()
     check_loaded_model(path)
     check_layer_of_tf_keras()
 
 
 @pytest.mark.oldest
-def test_a_fresh_process_loads_a_saved_model_and_may_use_tf_keras(job, tmp_path):
+def test_a_saved_model_tf_keras_and_an_eager_deadlock_in_a_fresh_process(job, tmp_path):
     job.run(save_model, {"path": tmp_path})
     launcher = ["env", "TF_USE_LEGACY_KERAS=1", *hvdrun(2)]
-    assert run_script(launcher, load_model_with_tf_keras, tmp_path, time_limit=170).exit_code == 0
+    assert run_script(launcher, check_in_fresh_process, tmp_path, time_limit=170).exit_code == 0
 
 
 @pytest.mark.oldest
@@ -84,6 +93,15 @@ def test_a_state_syncs_commits_and_restores(in_session):
         return check(lambda value: value.numpy())
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         return check(session.run)
+
+
+@on_ranks
+def test_a_state_refuses_a_commit_that_does_not_fit():
+    parts = hvd.elastic.TensorFlowState([tf.Variable([1.0])])._commit_parts()
+    with pytest.raises(ValueError, match="holds 1 variables, and the state 0"):
+        hvd.elastic.TensorFlowState([])._adopt_parts(parts)
+    with pytest.raises(ValueError, match=r"has the shape \(2,\), and \(1,\) in the commit"):
+        hvd.elastic.TensorFlowState([tf.Variable([1.0, 2.0])])._adopt_parts(parts)
 
 
 def train_and_lose_a_rank(mark):

@@ -247,6 +247,13 @@ def assert_normalizes_as_one_process(mode):
     assert type(synced).from_config(synced.get_config()).momentum == 0.5
 
 
+@on_ranks
+def test_sync_batch_normalization_leaves_out_masked_rows():
+    rows = tf.constant([[[4.0 * hvd.rank()], [99.0]]])
+    result = hvd.SyncBatchNormalization(epsilon=1e-9)(rows, training=True, mask=tf.constant([[True, False]]))
+    assert_close(result[0, 0], [2 * hvd.rank() - 1])
+
+
 @in_tf2_modes
 @on_ranks
 def test_sync_batch_normalization(mode):
