@@ -45,7 +45,7 @@ def on_host(tensor: Any) -> Array:
     if _needs_copy(tensor):
         return np.asarray(tensor.asnumpy())
     tensor.wait_to_read()
-    # Unlike DLPack, this also takes booleans, and arrays that a convolution has left in oneDNN's layout.
+    # Unlike DLPack, this also takes an array that a convolution has left in oneDNN's layout.
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(tensor.handle, ctypes.byref(address)))
     memory = ctypes.cast(
