@@ -1,8 +1,6 @@
 """What the adapter does for CUDA tensors alone, on the host emulation. Nothing here runs on a GPU."""
 
 import contextlib
-import ctypes
-import threading
 import time
 import weakref
 from unittest import mock
@@ -25,20 +23,12 @@ def as_cuda():
 @contextlib.contextmanager
 def stalled_side_stream():
     """Makes a new stream current, which runs nothing until the block ends."""
-    cuda, context, stream = emulation.driver(), ctypes.c_void_p(), ctypes.c_void_p()
-    go_on = threading.Event()
-    stall = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: go_on.wait(10))
-    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), hvd.rank())
-    cuda.cuCtxPushCurrent_v2(context)
-    cuda.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
-    cuda.cuLaunchHostFunc(stream, stall, None)
-    _native.set_stream_source(lambda gpu: {hvd.rank(): stream.value}[gpu])
-    try:
-        yield
-    finally:
-        go_on.set()
-        cuda.cuStreamSynchronize(stream)
-        _native.set_stream_source(lambda _gpu: 0)
+    with emulation.side_stream(hvd.rank(), is_stalled=True) as stream:
+        _native.set_stream_source(lambda gpu: {hvd.rank(): stream}[gpu])
+        try:
+            yield
+        finally:
+            _native.set_stream_source(lambda _gpu: 0)
 
 
 @on_ranks

@@ -6,9 +6,12 @@ stands for the default stream: making that stream wait blocks it.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -21,18 +24,35 @@ from hvdcpp.torch._collectives.tensors import collectives
 FOLDER = Path(__file__).resolve().parents[3] / "build" / "emulator"
 _CPU, _CUDA = 1, 2
 
-_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 def _device_of(capsule: object) -> ctypes.Array[ctypes.c_int32]:
     """The device's type and number, which follow the address in a DLPack tensor."""
-    return (ctypes.c_int32 * 2).from_address(_pointer_of(capsule, b"dltensor") + 8)
+    return (ctypes.c_int32 * 2).from_address(pointer_of(capsule, b"dltensor") + 8)
 
 
 def driver() -> ctypes.CDLL:
     return ctypes.CDLL(str(FOLDER / "libcuda.so.1"))
+
+
+@contextlib.contextmanager
+def side_stream(gpu: int, is_stalled: bool) -> Iterator[int]:
+    """A new stream, whose work is done when the block has ended. A stalled one runs nothing before that."""
+    cuda, context, stream = driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    go_on = threading.Event()
+    stall = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: is_stalled and go_on.wait(60))
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu)
+    cuda.cuCtxPushCurrent_v2(context)
+    cuda.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
+    cuda.cuLaunchHostFunc(stream, stall, None)
+    try:
+        yield stream.value
+    finally:
+        go_on.set()
+        cuda.cuStreamSynchronize(stream)
 
 
 def install(gpu: int) -> None:

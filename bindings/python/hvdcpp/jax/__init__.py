@@ -4,7 +4,7 @@
 
 from hvdcpp._core.frameworks import require as _require
 
-_require("hvdcpp.jax", "jax", "0.5", "jax")
+_require("hvdcpp.jax", "jax", "0.7.2", "jax")
 
 from hvdcpp._core import (
     Adasum,

@@ -174,7 +174,7 @@ def alltoall(
                     f"alltoall: the {len(array)} rows of {path} do not divide among {members} ranks. "
                     "Pad them, or pass splits."
                 )
-        return leaves.rebuild(call.run(leaves.arrays) if leaves.arrays else [])
+        return leaves.rebuild(call.run(leaves.arrays))
     sent = _read_splits(splits, leaves, members)
     received = tuple(counts[call.place] for counts in _counts_of_members(call, sent, "alltoall"))
     results = replace(call, splits=(sent, received)).run([array[: sum(sent)] for array in leaves.arrays])

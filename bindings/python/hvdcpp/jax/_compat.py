@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core, dispatch, effects
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax.control_flow import loops
@@ -28,8 +29,7 @@ COMMUNICATION = _Communication()
 for _name in ("ordered", "lowerable", "control_flow_allowed", "custom_derivatives_allowed", "remat_allowed"):
     getattr(effects, f"{_name}_effects").add_type(_Communication)
 # Differentiation must keep a call whose result this rank does not use, since another rank may use its own.
-if hasattr(effects, "partial_eval_kept_effects"):
-    effects.partial_eval_kept_effects.add_type(_Communication)
+effects.partial_eval_kept_effects.add_type(_Communication)
 
 
 def ordered_custom_call(
@@ -41,6 +41,8 @@ def ordered_custom_call(
     with_token = ctx.replace(
         avals_in=[core.abstract_token, *ctx.avals_in], avals_out=[core.abstract_token, *ctx.avals_out]
     )
+    # With one call open at a time, it is safe to block, and quicker than to complete a future.
+    attributes = {**attributes, "blocking": np.int64(1)}
     token, *results = lower(with_token, ctx.tokens_in.get(COMMUNICATION), *operands, **attributes)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
     return results
@@ -63,7 +65,7 @@ def _wait_for_programs() -> None:
         try:
             results = execute(program, *arguments)
             if program.backend.platform == "cpu":
-                tokens.current_tokens[COMMUNICATION].block_until_ready()
+                tokens.current_tokens.pop(COMMUNICATION).block_until_ready()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             tokens.clear()
             if (ours := translate(error)) is None:
@@ -91,5 +93,5 @@ def _keep_collectives_in_loops() -> None:
 
 
 _wait_for_programs()
-if hasattr(loops, "_scan_known_hoisting"):
+if hasattr(loops, "_scan_known_hoisting"):  # Later versions move nothing.
     _keep_collectives_in_loops()

@@ -8,8 +8,9 @@ from jax.errors import JaxRuntimeError
 
 from hvdcpp._native import HorovodInternalError
 
-# XLA keeps only a code and a text. native/graph/xla_handlers.cpp chooses both.
-_OURS = re.compile(r"(INVALID_ARGUMENT|FAILED_PRECONDITION|UNKNOWN): (hvdcpp\b.*)", re.DOTALL)
+# XLA keeps only a code and a text. native/graph/xla_handlers.cpp chooses both, and some
+# versions of XLA put words of their own between them.
+_OURS = re.compile(r"(INVALID_ARGUMENT|FAILED_PRECONDITION|UNKNOWN): (?:[\w ]+: )*?(hvdcpp[: ].*)", re.DOTALL)
 
 
 class CollectiveError(JaxRuntimeError, HorovodInternalError):

@@ -46,6 +46,8 @@ class Call:
     computes: str = "a value"
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
+        if self.kind == ALLTOALL and not arrays:  # The runtime has no empty form of this one.
+            return []
         return list(_collective.bind(*arrays, call=self))
 
     def shares(self, rows: int) -> tuple[int, ...]:
@@ -111,7 +113,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
             "allreduce has a derivative only with op=Average or op=Sum. Pass its input through "
             "jax.lax.stop_gradient, or allgather the values and reduce them with jax.numpy."
         )
-    results = call.run(primals)
+    # A rank on which this call's input is a constant will send no derivative, and so must not be met.
+    results = replace(call, computes=f"{call.computes}, to be differentiated").run(primals)
     # Ranks may differ in which tangents are known to be zero, so all send every one that could be nonzero.
     sent = [i for i, primal in enumerate(primals) if jnp.issubdtype(primal.dtype, jnp.inexact)]
     linear = replace(

@@ -212,14 +212,29 @@ def test_process_sets():
 
 
 @on_ranks
-def test_a_program_does_not_run_on_another_set_that_has_taken_the_number_of_its_own():
-    first = hvd.add_process_set([0])
-    run = jax.jit(lambda x: hvd.allreduce(x, process_set=first))
-    if hvd.rank() == 0:
-        assert run(1.0) == 1
+def test_a_program_does_not_run_on_other_ranks_than_it_was_compiled_for():
+    run, rank = jax.jit(hvd.allgather), hvd.rank()
+    assert run(rank).tolist() == [0, 1]
+    hvd.shutdown()
+    hvd.init(comm=[rank])
+    with pytest.raises(ValueError, match=r"compiled for the ranks \[0, 1\]"):
+        run(rank)
+    assert hvd.allgather(rank).tolist() == [rank]
     hvd.shutdown()
     hvd.init()
-    hvd.add_process_set([1])
-    if hvd.rank() == 0:
-        with pytest.raises(jax.errors.JaxRuntimeError, match="process set"):
-            run(1.0)
+
+
+@on_ranks
+def test_custom_derivatives_and_differentiated_branches():
+    @jax.custom_vjp
+    def shared(x):
+        return x
+
+    shared.defvjp(lambda x: (x, None), lambda _, gradient: (hvd.allreduce(gradient),))
+
+    def loss(x):
+        scaled = shared(x) * (1 + 2 * hvd.rank())
+        return jax.lax.cond(x > 0, lambda: hvd.allreduce(scaled, op=hvd.Sum), lambda: scaled)
+
+    gradient = jax.jit(jax.grad(loss))
+    assert (gradient(1.0), gradient(-1.0)) == (4, 2)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import sys
 
@@ -17,10 +18,11 @@ DISAGREEMENTS = {
     "the kind of operation": lambda x, rank: [hvd.allreduce, hvd.broadcast][rank](x),
     "the leaves of the pytree": lambda x, rank: hvd.allreduce({"ab"[rank]: x}),
     "the number of rows": lambda x, rank: hvd.allgather(x[: 1 + rank]),
-    "the number of tensors|the leaves": lambda x, rank: hvd.alltoall([x] * (1 + rank)),
-    "what the call computes": lambda x, rank: (
-        jax.jvp(hvd.allreduce, (x,), (x,)) if rank else (hvd.allreduce(x), hvd.allreduce(x))
-    ),
+    "the leaves": lambda x, rank: hvd.alltoall([x] * (1 + rank)),
+    # Each rank differentiates another of the two calls, and their gradients have one shape.
+    "what the call computes": lambda x, rank: jax.grad(
+        lambda own: sum(hvd.allreduce(each).sum() for each in [own, x][:: 1 - 2 * rank])
+    )(x),
 }
 
 
@@ -98,7 +100,7 @@ def train_and_lose_a_rank(mark):
     hvd.init()
     optimizer = hvd.DistributedOptimizer(optax.sgd(1.0, momentum=0.5))
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(weight, moments):
         update, moments = optimizer.update(jnp.float32(2 * hvd.rank()), moments, weight)
         return weight + update, moments

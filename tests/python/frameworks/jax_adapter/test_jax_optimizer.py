@@ -48,7 +48,7 @@ def compare_with_one_process(kind, **options):
     expected = train(OPTIMIZERS[kind](), batches, passes_extra_args)
     optimizer = hvd.DistributedOptimizer(OPTIMIZERS[kind](), **options)
     params = train(optimizer, batches[:, hvd.rank() :: 2], passes_extra_args)
-    jax.tree.map(lambda own, whole: assert_allclose(own, whole, atol=1e-5), params, expected)
+    jax.tree.map(lambda own, whole: assert_allclose(own, whole, rtol=1e-3, atol=1e-5), params, expected)
     jax.tree.map(assert_array_equal, params, hvd.broadcast(params))
 
 

@@ -109,11 +109,10 @@ def test_join_comes_after_the_programs_before_it():
 
 
 @on_ranks
-def test_threads_with_names_of_their_own():
-    def loop(number):
-        run = jax.jit(lambda x: hvd.allreduce(late(x), name=f"thread {number}"))
-        return [run(float(number + hvd.rank())) for _ in range(10)]
-
-    numbers = [0, 1, 2, 3][:: 1 - 2 * hvd.rank()]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(loop, numbers)) == [[number + 0.5] * 10 for number in numbers]
+def test_threads_that_take_turns():
+    run = jax.jit(lambda x: total(late(x)))
+    with ThreadPoolExecutor(1) as other:
+        results = [
+            other.submit(run, 1.0 * i).result() if i % 2 == hvd.rank() else run(1.0 * i) for i in range(6)
+        ]
+    assert results == [0, 2, 4, 6, 8, 10]
