@@ -89,7 +89,8 @@ def DistributedGradientTape(
         raise ValueError(f"gradtape is {type(gradtape).__name__}. Pass a tf.GradientTape.")
     if isinstance(gradtape, _Distributed):
         raise ValueError("gradtape is distributed already, and would reduce twice. Wrap the plain tape once.")
-    tape = object.__new__(_distributed_class(type(gradtape)))
+    tape_class: type = type(gradtape)
+    tape = object.__new__(_distributed_class(tape_class))
     # The two share their state, so a tape may be wrapped before, inside or after its `with` block.
     tape.__dict__ = gradtape.__dict__
     tape._hvdcpp_reducer = GradientReducer(

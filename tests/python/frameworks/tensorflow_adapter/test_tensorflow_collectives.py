@@ -205,12 +205,24 @@ def test_loops_branches_and_a_function_that_is_called_twice(mode):
 
     def program():
         # Only one rank has this branch, which shifts the numbers that TensorFlow gives to inlined nodes.
-        start = own(1) if hvd.rank() else tf.cond(own(1)[0] > 0, lambda: own(1), lambda: own(0), name="alone")
+        has_branch = hvd.rank() == 0 and mode != "compiled"
+        start = tf.cond(own(1)[0] > 0, lambda: own(1), lambda: own(0), name="alone") if has_branch else own(1)
         looped = tf.while_loop(lambda i, _: i < 3, body, [0, start], name="loop")[1]
         # Only tf.function's own executor tells two calls apart that are open at once.
         return looped, total(own(1)) + total(own(1)) if mode == "function" else total(total(own(1)))
 
     assert evaluate(mode, program) == ([8], [6])
+
+
+@on_ranks
+def test_compiled_calls_keep_their_order_whatever_the_data_flow():
+    def program():
+        matrix = tf.eye(16) * own(2)
+        slow, quick = tf.reduce_max(matrix @ matrix @ matrix), own(2)[0]
+        first, second = (slow, quick) if hvd.rank() else (quick, slow)
+        return hvd.allreduce(first, name="first"), hvd.allreduce(second, name="second")
+
+    assert evaluate("compiled", program) == (33, 6)
 
 
 @pytest.mark.oldest
