@@ -21,7 +21,8 @@ _daemons_at_work: set[int] = set()
 
 def skip_package(package: ModuleType) -> None:
     """Has `locate` pass over the frames of a framework when it looks for the user's line."""
-    _packages.extend(folder + os.sep for folder in package.__path__)
+    # TensorFlow has a None in its path if the Keras that it is told to use is missing.
+    _packages.extend(folder + os.sep for folder in package.__path__ if folder)
 
 
 def _printable(text: str) -> str:
