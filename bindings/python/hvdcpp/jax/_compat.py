@@ -45,7 +45,7 @@ def ordered_custom_call(
     attributes = {**attributes, "blocking": np.int64(1)}
     token, *results = lower(with_token, ctx.tokens_in.get(COMMUNICATION), *operands, **attributes)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
-    return results
+    return list(results)
 
 
 def _wait_for_programs() -> None:

@@ -34,7 +34,7 @@ def _whole_objective(value_fn: Callable[..., Any], reduce: _Reduce) -> Callable[
         def whole_jvp(points: tuple[Any], directions: tuple[Any]) -> tuple[Any, Any]:
             value, gradient = reduce(jax.value_and_grad(own)(*points))
             slopes = jax.tree.map(lambda a, b: jnp.sum(a * b).real, gradient, *directions)
-            return value, sum(jax.tree.leaves(slopes)).astype(value.dtype)
+            return value, jnp.asarray(sum(jax.tree.leaves(slopes)), value.dtype)
 
         whole = jax.custom_jvp(lambda point: reduce(own(point)))
         whole.defjvp(whole_jvp)
