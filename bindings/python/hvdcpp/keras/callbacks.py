@@ -26,8 +26,8 @@ __all__ = [
 class BroadcastGlobalVariablesCallback(Callback):
     """Gives all ranks the weights and the optimizer's state of `root_rank`, apart from `local_variables`.
 
-    It does so after the first batch, by when all variables exist. The weights of a model that is built are
-    also sent before that batch, so that its gradients already belong together. `device` is ignored.
+    It does so after the first batch, by when all variables exist. Those that exist earlier are also
+    sent before that batch, so that its gradients already belong together. `device` is ignored.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class BroadcastGlobalVariablesCallback(Callback):
             return
         # One rank alone may have loaded a checkpoint, and so have variables that the others still lack.
         model = self.model
-        counts = len(model.weights) if model.built else 0, len(shared_variables(model.optimizer))
+        counts = _count_weights(model), len(shared_variables(model.optimizer))
         weight_counts, optimizer_counts = zip(*_core.allgather_object(counts, "variable_counts"))
         if len(set(weight_counts)) == 1 and weight_counts[0]:
             if len(set(optimizer_counts)) > 1:
@@ -66,6 +66,13 @@ class BroadcastGlobalVariablesCallback(Callback):
         variables = [*model.weights, *shared_variables(model.optimizer)]
         shared = _variables.without(variables, self._local_variables)
         backend_of(model).broadcast_variables(shared, self.root_rank)
+
+
+def _count_weights(model: Any) -> int:
+    try:
+        return len(model.weights)
+    except ValueError:  # In tf_keras, the model is not built.
+        return 0
 
 
 class MetricAverageCallback(Callback):
@@ -225,7 +232,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         is_last = epoch < (self.end_epoch or 0) <= epoch + 1
         if is_last:
             # With steps_per_execution, the epoch's last batch may have had no callback.
-            self._set_rate(self.initial_lr)
+            optimizer = self._optimizer()
+            _variables.write(optimizer, [optimizer.learning_rate], [self.initial_lr])
         super().on_epoch_end(epoch, logs)
         if is_last and self.verbose and _core.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

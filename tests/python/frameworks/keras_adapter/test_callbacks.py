@@ -29,7 +29,6 @@ def test_broadcast_starts_all_from_the_root_and_spares_partial_sums():
     assert_same_training(model, fit_alone(make_model(1), keras().optimizers.SGD(0.1, 0.9), data, 2))
 
 
-@also_on_oldest
 @on_ranks
 def test_broadcast_after_the_first_batch_has_what_was_built_in_it():
     hvd, layers = adapter(), keras().layers

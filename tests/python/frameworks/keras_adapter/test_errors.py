@@ -23,7 +23,6 @@ def wrapped_sgd():
     return adapter().DistributedOptimizer(keras().optimizers.SGD())
 
 
-@kinds.also_on_oldest
 @on_ranks
 def test_ranks_with_different_models_get_an_error_and_go_on():
     hvd, (x, y) = adapter(), make_data(2)

@@ -15,7 +15,7 @@ def run_example():
         return with_log(lambda: bool(runpy.run_path(EXAMPLE, run_name="__main__")))[1]
 
 
-@kinds.only("jax")
+@kinds.only("torch")
 def test_example_learns_the_digits(job):
     output = job.run(run_example, time_limit=180)[0]
     assert float(re.search(r"test accuracy ([\d.]+)% on 2 ranks", output)[1]) > 90

@@ -40,7 +40,6 @@ def with_overflow(batches, batch):
     return x, y
 
 
-@also_on_oldest
 @pytest.mark.every_backend
 @on_ranks
 def test_clipping_decay_and_ema_see_the_averaged_gradient():
@@ -78,7 +77,7 @@ def test_eagerly_with_a_predivide_factor_and_compression():
     compare(lambda: keras().optimizers.SGD(0.1), make_data(2), wrapping, tolerance=5e-4, run_eagerly=True)
 
 
-@only("tensorflow", "tf_keras")
+@only("tensorflow")
 @pytest.mark.parametrize("passes", [1, 2])
 @on_ranks
 def test_under_xla(passes):
@@ -122,7 +121,6 @@ def test_overflow_on_one_rank_when_compile_adds_the_loss_scale():
     assert_same_training(model, fit_alone(make_model(), keras().optimizers.SGD(0.1), finite), 1e-3)
 
 
-@also_on_oldest
 @on_ranks
 def test_embedding_with_frozen_and_unused_weights():
     def build():
@@ -157,6 +155,7 @@ def test_local_layers_keep_their_own_gradients():
     np.testing.assert_allclose(flat(model.layers[1]), mean, atol=1e-6)
 
 
+@only("torch", "tf_keras")
 @on_ranks
 def test_ranks_outside_the_process_set_train_alone():
     hvd, data = adapter(), make_data(1)

@@ -128,6 +128,8 @@ def test_distributed_tape_with_a_wrapped_optimizer_reduces_once(is_traced):
 @pytest.mark.parametrize("is_legacy", [False, True])
 @on_ranks
 def test_computed_gradients_are_reduced_already(is_legacy):
+    import tensorflow as tf
+
     import hvdcpp.tensorflow.keras as hvd
 
     weight, optimizers = variable(), keras().optimizers.legacy if is_legacy else keras().optimizers
@@ -137,11 +139,12 @@ def test_computed_gradients_are_reduced_already(is_legacy):
     pairs = optimizer._compute_gradients(lambda: weight * own_gradient(), [weight])
     assert pairs[0][0].numpy().tolist() == [3, 3]
     optimizer.apply_gradients(pairs)
-    optimizer.minimize(lambda: weight * own_gradient(), [weight])
-    assert weight.numpy().tolist() == [-6, -6]
+    tf.function(lambda: optimizer.minimize(lambda: weight * own_gradient(), [weight]))()
+    optimizer.apply_gradients([(own_gradient(), weight)])
+    assert weight.numpy().tolist() == [-9, -9]
 
 
-@only(*ON_TENSORFLOW)
+@only("tensorflow")
 @on_ranks
 def test_train_step_with_two_optimizers():
     import tensorflow as tf

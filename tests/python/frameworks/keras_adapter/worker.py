@@ -27,4 +27,9 @@ if __name__ == "__main__":
     from support import worker
 
     training.keras()
+    if training.kind() == "tf_keras":
+        from tensorflow.python.autograph.core import config
+
+        # TensorFlow 2.16 lacks this rule, and would spend half a minute on rewriting tf_keras.
+        config.CONVERSION_RULES = (config.DoNotConvert("tf_keras"), *config.CONVERSION_RULES)
     worker.main()
