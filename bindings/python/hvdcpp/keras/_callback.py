@@ -11,7 +11,7 @@ Logs = Optional[dict[str, Any]]
 _Base: Any = keras.callbacks.Callback
 
 
-class Callback(_Base):
+class Callback(_Base):  # type: ignore[misc]
     """tf_keras asks a callback these questions. With the answers, one of Keras 3 serves its models too."""
 
     def _implements_train_batch_hooks(self) -> bool:

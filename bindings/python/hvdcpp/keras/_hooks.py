@@ -231,10 +231,11 @@ def _create_sums(optimizer: Any) -> None:
 
 def _subclass(optimizer: Any, is_inner: bool) -> Any:
     """Gives `optimizer` a class of its own, unless it has one, and returns that."""
-    plain = optimizer.__class__
+    plain: Any = optimizer.__class__
+    metaclass: Any = type(plain)
     if type(optimizer) is plain:
         attributes = {**_attributes_of_all(plain), **(_overrides(optimizer, plain) if is_inner else {})}
-        object.__setattr__(optimizer, "__class__", type(plain)(plain.__name__, (plain,), attributes))
+        object.__setattr__(optimizer, "__class__", metaclass(plain.__name__, (plain,), attributes))
     return type(optimizer)
 
 

@@ -242,7 +242,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 _ModelCheckpoint: Any = keras.callbacks.ModelCheckpoint
 
 
-class BestModelCheckpoint(_ModelCheckpoint, Callback):
+class BestModelCheckpoint(_ModelCheckpoint, Callback):  # type: ignore[misc]
     """A ModelCheckpoint that saves only the best model. Set its `filepath` before `fit`."""
 
     def __init__(

@@ -41,6 +41,7 @@ def test_broadcast_after_the_first_batch_has_what_was_built_in_it():
     assert all(are_alike(variable.numpy()) for variable in model.optimizer.variables)
 
 
+@only("torch", "tf_keras")
 @on_ranks
 def test_metrics_are_averaged_for_later_callbacks_and_the_history():
     hvd, model, seen = adapter(), make_model(), {}

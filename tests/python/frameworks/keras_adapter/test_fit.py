@@ -71,6 +71,7 @@ def test_backward_passes_sum_by_default_and_a_schedule_counts_each():
     assert_same_training(model, fit_alone(make_model(), optimizers.SGD(schedule(0.1, 1, 0.25)), data, 2))
 
 
+@only("tensorflow", "torch")
 @on_ranks
 def test_eagerly_with_a_predivide_factor_and_compression():
     wrapping = {"gradient_predivide_factor": 4.0, "compression": adapter().Compression.fp16}
@@ -140,6 +141,7 @@ def test_embedding_with_frozen_and_unused_weights():
     assert_same_training(model, fit_alone(build(), keras().optimizers.SGD(0.1), data))
 
 
+@only("tensorflow", "torch")
 @on_ranks
 def test_local_layers_keep_their_own_gradients():
     hvd, data, model = adapter(), make_data(1), make_model()

@@ -139,7 +139,12 @@ def test_computed_gradients_are_reduced_already(is_legacy):
     pairs = optimizer._compute_gradients(lambda: weight * own_gradient(), [weight])
     assert pairs[0][0].numpy().tolist() == [3, 3]
     optimizer.apply_gradients(pairs)
-    tf.function(lambda: optimizer.minimize(lambda: weight * own_gradient(), [weight]))()
+
+    @tf.function(autograph=False)
+    def minimize():
+        optimizer.minimize(lambda: weight * own_gradient(), [weight])
+
+    minimize()
     optimizer.apply_gradients([(own_gradient(), weight)])
     assert weight.numpy().tolist() == [-9, -9]
 
