@@ -1,9 +1,13 @@
 """The replica check that the adapters for TensorFlow, Keras, JAX and MXNet share."""
 
+import time
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import hvdcpp.numpy as hvd
+from hvdcpp._core import call_sites
 from hvdcpp._core.replicas import compare_weights
 from support.job import on_ranks, with_log
 
@@ -64,3 +68,19 @@ def warnings_in_ten_steps():
 @pytest.mark.parametrize(("setting", "warnings"), [("warn", 1), ("off", 0)])
 def test_the_setting_turns_the_error_into_one_warning_or_none(job, setting, warnings):
     assert sum(job.run(warnings_in_ten_steps, environment={"HVDCPP_CHECK_REPLICAS": setting})) == warnings
+
+
+@on_ranks
+def test_an_interrupted_wait_keeps_its_memory_until_the_exchange_is_done(tmp_path):
+    def interrupt():
+        (tmp_path / "interrupted").touch()
+        raise KeyboardInterrupt
+
+    if hvd.rank() == 0:
+        with mock.patch.object(call_sites, "locate", interrupt), pytest.raises(KeyboardInterrupt):
+            step()
+    else:
+        while not (tmp_path / "interrupted").exists():
+            time.sleep(0.01)
+        step()
+    step()  # The name would still be pending if the first call had not waited.

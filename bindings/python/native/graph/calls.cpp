@@ -138,7 +138,14 @@ core::Handle run(core::Collective&& collective) {
   if (collective.stream) has_graphs = true;
   const std::shared_ptr<core::Runtime> owner = runtime();
   core::Handle operation = owner->submit(std::move(collective), core::Schedule::kOnWait);
-  conclude(*owner, *operation);
+  try {
+    conclude(*owner, *operation);
+  } catch (...) {
+    // A signal's handler may raise while the deadlock check runs Python, and the caller then frees the
+    // tensors.
+    while (!operation->is_done()) error_of([&] { owner->wait(*operation); });
+    throw;
+  }
   return operation;
 }
 
