@@ -17,7 +17,7 @@ from hvdcpp.numpy._arrays import Array
 
 
 def _is_on_gpu(tensor: Any) -> bool:
-    return bool(tensor.context.device_type == "gpu")
+    return bool(tensor.ctx.device_type == "gpu")
 
 
 @functools.cache
@@ -44,7 +44,8 @@ def on_host(tensor: Any) -> Array:
         _warn_of_detour()
     if _needs_copy(tensor):
         return np.asarray(tensor.asnumpy())
-    tensor.wait_to_read()
+    # Queued operators may still read the array, and a convolution then changes its layout in place.
+    check_call(_LIB.MXNDArrayWaitToWrite(tensor.handle))
     # Unlike DLPack, this also takes an array that a convolution has left in oneDNN's layout.
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(tensor.handle, ctypes.byref(address)))
@@ -58,7 +59,7 @@ def from_host(values: Array, like: Any) -> Any:
     """A new dense array with these values, of the class and on the device of `like`."""
     # Otherwise MXNet reads a shape with a zero, or with no dimensions, as unknown.
     with mx.np_shape(True):
-        result = mx.nd.array(values, like.context, values.dtype)
+        result = mx.nd.array(values, like.ctx, values.dtype)
     return result.as_np_ndarray() if isinstance(like, mx.np.ndarray) else result
 
 
@@ -66,9 +67,6 @@ def from_host(values: Array, like: Any) -> Any:
 def overwriting(tensors: Sequence[Any]) -> Iterator[list[Array]]:
     """Yields NumPy arrays whose values become those of `tensors`."""
     arrays = [on_host(tensor) for tensor in tensors]
-    for tensor in tensors:
-        # Operators that MXNet has queued may still have to read the old values.
-        check_call(_LIB.MXNDArrayWaitToWrite(tensor.handle))
     yield arrays
     for tensor, values in zip(tensors, arrays):
         if _needs_copy(tensor) and values.size:

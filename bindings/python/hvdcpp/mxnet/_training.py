@@ -28,22 +28,24 @@ class _Reducer:
         if not 0 < predivide_factor < math.inf:
             raise ValueError(f"gradient_predivide_factor is {predivide_factor}. Pass a number above 0.")
         self._compression = compression
-        self._prescale = 1 / predivide_factor
+        self._predivide_factor = predivide_factor
         self.process_set = process_set
         self.has_peers = bool(process_set.included()) and len(process_set.ranks) > 1
         # What turns the reduced gradients into the mean.
         self.scale = predivide_factor / len(process_set.ranks) if self.has_peers else 1.0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, process_set=registered_twin(state["process_set"]))
+    def in_this_job(self) -> _Reducer:
+        """One from a checkpoint may have been made on another rank, or in a job of another size."""
+        return _Reducer(self._compression, self._predivide_factor, registered_twin(self.process_set))
 
     @mxnet_errors()
     def reduce(
         self, name: str, gradients: Sequence[Any], weights: Sequence[Any], labels: Sequence[str]
     ) -> None:
         def add_up(sent: list[Any]) -> list[Any]:
+            prescale = 1 / self._predivide_factor
             return grouped_allreduce_(
-                sent, name=name, prescale_factor=self._prescale, process_set=self.process_set, op=Sum
+                sent, name=name, prescale_factor=prescale, process_set=self.process_set, op=Sum
             )
 
         for gradient, result in zip(gradients, compressed(self._compression, gradients, add_up)):
@@ -89,7 +91,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return self.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(state, _reducer=state["_reducer"].in_this_job())
+        self._optimizer.rescale_grad *= self._reducer.scale / state["_reducer"].scale
 
     def create_state(self, index: Any, weight: Any) -> Any:
         return self._optimizer.create_state(index, weight)
@@ -111,7 +114,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         if self._reducer.has_peers:
             names = {key: parameter.name for key, parameter in self.param_dict.items()} | self.idx2name
             labels = [str(names.get(key, key)) for key in index]
-            self._reducer.reduce(f"DistributedOptimizer.{index[0]}", grad, weight, labels)
+            # The name has every index, since ranks that skip stale gradients may group different parameters.
+            self._reducer.reduce(f"DistributedOptimizer.{','.join(map(str, index))}", grad, weight, labels)
 
 
 class DistributedTrainer(mx.gluon.Trainer):

@@ -95,6 +95,22 @@ def test_sparse_arrays_and_those_in_onednns_layout_are_reduced():
 
 
 @on_ranks
+def test_a_queued_convolution_does_not_reorder_kernels_that_are_being_sent():
+    import mxnet as mx
+
+    from hvdcpp.mxnet._arrays import on_host
+
+    expected = np.arange(32 * 32 * 9, dtype=np.float32).reshape(32, 32, 3, 3)
+    kernels, slow = mx.nd.array(expected), mx.nd.ones((512, 512))
+    for _ in range(20):
+        slow = mx.nd.dot(slow, slow) / 512
+    mx.nd.Convolution(slow.reshape(8, 32, 32, 32), kernels, kernel=(3, 3), num_filter=32, no_bias=True)
+    sent = on_host(kernels)
+    mx.nd.waitall()  # As while a collective waits for another rank.
+    np.testing.assert_array_equal(sent, expected)
+
+
+@on_ranks
 def test_arrays_that_pass_for_a_gpus_go_through_the_host_with_one_warning():
     import mxnet as mx
 

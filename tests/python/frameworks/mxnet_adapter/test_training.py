@@ -1,8 +1,10 @@
 """Training on two ranks gives the weights of one process that sees the whole batch."""
 
+import pickle
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,6 +100,20 @@ def test_a_wrapped_optimizer_reduces_once_in_either_trainer_and_survives_a_check
             net.collect_params(), hvd.DistributedOptimizer(mx.optimizer.SGD(**SGD))
         )
     np.testing.assert_allclose(train(net, trainer, hvd.rank()), train_alone(), atol=1e-6)
+
+
+@on_ranks
+def test_a_wrapped_optimizer_that_was_saved_by_one_rank_reduces_over_two():
+    import mxnet as mx
+
+    import hvdcpp.mxnet as hvd
+
+    rank = hvd.rank()
+    with mock.patch.object(hvd.global_process_set, "ranks", [rank]):
+        saved = pickle.dumps(hvd.DistributedOptimizer(mx.optimizer.SGD(**SGD)))
+    net = make_net(0)
+    trainer = mx.gluon.Trainer(net.collect_params(), pickle.loads(saved))
+    np.testing.assert_allclose(train(net, trainer, rank), train_alone(), atol=1e-6)
 
 
 @on_ranks
