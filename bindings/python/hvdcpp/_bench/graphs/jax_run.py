@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.flatten_util import ravel_pytree
@@ -20,8 +21,6 @@ from hvdcpp._bench.graphs.models import Operations, Task
 from hvdcpp._bench.together import OURS
 from hvdcpp._core.frameworks import require
 
-# The peer's `shard_map` needs a later JAX than the adapter does.
-jax = require("--framework jax", "jax", "0.7", "jax")
 optax = require("--framework jax", "optax", "0.2", "optax")
 
 _PEER = "Gloo"
