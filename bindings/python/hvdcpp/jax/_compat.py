@@ -6,32 +6,63 @@ to the next. It has no public way to declare such an effect.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, dispatch, effects
-from jax._src.interpreters import mlir, pxla
-from jax._src.lax.control_flow import loops
 
 from hvdcpp.jax._errors import translate
 
 
-class _Communication(effects.Effect):
+@contextlib.contextmanager
+def _using_internals() -> Iterator[None]:
+    """Says what to do when a later JAX has moved or changed what this file relies on."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        raise ImportError(
+            f"hvdcpp.jax does not work with jax {jax.__version__}, whose internals have changed ({error}). "
+            "Upgrade hvdcpp, or run: pip install 'jax<=0.12.2'"
+        ) from error
+
+
+with _using_internals():
+    from jax._src import core, dispatch, effects
+    from jax._src.effects import Effect
+    from jax._src.interpreters import mlir, partial_eval, pxla
+    from jax._src.lax.control_flow import loops
+
+
+class _Communication(Effect):
     def __repr__(self) -> str:
         return "hvdcpp"
+
+    def __reduce__(self) -> str:
+        """A program that is loaded from a pickle must take its place in the same order."""
+        return "COMMUNICATION"
 
 
 COMMUNICATION = _Communication()
 
-for _name in ("ordered", "lowerable", "control_flow_allowed", "custom_derivatives_allowed", "remat_allowed"):
-    getattr(effects, f"{_name}_effects").add_type(_Communication)
-# Differentiation must keep a call whose result this rank does not use, since another rank may use its own.
-effects.partial_eval_kept_effects.add_type(_Communication)
+
+def _declare_effect() -> None:
+    for name in (
+        "ordered",
+        "lowerable",
+        "control_flow_allowed",
+        "custom_derivatives_allowed",
+        "remat_allowed",
+    ):
+        getattr(effects, f"{name}_effects").add_type(_Communication)
+    # Differentiation must keep a call whose result this rank does not use, since another may use its own.
+    effects.partial_eval_kept_effects.add_type(_Communication)
 
 
+@_using_internals()
 def ordered_custom_call(
     ctx: Any, target: str, operands: Sequence[Any], attributes: dict[str, Any], in_place: bool = False
 ) -> Sequence[Any]:
@@ -55,15 +86,16 @@ def _wait_for_programs() -> None:
     later programs, or, if it were replaced, as many as each rank happened to have dispatched by then.
     On a GPU the collectives have been negotiated by the time that the program is queued.
     """
-    execute = pxla.ExecuteReplicated.__call__
+    # Read here, a name that is gone fails the import and not the programs of others.
+    execute, _ = pxla.ExecuteReplicated.__call__, pxla.ExecuteReplicated.ordered_effects
 
     @functools.wraps(execute)
-    def execute_and_wait(program: Any, *arguments: Any) -> Any:
+    def execute_and_wait(program: Any, *args: Any, **kwargs: Any) -> Any:
         if COMMUNICATION not in program.ordered_effects:
-            return execute(program, *arguments)
+            return execute(program, *args, **kwargs)
         tokens = dispatch.runtime_tokens
         try:
-            results = execute(program, *arguments)
+            results = execute(program, *args, **kwargs)
             if program.backend.platform == "cpu":
                 tokens.current_tokens.pop(COMMUNICATION).block_until_ready()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -84,14 +116,38 @@ def _keep_collectives_in_loops() -> None:
     hoist = loops._scan_known_hoisting
 
     @functools.wraps(hoist)
-    def hoist_unless_collective(body: Any, constants: Any, residuals: int) -> Any:
-        if COMMUNICATION in body.effects:
-            return body, constants, [False] * residuals, []
-        return hoist(body, constants, residuals)
+    def hoist_unless_collective(body: Any, *args: Any, **kwargs: Any) -> Any:
+        if COMMUNICATION not in body.effects:
+            return hoist(body, *args, **kwargs)
+        constants, residuals = args
+        return body, constants, [False] * residuals, []
 
     loops._scan_known_hoisting = hoist_unless_collective
 
 
-_wait_for_programs()
-if hasattr(loops, "_scan_known_hoisting"):  # Later versions move nothing.
-    _keep_collectives_in_loops()
+def _keep_collectives_in_checkpointed_loops() -> None:
+    """Under `jax.checkpoint` another rule does the moving, in its one call of `partial_eval_jaxpr_nounits`.
+
+    Loops with collectives get a copy of that rule, in which the part before the loop only passes values on.
+    """
+
+    def hoist_nothing(body: Any, varies: Sequence[bool], _: Any) -> tuple[Any, Any, list[bool], list[Any]]:
+        fixed = [var for var, is_varying in zip(body.jaxpr.invars, varies) if not is_varying]
+        identity = core.Jaxpr((), fixed, fixed, (), debug_info=body.jaxpr.debug_info.with_unknown_names())
+        loop = partial_eval.move_binders_to_front(body, [not is_varying for is_varying in varies])
+        return core.ClosedJaxpr(identity, ()), loop, [True] * len(body.out_avals), [var.aval for var in fixed]
+
+    rules = partial_eval.partial_eval_jaxpr_custom_rules
+    rule = rules[loops.scan_p]
+    module = types.SimpleNamespace(**{**vars(partial_eval), "partial_eval_jaxpr_nounits": hoist_nothing})
+    copy = types.FunctionType(rule.__code__, {**rule.__globals__, "pe": module})
+    # The last argument is the loop's equation.
+    rules[loops.scan_p] = lambda *args: (copy if COMMUNICATION in args[-1].effects else rule)(*args)
+
+
+with _using_internals():
+    _declare_effect()
+    _wait_for_programs()
+    if hasattr(loops, "_scan_known_hoisting"):  # Later versions move nothing.
+        _keep_collectives_in_loops()
+        _keep_collectives_in_checkpointed_loops()

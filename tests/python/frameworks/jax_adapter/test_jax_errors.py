@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import runpy
 import sys
 
 import jax
@@ -72,6 +73,12 @@ def test_bad_arguments():
         with pytest.raises(ValueError, match=words):
             call()
     assert hvd.allreduce(float(hvd.rank())) == 0.5
+
+
+def test_a_jax_with_other_internals_is_named(monkeypatch):
+    monkeypatch.delattr("jax._src.effects.Effect")
+    with pytest.raises(ImportError, match=f"does not work with jax {jax.__version__}.*pip install"):
+        runpy.run_path(hvd._compat.__file__)
 
 
 @on_ranks

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 import hvdcpp.jax as hvd
 import hvdcpp.numpy
@@ -75,7 +76,8 @@ def test_a_call_stays_in_a_differentiated_loop_in_which_its_operand_changes_on_o
 
         return jax.lax.scan(body, 0.0, jnp.arange(3.0))[0] + weight * total(100.0)
 
-    assert jax.jit(jax.grad(loss))(1.0, 10.0) == 233
+    for function in (loss, jax.checkpoint(loss)):
+        assert jax.jit(jax.grad(function))(1.0, 10.0) == 233
 
 
 @on_ranks
@@ -87,6 +89,13 @@ def test_ranks_that_trace_differently():
     for step in range(4):
         variants = [run, jax.jit(lambda x: total(x)), total, run.lower(1.0).compile()]
         assert variants[step * hvd.rank()](float(step)) == 2 * step
+
+
+@on_ranks
+def test_a_program_that_was_serialized_raises_its_own_errors():
+    compiled = jax.jit(total).lower(np.ones(1 + hvd.rank(), np.float32)).compile()
+    with pytest.raises(hvd.HorovodInternalError, match="disagree on the shape"):
+        deserialize_and_load(*serialize(compiled))(np.ones(1 + hvd.rank(), np.float32))
 
 
 @on_ranks
