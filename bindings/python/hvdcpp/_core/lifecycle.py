@@ -25,11 +25,19 @@ from hvdcpp._core.process_sets import (
 from hvdcpp._core.session import is_initialized, session, set_session
 from hvdcpp._settings import ignored_variables, no_effect_notice
 
+_init_callbacks: list[Callable[[], None]] = []
 _last_calls: list[Callable[[], None]] = []
 _shutdown_callbacks: list[Callable[[], None]] = []
 _lock = threading.RLock()
 # The process sets that `shutdown` has left in a runtime that torch.distributed went on using.
 _leftover_sets: dict[_native.Session, list[int]] = {}
+
+
+def on_init(callback: Callable[[], None]) -> None:
+    """Has every `init` that starts a session call `callback` once the rank is known, and now if one runs."""
+    _init_callbacks.append(callback)
+    if is_initialized():
+        callback()
 
 
 def before_shutdown(callback: Callable[[], None]) -> None:
@@ -83,6 +91,8 @@ def init(
                 started.remove_process_set(number)
             for process_set in static_sets:
                 add_process_set(process_set)
+            for callback in _init_callbacks:
+                callback()
         except BaseException:
             shutdown()
             raise

@@ -30,7 +30,9 @@ def _call_for(kind: int, leaves: Leaves, name: str | None, process_set: ProcessS
         raise ValueError(f"name must be a string or None, not {name!r}.")
     set_id, place = id_of(process_set), process_set.rank()
     assert place is not None
-    return Call(kind, name or "", set_id, tuple(process_set.ranks), place, ", ".join(leaves.paths))
+    fits_any_members = kind == ALLREDUCE and process_set is global_process_set
+    members, paths = tuple(process_set.ranks), ", ".join(leaves.paths)
+    return Call(kind, name or "", set_id, members, place, paths, fits_any_members)
 
 
 def _factor(factor: float, subject: str) -> float:

@@ -11,11 +11,26 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from hvdcpp import _native
+from hvdcpp._core.lifecycle import on_init
+from hvdcpp._core.session import rank, size
 from hvdcpp.jax._compat import COMMUNICATION
 
 _native.expect_graphs()
 for _target, _platform, _handler in _native.xla_handlers():
     jax.ffi.register_ffi_target(_target, _handler, platform="cpu" if _platform == "Host" else _platform)
+
+_rank_and_size: tuple[int, int] | None = None
+
+
+def _forget_stale_programs() -> None:
+    """Traces hold the rank and the size as constants, and another `init` can change both."""
+    global _rank_and_size
+    if _rank_and_size not in (None, (rank(), size())):
+        jax.clear_caches()
+    _rank_and_size = rank(), size()
+
+
+on_init(_forget_stale_programs)
 
 
 def ordered_primitive(name: str, results: Callable[..., Sequence[Any]], lower: Callable[..., Any]) -> Any:

@@ -18,7 +18,8 @@ def is_key(leaf: Any) -> bool:
 
 
 def can_send(leaf: Any) -> bool:
-    return getattr(leaf, "dtype", None) in _DTYPES
+    """A model may keep a class such as `jnp.float32` among its leaves, and that has a dtype too."""
+    return not isinstance(leaf, type) and getattr(leaf, "dtype", None) in _DTYPES
 
 
 def _holds_nothing(leaf: Any) -> bool:

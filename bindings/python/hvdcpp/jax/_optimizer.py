@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,10 @@ from hvdcpp.jax._collectives import allreduce
 from hvdcpp.jax._replicas import check_replicas
 
 _Reduce = Callable[[Any], Any]
+
+# The `update` of each living optimizer, by its number. Numbers are used again, since `inject_hyperparams`
+# builds its optimizer anew in each step, and the replica check must go on counting.
+_updates: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 
 def _whole_objective(value_fn: Callable[..., Any], reduce: _Reduce) -> Callable[..., Any]:
@@ -94,15 +100,17 @@ def DistributedOptimizer(
         prescale_factor=1 / gradient_predivide_factor,
         postscale_factor=gradient_predivide_factor,
     )
+    number = next(number for number in itertools.count() if number not in _updates)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         if is_initialized() and process_set.included() is False:
             return inner.update(updates, state, params, **extra_args)
         if params is not None:
-            check_replicas(params, name, process_set)
+            check_replicas(params, name, process_set, optimizer=number)
         if op == Adasum:
             own_updates, state = inner.update(updates, state, params, **extra_args)
             return reduce_gradients(own_updates), state
         return inner.update(reduce_gradients(updates), state, params, **_for_whole_batch(extra_args, reduce))
 
+    _updates[number] = update
     return optax.GradientTransformationExtraArgs(transformation.init, update)

@@ -33,6 +33,8 @@ class Call:
     place: int
     # The paths of the pytree's leaves.
     paths: str
+    # Whether the program stays right for other members, which a derivative inherits from its call.
+    fits_any_members: bool
     op: int = Sum
     prescale: float = 1.0
     postscale: float = 1.0
@@ -88,7 +90,6 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
         "kind": np.int64(call.kind),
         "name": call.name,
         "process_set": np.int64(call.set_id),
-        "members": np.array(call.members, np.int64),
         "op": np.int64(call.op),
         "prescale": np.float64(call.prescale),
         "postscale": np.float64(call.postscale),
@@ -96,6 +97,9 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
         "compression": np.int64(call.compression),
         "terms": _terms(call, ctx.avals_in),
     }
+    if not call.fits_any_members:
+        attributes["members"] = np.array(call.members, np.int64)
+        attributes["rank"] = np.int64(call.members[call.place])
     if call.splits is not None:
         attributes["splits"] = np.array(call.splits[0], np.int64)
     return ordered_custom_call(

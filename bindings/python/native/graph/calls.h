@@ -49,6 +49,8 @@ struct Weights {
   std::vector<std::string> labels;
   /// As in Collective.
   std::optional<core::Stream> stream;
+  /// Keeps apart the steps of models that share a name. It is not sent, so members may differ in it.
+  std::string model;
 };
 
 /// The replica check, for each step. It reads the weights only now and then, and before it returns. The first

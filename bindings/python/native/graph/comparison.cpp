@@ -6,6 +6,7 @@
 
 #include <limits>
 #include <map>
+#include <tuple>
 
 #include "bindings/python/native/buffers.h"
 #include "bindings/python/native/capsules.h"
@@ -34,12 +35,12 @@ std::shared_ptr<History> history_of(const std::shared_ptr<core::Runtime>& runtim
   struct Histories {
     std::mutex mutex;
     std::weak_ptr<core::Runtime> runtime;
-    std::map<std::pair<int, std::string>, std::shared_ptr<History>> entries;
+    std::map<std::tuple<int, std::string, std::string>, std::shared_ptr<History>> entries;
   };
   static auto* const kAll = new Histories;
   const std::scoped_lock lock(kAll->mutex);
   if (std::exchange(kAll->runtime, runtime).lock() != runtime) kAll->entries.clear();
-  std::shared_ptr<History>& history = kAll->entries[{weights.set, weights.name}];
+  std::shared_ptr<History>& history = kAll->entries[{weights.set, weights.name, weights.model}];
   if (!history) history = std::make_shared<History>();
   return history;
 }

@@ -43,6 +43,14 @@ void check_members(const core::Collective& collective, const std::vector<int64_t
                     ". Trace the function again.");
 }
 
+/// A program may have been compiled by another process, or before `init` gave this one another rank.
+void check_rank(const core::Collective& collective, int64_t compiled_for) {
+  const int rank = graph::runtime()->placement().rank;
+  if (rank == compiled_for) return;
+  collective.refuse(core::ErrorCode::kInvalidArgument, "it was compiled for rank ", compiled_for,
+                    ", but this process is rank ", rank, ". Trace the function again.");
+}
+
 /// Version 0.1 gained this function late, and did not always count it in the size of its table.
 bool knows_device_ordinal(const Api& api) {
   return api.header.struct_size >= sizeof(Api) || api.api_version.minor_version > 1;
@@ -93,6 +101,7 @@ std::vector<core::Collective> Call::collectives() const {
   if (whole.outputs.size() != count)
     whole.refuse(core::ErrorCode::kInvalidArgument, "each operand needs a result.");
   if (const auto members = integers("members")) check_members(whole, *members);
+  if (const int64_t rank = integer("rank", -1); rank >= 0) check_rank(whole, rank);
   const std::vector<std::string> terms = lines("terms");
   for (size_t i = 0; i + 1 < terms.size(); i += 2) whole.terms.push_back({terms[i], terms[i + 1]});
 
@@ -117,7 +126,8 @@ graph::Weights Call::weights() const {
           .set = static_cast<int>(integer("process_set", core::kGlobalSet)),
           .tensors = tensors(frame_.args),
           .labels = lines("labels"),
-          .stream = stream_};
+          .stream = stream_,
+          .model = text("model")};
 }
 
 std::vector<ops::Tensor> Call::tensors(const Buffers& buffers) const {

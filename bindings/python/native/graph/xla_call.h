@@ -16,9 +16,9 @@ void check(const Api& api, Error* error);
 /// So are as many of the last ones as the attribute `ignored` says, which TensorFlow uses in place of tokens.
 ///
 /// Both targets take the attributes `name` and `process_set`. `hvdcpp_collective` needs `kind`, and takes
-/// `op`, `prescale`, `postscale`, `root`, `compression`, `splits`, the `members` that its shapes were
-/// computed for, and `terms`, in which subjects and values alternate line by line. `hvdcpp_check_replicas`
-/// takes `labels`, with a line for each operand.
+/// `op`, `prescale`, `postscale`, `root`, `compression`, `splits`, the `members` and the `rank` that it
+/// was compiled for, and `terms`, in which subjects and values alternate line by line.
+/// `hvdcpp_check_replicas` takes `model`, and `labels` with a line for each operand.
 class Call {
  public:
   Call(const CallFrame& frame, ops::Device device);

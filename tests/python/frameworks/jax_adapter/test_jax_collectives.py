@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hvdcpp.jax as hvd
@@ -212,16 +213,27 @@ def test_process_sets():
 
 
 @on_ranks
-def test_a_program_does_not_run_on_other_ranks_than_it_was_compiled_for():
-    run, rank = jax.jit(hvd.allgather), hvd.rank()
-    assert run(rank).tolist() == [0, 1]
+def test_programs_after_a_change_of_size():
+    rank = hvd.rank()
+    gather = jax.jit(lambda x: hvd.allgather(x) * hvd.size())
+    compiled_gather, compiled_mean = gather.lower(1.0).compile(), jax.jit(hvd.allreduce).lower(1.0).compile()
+    assert gather(1.0 * rank).tolist() == [0, 2]
     hvd.shutdown()
     hvd.init(comm=[rank])
+    assert (gather(1.0 * rank).tolist(), compiled_mean(1.0 * rank)) == ([rank], rank)
     with pytest.raises(ValueError, match=r"compiled for the ranks \[0, 1\]"):
-        run(rank)
-    assert hvd.allgather(rank).tolist() == [rank]
+        compiled_gather(1.0)
     hvd.shutdown()
     hvd.init()
+
+
+@on_ranks
+def test_a_program_does_not_run_as_another_rank():
+    # Only the root gets a gradient. Each rank loads the program of the other.
+    compiled = jax.jit(jax.grad(hvd.broadcast)).lower(1.0).compile()
+    payload, *trees = serialize(compiled)
+    with pytest.raises(ValueError, match=f"compiled for rank {1 - hvd.rank()}"):
+        deserialize_and_load(hvd.allgather_object(payload)[1 - hvd.rank()], *trees)(1.0)
 
 
 @on_ranks

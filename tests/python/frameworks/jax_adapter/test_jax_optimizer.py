@@ -1,3 +1,4 @@
+import gc
 import re
 import sys
 from pathlib import Path
@@ -98,6 +99,40 @@ def test_weights_that_differ_are_reported(compiles):
         update(params, optimizer.init(params), params)
     params = hvd.broadcast(params)
     update(params, optimizer.init(params), params)
+
+
+@on_ranks
+def test_parameters_may_hold_what_is_no_array():
+    model = {
+        "weight": jnp.ones(()),
+        "activation": jax.nn.relu,
+        "dtype": jnp.float32,
+        "key": jax.random.key(0),
+    }
+    assert hvd.DistributedOptimizer(optax.identity()).update(1.0 * hvd.rank(), (), model)[0] == 0.5
+
+
+@pytest.mark.parametrize("second", ["optimizer", "model", "optimizer-made-in-each-step"])
+@on_ranks
+def test_each_of_two_has_its_own_replica_check(second):
+    def make():
+        return hvd.DistributedOptimizer(optax.identity())
+
+    _only_here = make() if hvd.rank() else None
+    first, other = make(), make()
+    same, own = jnp.ones(2), jnp.full(3 if second == "model" else 2, 1.0 * hvd.rank())
+
+    def step():
+        first.update(same, (), same)
+        {"optimizer": other, "model": first}.get(second, make()).update(own, (), own)
+
+    gc.disable()  # Collecting an earlier test's optimizer would free another number, and delay the check.
+    try:
+        step()
+        with pytest.raises(hvd.HorovodInternalError, match="weights differ before step 2"):
+            step()
+    finally:
+        gc.enable()
 
 
 @on_ranks
