@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hvdcpp.keras import _variables
@@ -19,6 +19,7 @@ class Distribution:
         self.backend = backend_of(optimizer)
         self.accumulator = Accumulator(optimizer, options) if options.backward_passes_per_step > 1 else None
         self.local_variables: list[Any] = []
+        self.compares = True  # Whether a step that is traced or run now has the replica check.
         self._reducer: Any = None
 
     @property
@@ -55,7 +56,7 @@ class Distribution:
         variables = _variables.unscaled(outer)._trainable_variables
 
         def reduce_and_update(values: list[Any], local: list[Any]) -> State:
-            return update(values, self._started_reducer().reduce(local, variables, weights))
+            return update(values, self._started_reducer().reduce(local, variables, weights, self.compares))
 
         if self.accumulator is None:
             return reduce_and_update(values, gradients)
@@ -73,7 +74,8 @@ class Distribution:
         results = list(gradients)
         if rest := [index for index, is_reduced in enumerate(are_reduced) if not is_reduced]:
             chosen = [variables[index] for index in rest]
-            reduced = self._started_reducer().reduce([gradients[index] for index in rest], chosen, chosen)
+            local = [gradients[index] for index in rest]
+            reduced = self._started_reducer().reduce(local, chosen, chosen, self.compares)
             for index, gradient in zip(rest, reduced):
                 results[index] = gradient
         return results
@@ -90,11 +92,10 @@ def distribution_of(optimizer: Any) -> Distribution | None:
     return getattr(type(_variables.unscaled(optimizer)), "_distribution", None)
 
 
-def shared_variables(optimizer: Any) -> list[Any]:
+def shared_variables(optimizer: Any, local_weights: Sequence[Any]) -> list[Any]:
     """The optimizer's variables that all ranks have alike. It may be None."""
     if optimizer is None:
         return []
     distribution = distribution_of(optimizer)
-    return _variables.without(
-        _variables.optimizer_variables(optimizer), distribution.sums if distribution else []
-    )
+    own = [*_variables.slots_of(optimizer, local_weights), *(distribution.sums if distribution else [])]
+    return _variables.without(_variables.optimizer_variables(optimizer), own)

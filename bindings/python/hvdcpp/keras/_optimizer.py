@@ -12,6 +12,7 @@ from hvdcpp._core.ops import read_op
 from hvdcpp.keras._framework import has_base, keras
 from hvdcpp.keras._hooks import distribute
 from hvdcpp.keras._options import Options
+from hvdcpp.keras._variables import is_optimizer
 
 
 def DistributedOptimizer(
@@ -39,7 +40,7 @@ def DistributedOptimizer(
     """
     if isinstance(optimizer, (str, dict)):
         optimizer = keras.optimizers.get(optimizer)
-    if not has_base(optimizer, "BaseOptimizer", "_BaseOptimizer", "OptimizerV2"):
+    if not is_optimizer(optimizer):
         given = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type(optimizer).__name__
         raise ValueError(f"DistributedOptimizer takes an optimizer of Keras 3 or tf_keras, not {given}.")
     options = Options(

@@ -71,17 +71,22 @@ class KerasState(ObjectState):
 
     def _shared(self) -> _Groups:
         _variables.refresh(self.model)
-        weights = _variables.without(self.model.weights, self._own()["local weights"])
-        return {"weights": weights, "optimizer variables": shared_variables(self._built_optimizer())}
+        local = self._own()["local weights"]
+        return {
+            "weights": _variables.without(_variables.only_variables(self.model.weights), local),
+            "optimizer variables": shared_variables(self._built_optimizer(), local),
+        }
 
     def _own(self) -> _Groups:
         """The variables that differ between ranks."""
         distribution = distribution_of(self._built_optimizer())
         accumulator = distribution and distribution.accumulator
+        local = distribution.local_variables if distribution else []
         metrics = getattr(self.model, "metrics_variables", [])
         return {
             "seeds": _variables.without(self.model.variables, [*self.model.weights, *metrics]),
-            "local weights": distribution.local_variables if distribution else [],
+            "local weights": local,
+            "optimizer variables of local weights": _variables.slots_of(self.optimizer, local),
             "gradient sums": accumulator.sums_for(self.model.trainable_weights) if accumulator else [],
         }
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hvdcpp.keras._framework import has_base, is_tf_keras
+
+
+def is_optimizer(value: Any) -> bool:
+    return has_base(value, "BaseOptimizer", "_BaseOptimizer", "OptimizerV2")
 
 
 def is_legacy(optimizer: Any) -> bool:
@@ -28,6 +33,37 @@ def key_of(variable: Any) -> object:
 def without(variables: Iterable[Any], excluded: Iterable[Any]) -> list[Any]:
     keys = set(map(key_of, excluded))
     return [variable for variable in variables if key_of(variable) not in keys]
+
+
+def only_variables(values: Iterable[Any]) -> list[Any]:
+    """Among a model's weights, tf_keras lists the tables of layers such as TextVectorization too."""
+    return [value for value in values if hasattr(value, "assign")]
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """The one from `compile()`, and then any others among the model's attributes, as in a GAN."""
+    others = [value for _, value in sorted(vars(model).items()) if is_optimizer(value)]
+    return [model.optimizer, *(other for other in others if other is not model.optimizer)]
+
+
+def slots_of(optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+    """The variables that `optimizer` keeps for these weights, such as their momentums."""
+    inner, slots = unscaled(optimizer), []
+    if is_legacy(inner):
+        for weight in weights:
+            with contextlib.suppress(KeyError):  # It has not updated this weight.
+                slots += [inner.get_slot(weight, name) for name in inner.get_slot_names()]
+        return slots
+    for part in getattr(inner, "optimizers", ()):  # Of a MultiOptimizer.
+        slots += slots_of(part, weights)
+    # Keras has no call for this, but its optimizers keep each kind of slot in a list, in the weights' order.
+    places = getattr(inner, "_index_dict" if is_tf_keras(inner) else "_trainable_variables_indices", {})
+    chosen = [places[key] for weight in weights if places and (key := inner._var_key(weight)) in places]
+    for name, held in vars(inner).items() if chosen else ():
+        is_per_weight = isinstance(held, list) and len(held) == len(places)
+        if is_per_weight and name not in ("_variables", "_trainable_variables"):
+            slots += only_variables(held[place] for place in chosen)
+    return slots
 
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
@@ -58,7 +94,7 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     others = [step_counter(inner), inner.learning_rate if hasattr(inner, "learning_rate") else None]
     if inner is not optimizer and optimizer.dynamic:
         others += [optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
-    others = [variable for variable in others if hasattr(variable, "assign")]
+    others = only_variables(others)
     return [*others, *without(inner.variables(), others)]
 
 

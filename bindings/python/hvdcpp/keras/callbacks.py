@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from hvdcpp import _core
 from hvdcpp.keras import _variables
 from hvdcpp.keras._callback import Callback, Logs
-from hvdcpp.keras._distribution import shared_variables
+from hvdcpp.keras._distribution import distribution_of, shared_variables
 from hvdcpp.keras._framework import backend_of, has_base, keras
 
 __all__ = [
@@ -24,7 +25,7 @@ __all__ = [
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives all ranks the weights and the optimizer's state of `root_rank`, apart from `local_variables`.
+    """Gives all ranks the weights and the optimizers' state of `root_rank`, apart from `local_variables`.
 
     It does so after the first batch, by when all variables exist. Those that exist earlier are also
     sent before that batch, so that its gradients already belong together. `device` is ignored.
@@ -37,42 +38,68 @@ class BroadcastGlobalVariablesCallback(Callback):
         self.root_rank = root_rank
         self.broadcast_done = False
         self._local_variables = list(local_variables or ())
+        self._has_paused_check = False
 
     def register_local_var(self, var: Any) -> None:
-        """Leave `var` as it is on each rank."""
+        """Leave `var`, and the optimizer's state for it, as they are on each rank."""
         self._local_variables.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.broadcast_done:
             return
-        # One rank alone may have loaded a checkpoint, and so have variables that the others still lack.
         model = self.model
-        counts = _count_weights(model), len(shared_variables(model.optimizer))
-        weight_counts, optimizer_counts = zip(*_core.allgather_object(counts, "variable_counts"))
-        if len(set(weight_counts)) == 1 and weight_counts[0]:
-            if len(set(optimizer_counts)) > 1:
+        # One rank alone may have loaded a checkpoint, and so have variables that the others still lack.
+        has_same_weights, has_same_optimizer, *_ = self._which_exist_everywhere()
+        if has_same_weights and _weights_of(model):
+            if not has_same_optimizer:
                 _variables.build(model.optimizer, model.trainable_weights)
             self._broadcast()
+        # Weights that the first step creates differ until this callback is called again. The replica check
+        # spares only that one step.
+        needs_pause = not model.built and int(getattr(model, "steps_per_execution", 1) or 1) > 1
+        if any(_core.allgather_object(needs_pause, "needs_pause")):
+            self._pause_check(True)
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             self._broadcast()
             self.broadcast_done = True
+            if self._has_paused_check:
+                self._pause_check(False)
+                self.model.make_train_function(force=True)  # The traced one has no check.
+
+    def _pause_check(self, is_paused: bool) -> None:
+        self._has_paused_check = is_paused
+        for optimizer in _variables.optimizers_of(self.model):
+            if distribution := distribution_of(optimizer):
+                distribution.compares = not is_paused
+
+    def _groups(self) -> list[list[Any]]:
+        """The model's weights, and the variables of each of its optimizers."""
+        model, local = self.model, self._local_variables
+        _variables.refresh(model)
+        optimizers = _variables.optimizers_of(model)
+        # `model.variables` would add the seeds of dropout, which should differ between ranks.
+        groups = [_weights_of(model), *(shared_variables(optimizer, local) for optimizer in optimizers)]
+        return [_variables.without(group, local) for group in groups]
+
+    def _which_exist_everywhere(self) -> list[bool]:
+        gathered = _core.allgather_object(list(map(len, self._groups())), "variable_counts")
+        return [len(set(counts)) == 1 for counts in zip(*gathered)]
 
     def _broadcast(self) -> None:
-        model = self.model
-        _variables.refresh(model)
-        # `model.variables` would add the seeds of dropout, which should differ between ranks.
-        variables = [*model.weights, *shared_variables(model.optimizer)]
-        shared = _variables.without(variables, self._local_variables)
-        backend_of(model).broadcast_variables(shared, self.root_rank)
+        weights, compiled, *others = self._groups()
+        # Only the script knows which weights a further optimizer serves, so it cannot be built here.
+        ready = itertools.compress(others, self._which_exist_everywhere()[2:])
+        variables = [*weights, *compiled, *itertools.chain(*ready)]
+        backend_of(self.model).broadcast_variables(variables, self.root_rank)
 
 
-def _count_weights(model: Any) -> int:
+def _weights_of(model: Any) -> list[Any]:
     try:
-        return len(model.weights)
+        return _variables.only_variables(model.weights)
     except ValueError:  # In tf_keras, the model is not built.
-        return 0
+        return []
 
 
 class MetricAverageCallback(Callback):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from frameworks.keras_adapter.kinds import also_on_oldest, only
+from frameworks.keras_adapter.kinds import ON_TENSORFLOW, also_on_oldest, only
 from frameworks.keras_adapter.training import (
     adapter,
     are_alike,
@@ -14,6 +14,8 @@ from frameworks.keras_adapter.training import (
     kind,
     make_data,
     make_model,
+    mismatch_error,
+    randomized,
     share_of,
 )
 from support.job import on_ranks
@@ -38,7 +40,59 @@ def test_broadcast_after_the_first_batch_has_what_was_built_in_it():
     callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local.weights)
     fit_together(model, keras().optimizers.Adam(), make_data(1), [callback])
     assert [are_alike(flat(layer)) for layer in model.layers] == [False, True, True]
-    assert all(are_alike(variable.numpy()) for variable in model.optimizer.variables)
+    # Adam has two variables for each of the two local weights.
+    assert [are_alike(variable.numpy()) for variable in model.optimizer.variables].count(False) == 4
+
+
+@only("torch", "tf_keras")
+@on_ranks
+def test_broadcast_reaches_further_optimizers_once_all_ranks_have_built_them():
+    hvd, model = adapter(), make_model()
+    model.compile("sgd", "mse")
+    optimizers = keras().optimizers.legacy if kind() == "tf_keras" else keras().optimizers
+    model.critic_optimizer = optimizer = optimizers.Adam()
+    own, shared = model.layers[0].bias, model.layers[1].bias
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=[own])
+    callback.set_model(model)
+
+    def step():
+        optimizer.apply_gradients([(weight * 1, weight) for weight in (own, shared)])
+
+    if hvd.rank() == 0:
+        step()
+    callback.on_train_begin()
+    step()
+    callback.on_batch_end(0)
+    state = optimizer.variables() if kind() == "tf_keras" else optimizer.variables
+    assert [tuple(variable.shape) for variable in state if not are_alike(variable.numpy())] == [(4,), (4,)]
+
+
+@only(*ON_TENSORFLOW)
+@on_ranks
+def test_replica_check_waits_for_the_broadcast_of_a_model_that_fit_builds():
+    hvd, data, model = adapter(), make_data(4), keras().Sequential([keras().layers.Dense(1)])
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    optimizer = hvd.DistributedOptimizer(keras().optimizers.SGD())
+    fit_together(model, optimizer, data, [callback], steps_per_execution=2)
+    assert are_alike(flat(model))
+    with pytest.raises(mismatch_error(), match="weights differ"):
+        fit(randomized(model, hvd.rank()), share_of(data), epochs=2)
+
+
+@only("tf_keras")
+@on_ranks
+def test_lookup_table_among_the_weights_is_left_alone():
+    hvd, layers = adapter(), keras().layers
+    lookup = layers.IntegerLookup(output_mode="multi_hot")
+    lookup.adapt([3, 5])
+    model = keras().Sequential([keras().Input((1,), dtype="int64"), lookup, layers.Dense(1)])
+    randomized(model.layers[1], hvd.rank())
+    model.compile("sgd", "mse")
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    callback.set_model(model)
+    callback.on_train_begin()
+    hvd.elastic.KerasState(model).restore()
+    assert are_alike(flat(model.layers[1]))
 
 
 @only("torch", "tf_keras")

@@ -59,6 +59,25 @@ def test_sync_commit_and_restore():
     assert are_alike(later)
 
 
+@kinds.only("torch")
+@on_ranks
+def test_momentum_of_a_local_weight_stays_with_its_rank():
+    hvd, model = adapter(), make_model()
+    optimizer = hvd.PartialDistributedOptimizer(
+        keras().optimizers.SGD(0.1, 0.9), local_layers=model.layers[0]
+    )
+    model.compile(optimizer, "mse")
+    state, data = hvd.elastic.KerasState(model), share_of(make_data(1))
+    fit(model, data)
+    momentums = [momentum.numpy().tolist() for momentum in optimizer.momentums]
+    state.commit()
+    fit(model, data)
+    state.restore()
+    state.sync()
+    assert [momentum.numpy().tolist() for momentum in optimizer.momentums] == momentums
+    assert list(map(are_alike, momentums)) == [False, False, True, True]
+
+
 @kinds.only("jax")
 @on_ranks
 def test_pace_of_commits_and_the_steps_left():

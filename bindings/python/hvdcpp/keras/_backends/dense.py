@@ -53,7 +53,9 @@ class DenseReducer:
     def register_local(self, variable: Any) -> None:
         self._local.add(id(variable))
 
-    def reduce(self, gradients: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
+    def reduce(
+        self, gradients: list[Any], variables: list[Any], weights: list[Any], compares: bool
+    ) -> list[Any]:
         """`weights` are the variables, or the values that stand for them in `stateless_apply`."""
         id_of(self.process_set)
         if not self.process_set.included():
@@ -68,7 +70,8 @@ class DenseReducer:
         if shared:
             values = [value_of(weights[index]) for index in shared]
             reduced = self.allreduce([gradients[index] for index in shared], values)
-            self.compare(values, [variables[index].path for index in shared])
+            if compares:
+                self.compare(values, [variables[index].path for index in shared])
             for index, gradient in zip(shared, reduced):
                 results[index] = gradient
         return results

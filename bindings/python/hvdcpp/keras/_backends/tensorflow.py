@@ -36,8 +36,10 @@ class Reducer:
         )
         self.register_local = self._reducer.register_local
 
-    def reduce(self, gradients: list[Any], variables: list[Any], weights: list[Any]) -> list[Any]:
-        return self._reducer.reduce(gradients, variables)
+    def reduce(
+        self, gradients: list[Any], variables: list[Any], weights: list[Any], compares: bool
+    ) -> list[Any]:
+        return self._reducer.reduce(gradients, variables, compares)
 
 
 def as_tensor(value: Any) -> Any:
