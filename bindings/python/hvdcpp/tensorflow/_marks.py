@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,10 +19,11 @@ _T = TypeVar("_T")
 
 # Ops that pass on a tensor's shape, and not its values.
 _SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_BACKWARD_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 
 
 class ByVariable(Generic[_T]):
-    """A dictionary whose keys are variables, which have no hash. An entry goes when its variable does."""
+    """A dictionary whose keys are variables or tensors, which have no hash. An entry goes with its key."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], _T]] = {}
@@ -34,9 +36,6 @@ class ByVariable(Generic[_T]):
     def get(self, variable: Any) -> _T | None:
         entry = self._entries.get(id(backing_variable(variable)))
         return None if entry is None else entry[1]
-
-    def discard(self, variable: Any) -> None:
-        self._entries.pop(id(backing_variable(variable)), None)
 
 
 _numbers: dict[int, tuple[ByVariable[int], Iterator[int]]] = defaultdict(
@@ -59,10 +58,12 @@ class _Mark(enum.Enum):
 
     EAGER = enum.auto()  # It holds for one update.
     TRACED = enum.auto()  # It holds for every run of its graph, and so for any number of updates outside.
-    APPLIED = enum.auto()  # The graph that reduces also updates, so it says nothing about other gradients.
+    PAUSED = enum.auto()  # As TRACED, but the next update follows a plain backward pass.
+    SPENT = enum.auto()  # It says nothing about other gradients, as when the graph that reduces also updates.
 
 
 _marks: ByVariable[_Mark] = ByVariable()
+_reduced_eager_tensors: ByVariable[bool] = ByVariable()
 # For each graph, the names of its reduced gradients.
 _reduced_tensors: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -80,23 +81,41 @@ def mark_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
         _marks[variable] = _Mark.TRACED if tf.is_symbolic_tensor(values) else _Mark.EAGER
         if tf.is_symbolic_tensor(values):
             _reduced_tensors.setdefault(values.graph, set()).add(values.name)
+        else:
+            _reduced_eager_tensors[values] = True
+
+
+def mark_backward_pass(variables: Sequence[Any]) -> None:
+    """Records that these variables have newer gradients, which nothing has reduced yet."""
+    is_eager = tf.executing_eagerly()
+    if not is_eager and tf.compat.v1.get_default_graph() in _reduced_tensors:
+        return  # The graph makes both sorts, and its reduced ones are the likelier to be applied.
+    for variable in variables:
+        if (mark := _marks.get(variable)) is not None:
+            pauses = is_eager and mark in (_Mark.TRACED, _Mark.PAUSED)
+            _marks[variable] = _Mark.PAUSED if pauses else _Mark.SPENT
 
 
 def was_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
     """For each gradient, whether it comes from a reduced one. An eager reduction counts only once.
 
-    A graph shows where a gradient comes from. Without one, only the variable is known.
+    A graph shows where a gradient comes from. Without one, the variable's last backward pass decides.
     """
     origins = _Origins()
     answers = []
     for gradient, variable in zip(gradients, variables):
         mark = None if gradient is None else _marks.get(variable)
         origin = _Origin.BACKWARD if mark is None else origins.of(_values_of(gradient))
-        answers.append(origin == _Origin.REDUCTION or (origin == _Origin.OUTSIDE and mark != _Mark.APPLIED))
-        if origin == _Origin.REDUCTION:
-            _marks[variable] = _Mark.APPLIED
-        elif mark == _Mark.EAGER:
-            _marks.discard(variable)
+        holds = mark in (_Mark.EAGER, _Mark.TRACED)
+        answers.append(origin == _Origin.REDUCTION or (origin == _Origin.OUTSIDE and holds))
+        if mark is None:
+            continue
+        if tf.is_symbolic_tensor(_values_of(gradient)):
+            # Any other mark stays, since TensorFlow traces a function twice if it makes variables.
+            if origin == _Origin.REDUCTION and mark != _Mark.EAGER:
+                _marks[variable] = _Mark.SPENT
+        elif mark in (_Mark.EAGER, _Mark.PAUSED):
+            _marks[variable] = _Mark.SPENT if mark == _Mark.EAGER else _Mark.TRACED
     return answers
 
 
@@ -129,7 +148,9 @@ class _Origins:
 
 def _look_at(tensor: Any) -> tuple[_Origin, list[Any]]:
     """What the tensor's own op says of its origin, and the tensors that may say more."""
-    if not tf.is_symbolic_tensor(tensor) or tensor.op.type in _SHAPE_OPS:
+    if not tf.is_symbolic_tensor(tensor):
+        return _Origin.REDUCTION if _reduced_eager_tensors.get(tensor) else _Origin.OUTSIDE, []
+    if tensor.op.type in _SHAPE_OPS:
         return _Origin.OUTSIDE, []
     op = tensor.op
     if tensor.name in _reduced_tensors.get(op.graph, ()):
@@ -142,6 +163,6 @@ def _look_at(tensor: Any) -> tuple[_Origin, list[Any]]:
 
 def _is_in_backward_pass(op: Any) -> bool:
     """TensorFlow names the scope of a backward pass, but not a call of a function's gradient."""
-    if any(scope.startswith(("gradient_tape", "gradients")) for scope in op.name.split("/")[:-1]):
+    if _BACKWARD_SCOPE.search(op.name):
         return True
     return op.type.endswith("PartitionedCall") and "__backward_" in op.get_attr("f").name

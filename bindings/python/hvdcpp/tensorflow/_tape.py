@@ -10,8 +10,21 @@ import tensorflow as tf
 from hvdcpp._core import Average, ProcessSet, global_process_set
 from hvdcpp._core.compression import Compressor, NoneCompressor
 from hvdcpp.tensorflow._gradients import GradientReducer, mark_reduced
+from hvdcpp.tensorflow._marks import mark_backward_pass
 
 _Pairs = list[tuple[Any, Any]]
+
+_plain_gradient = tf.GradientTape.gradient
+
+
+@functools.wraps(_plain_gradient)
+def _noted_gradient(self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    mark_backward_pass(tf.nest.flatten(sources))
+    return _plain_gradient(self, target, sources, *args, **kwargs)
+
+
+# Otherwise an optimizer would take a plain tape's gradients for those that an earlier tape has reduced.
+tf.GradientTape.gradient = _noted_gradient
 
 
 class _Distributed:

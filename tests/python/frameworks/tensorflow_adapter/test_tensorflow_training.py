@@ -185,6 +185,28 @@ def test_a_reduced_gradient_is_known_outside_the_function_that_returns_it():
         assert _gradients.was_reduced(step(), variables) == [True]
 
 
+@pytest.mark.parametrize("mode", ["eager", "function"])
+@on_ranks
+def test_a_plain_gradient_is_not_taken_for_an_earlier_reduced_one(mode):
+    variables = [tf.Variable([1.0])]
+    step = traced(
+        mode, lambda: gradients_of_sum(hvd.DistributedGradientTape(tf.GradientTape()), variables, 3)
+    )
+    reduced = step()
+    plain = gradients_of_sum(tf.GradientTape(), variables, 3)
+    assert [_gradients.was_reduced(one, variables) for one in (plain, reduced)] == [[False], [True]]
+    assert _gradients.was_reduced([2 * step()[0]], variables) == [True]
+
+
+@on_ranks
+def test_an_eager_reduction_is_known_to_each_trace_of_the_update():
+    variables, answers = [tf.Variable([1.0])], []
+    gradients = gradients_of_sum(hvd.DistributedGradientTape(tf.GradientTape()), variables, 3)
+    for _ in range(2):
+        traced("function", lambda given: answers.extend(_gradients.was_reduced(given, variables)))(gradients)
+    assert answers == [True, True]
+
+
 def train_in_session(batches, wrap):
     """The weights and the global step."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
