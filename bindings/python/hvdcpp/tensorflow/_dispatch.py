@@ -11,6 +11,9 @@ from hvdcpp._core.process_sets import process_set_with_id
 from hvdcpp._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
 from hvdcpp.tensorflow import _ops, _xla
 from hvdcpp.tensorflow._call import OP_TYPES, Call, as_tensor, check_name, name_part
+from hvdcpp.tensorflow._functions import watch_functions
+
+watch_functions()
 
 _DTYPES = frozenset(
     {tf.bool, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64}
@@ -36,7 +39,10 @@ def launch(call: Call, values: list[Any]) -> list[Any]:
             )
     if not tensors:
         return []
-    return (_launch_in_xla if _xla.takes(call, tensors) else _ops.collective)(call, tensors)
+    if _xla.takes(call, tensors):
+        return _launch_in_xla(call, tensors)
+    with _xla.beside(tensors):
+        return _ops.collective(call, tensors)
 
 
 def _launch_in_xla(call: Call, tensors: list[Any]) -> list[Any]:

@@ -66,6 +66,12 @@ def _is_on_gpu(tensor: Any) -> bool:
     return _sees_gpu() and "CPU" not in tensor.device.upper() and tensor.dtype != tf.int32
 
 
+def beside(tensors: list[Any]) -> Any:
+    """Keeps a kernel on the CPU if its tensors are there. On a GPU it would warn of copies for nothing."""
+    are_on_host = _sees_gpu() and not any(map(_is_on_gpu, tensors))
+    return tf.device("CPU:0") if are_on_host else contextlib.nullcontext()
+
+
 def takes_weights(tensors: list[Any]) -> bool:
     """Whether XLA is the way for tensors whose shapes stay. Only it tells a handler the stream of a GPU."""
     if is_compiling():

@@ -150,8 +150,8 @@ class CollectiveKernel : public Kernel {
     running->options().say(
         core::LogLevel::kWarning,
         "TensorFlow's GPU tensors travel through host memory in some collectives, which is "
-        "slower than NCCL. NCCL needs TensorFlow 2.19 or newer, and shapes that are known "
-        "when the function is traced.");
+        "slower than NCCL. NCCL needs TensorFlow 2.19 or newer and a known number of dimensions, "
+        "and for allgather, alltoall and sparse gradients also jit_compile.");
   }
 
   core::Collective collective_for(const Step& step) const {

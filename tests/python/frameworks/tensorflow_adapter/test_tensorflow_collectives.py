@@ -195,9 +195,7 @@ def test_ranks_may_trace_and_run_in_opposite_orders():
 
 @in_every_mode
 @on_ranks
-def test_loops_branches_and_a_function_that_is_called_twice(mode):
-    total = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum), autograph=False)
-
+def test_loops_and_branches(mode):
     def body(i, x):
         return i + 1, tf.cond(
             tf.equal(i % 2, 0), lambda: hvd.allreduce(x, op=hvd.Sum), lambda: hvd.broadcast(x, 0) + 1
@@ -207,11 +205,35 @@ def test_loops_branches_and_a_function_that_is_called_twice(mode):
         # Only one rank has this branch, which shifts the numbers that TensorFlow gives to inlined nodes.
         has_branch = hvd.rank() == 0 and mode != "compiled"
         start = tf.cond(own(1)[0] > 0, lambda: own(1), lambda: own(0), name="alone") if has_branch else own(1)
-        looped = tf.while_loop(lambda i, _: i < 3, body, [0, start], name="loop")[1]
-        # Only tf.function's own executor tells two calls apart that are open at once.
-        return looped, total(own(1)) + total(own(1)) if mode == "function" else total(total(own(1)))
+        return tf.while_loop(lambda i, _: i < 3, body, [0, start], name="loop")[1]
 
-    assert evaluate(mode, program) == ([8], [6])
+    assert evaluate(mode, program) == [8]
+
+
+def call_twice(inner_mode):
+    """Two independent calls of one function, which become ready in another order on each rank."""
+    total = traced(inner_mode, lambda x: hvd.allreduce(x, op=hvd.Sum))
+    slow, quick = 0 * tf.reduce_max(tf.linalg.inv(tf.eye(64) + tf.random.uniform([]))), 0.0
+    first, second = (slow, quick) if hvd.rank() else (quick, slow)
+    return total(own(1) + first), total(own(100) + second)
+
+
+@without_xla
+@on_ranks
+def test_two_calls_of_an_inner_function_meet_their_own_partners(mode):
+    assert evaluate(mode, lambda: call_twice("function")) == ([3], [300])
+
+
+@on_ranks
+def test_two_calls_of_a_compiled_function_take_turns_or_are_refused():
+    assert evaluate("function", lambda: call_twice("compiled")) == ([3], [300])
+    for outer, inner in ("compiled", "function"), ("compiled", "compiled"), ("session", "compiled"):
+        with pytest.raises(ValueError, match=r"HvdcppAllreduce_x_0' is in an inner tf\.function"):
+            evaluate(outer, lambda inner=inner: call_twice(inner))
+    total = traced("function", lambda x: hvd.allreduce(x, op=hvd.Sum))
+    assert evaluate(
+        "compiled", lambda: tf.cond(own(1)[0] > 0, lambda: total(own(1)), lambda: total(own(2)))
+    ) == [3]
 
 
 @on_ranks
@@ -226,15 +248,17 @@ def test_compiled_calls_keep_their_order_whatever_the_data_flow():
 
 
 @pytest.mark.oldest
+@pytest.mark.parametrize("has_v2_loops", [False, True])
 @on_ranks
-def test_parallel_iterations_of_nested_v1_loops():
+def test_parallel_iterations_of_nested_loops_in_a_session(has_v2_loops):
     def loop(term):
         return tf.compat.v1.while_loop(lambda i, _: i < 5, lambda i, s: (i + 1, s + term(i)), [0, 0])[1]
 
     def program():
         return loop(lambda i: loop(lambda j: hvd.allreduce((5 * i + j) ** (1 + hvd.rank()), op=hvd.Product)))
 
-    tf.compat.v1.disable_control_flow_v2()
+    if not has_v2_loops:
+        tf.compat.v1.disable_control_flow_v2()
     try:
         assert evaluate("session", program) == sum(n**3 for n in range(25))
     finally:
