@@ -176,4 +176,5 @@ class GradientReducer:
         ]
         labels = "\n".join(weight.name.replace("\n", " ").removesuffix(":0") for weight in weights)
         way = _xla if _xla.takes_weights(values) else _ops
-        return way.compare(name, values, labels, id_of(self._process_set))
+        with _xla.beside(values):
+            return way.compare(name, values, labels, id_of(self._process_set))

@@ -68,7 +68,7 @@ def _is_on_gpu(tensor: Any) -> bool:
 
 def beside(tensors: list[Any]) -> Any:
     """Keeps a kernel on the CPU if its tensors are there. On a GPU it would warn of copies for nothing."""
-    are_on_host = _sees_gpu() and not any(map(_is_on_gpu, tensors))
+    are_on_host = _sees_gpu() and not is_compiling() and not any(map(_is_on_gpu, tensors))
     return tf.device("CPU:0") if are_on_host else contextlib.nullcontext()
 
 

@@ -101,6 +101,17 @@ class RequestName {
   bool is_inlined_ = false;
 };
 
+void warn_of_copies() {
+  static std::atomic<bool> has_warned = false;
+  const std::shared_ptr<core::Runtime> running = runtime();
+  if (has_warned.exchange(true)) return;
+  running->options().say(
+      core::LogLevel::kWarning,
+      "TensorFlow's GPU tensors travel through host memory in some collectives, which is "
+      "slower than NCCL. NCCL needs TensorFlow 2.19 or newer and a known number of dimensions, "
+      "and for allgather, alltoall and sparse gradients also jit_compile.");
+}
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
@@ -143,17 +154,6 @@ class CollectiveKernel : public Kernel {
   }
 
  private:
-  static void warn_of_copies() {
-    static std::atomic<bool> has_warned = false;
-    const std::shared_ptr<core::Runtime> running = runtime();
-    if (has_warned.exchange(true)) return;
-    running->options().say(
-        core::LogLevel::kWarning,
-        "TensorFlow's GPU tensors travel through host memory in some collectives, which is "
-        "slower than NCCL. NCCL needs TensorFlow 2.19 or newer and a known number of dimensions, "
-        "and for allgather, alltoall and sparse gradients also jit_compile.");
-  }
-
   core::Collective collective_for(const Step& step) const {
     core::Collective collective = pattern_;
     collective.name = name_.of_run(step.context());
@@ -195,13 +195,15 @@ class CollectiveKernel : public Kernel {
 
 class CompareKernel : public Kernel {
  public:
-  explicit CompareKernel(const NodeAttributes& attributes)
+  CompareKernel(const NodeAttributes& attributes, bool is_on_gpu)
       : name_(attributes),
+        is_on_gpu_(is_on_gpu),
         pattern_{.name = name_.of_node(),
                  .set = attributes.number("process_set"),
                  .labels = split_text(attributes.text("labels"), '\n')} {}
 
   void compute(const Step& step) const override {
+    if (is_on_gpu_) warn_of_copies();
     Weights weights = pattern_;
     weights.tensors = step.inputs();
     weights.labels.resize(weights.tensors.size());
@@ -215,6 +217,7 @@ class CompareKernel : public Kernel {
 
  private:
   RequestName name_;
+  bool is_on_gpu_;
   Weights pattern_;
 };
 
@@ -266,7 +269,7 @@ void* create_kernel(Construction* construction) try {
   const NodeAttributes attributes(construction);
   Kernel* kernel = nullptr;
   if constexpr (kTask == Task::kCollective) kernel = new CollectiveKernel(attributes, kIsOnGpu);
-  if constexpr (kTask == Task::kCompare) kernel = new CompareKernel(attributes);
+  if constexpr (kTask == Task::kCompare) kernel = new CompareKernel(attributes, kIsOnGpu);
   if constexpr (kTask == Task::kJoin) kernel = new JoinKernel;
   if constexpr (kTask == Task::kQuery) kernel = new QueryKernel(attributes);
   return kernel;
