@@ -15,11 +15,11 @@ import pytest
 from hvdcpp._ipc import Channel
 from hvdcpp._launcher.base import handshake, server
 from hvdcpp._launcher.base.errors import LaunchError
-from hvdcpp._launcher.base.machine import LOOPBACK
 from hvdcpp._launcher.call.invitation import listen
 from hvdcpp._launcher.call.meeting import Site, job_variables
 from hvdcpp._launcher.call.task import Offer
 from hvdcpp._launcher.call.task_supervisor import Request
+from hvdcpp._machine import LOOPBACK
 
 PATIENCE = 90
 SITE = Site({"lo": LOOPBACK, "eth0": "10.77.0.1"}, 1, 2)

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from hvdcpp import __version__
-from hvdcpp._launcher.base.machine import cgroup_quotas, usable_cores
 from hvdcpp._launcher.check_build import format_rows
+from hvdcpp._machine import cgroup_quotas, usable_cores
 from launcher.harness import only_line, run_here, sorted_lines
 from support import mpi
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from hvdcpp._launcher.base.machine import usable_cores
 from hvdcpp._launcher.command_line.options import parse_options
+from hvdcpp._machine import usable_cores
 from launcher.harness import only_line, run_here
 
 

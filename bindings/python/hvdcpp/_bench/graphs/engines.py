@@ -16,7 +16,7 @@ import hvdcpp._core as hvd
 from hvdcpp._bench.graphs.models import Task, make_task
 from hvdcpp._bench.race import ALONE, MOST_DEVIATION, Row, check_and_time
 from hvdcpp._bench.together import OURS, host_name, on_all_ranks
-from hvdcpp._launcher.base.machine import (
+from hvdcpp._machine import (
     LOOPBACK,
     THREAD_COUNT_VARIABLES,
     reserve_port,

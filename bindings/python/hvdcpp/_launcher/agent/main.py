@@ -25,9 +25,9 @@ from hvdcpp._launcher.agent.relay import OutputRelay, relay_input
 from hvdcpp._launcher.agent.reports import ReportSocket
 from hvdcpp._launcher.base import processes
 from hvdcpp._launcher.base.loop import keep_threads_small
-from hvdcpp._launcher.base.machine import THREAD_COUNT_VARIABLES, reserve_port, thread_count, usable_cores
 from hvdcpp._launcher.elastic.uploader import Uploader
 from hvdcpp._limits import Limits
+from hvdcpp._machine import THREAD_COUNT_VARIABLES, reserve_port, thread_count, usable_cores
 
 # What a rank leaves running first gets a moment to end by itself: a `tee` flushes, and
 # multiprocessing's tracker removes its files.

@@ -2,7 +2,6 @@
 
 errors     why a job cannot start, and how hvdrun prints its own lines
 hosts      host lists: reading them, and choosing the slots that a job uses
-machine    this host's cores, network addresses and limit on open files
 processes  finding and ending all descendants of this process
 loop       the event loop, and threads that leave signals to it
 writer     writes hvdrun's output, so that a blocked reader cannot hold up the job's end

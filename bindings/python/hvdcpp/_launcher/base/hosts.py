@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.loop import start_thread
-from hvdcpp._launcher.base.machine import interface_addresses
+from hvdcpp._machine import interface_addresses
 
 _MAX_HOSTFILE_BYTES = 16 << 20
 MAX_SLOTS = 1 << 16

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from hvdcpp._launcher.base.machine import read_text, usable_cores
+from hvdcpp._machine import read_text, usable_cores
 
 # As in the kernel, a CPU is a hardware thread. These are lists, so that they can travel as JSON.
 Cpus = list[int]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hvdcpp._launcher.base.handshake import CONTROL, greet
-from hvdcpp._launcher.base.machine import LOOPBACK, interface_addresses
+from hvdcpp._machine import LOOPBACK, interface_addresses
 
 _CONNECT_SECONDS = 2
 _ROUNDS = 3  # A busy host may miss the short time limit for connecting.

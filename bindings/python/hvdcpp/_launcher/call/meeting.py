@@ -9,8 +9,8 @@ from typing import NamedTuple
 from hvdcpp._elastic.protocol import SOCKET_VARIABLE
 from hvdcpp._ipc import REPORT_SOCKET_VARIABLE
 from hvdcpp._launcher.base.errors import LaunchError
-from hvdcpp._launcher.base.machine import LOOPBACK, interface_addresses, reserve_port
 from hvdcpp._launcher.supervision.spec import Slot
+from hvdcpp._machine import LOOPBACK, interface_addresses, reserve_port
 from hvdcpp._settings import SETTINGS
 
 JOB_SECRET_VARIABLE = SETTINGS["job_secret"].variable

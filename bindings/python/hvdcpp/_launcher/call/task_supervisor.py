@@ -21,7 +21,6 @@ from hvdcpp._ipc import Channel
 from hvdcpp._launcher.agent.protocol import Link, StartRank
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import keep_threads_small, start_thread
-from hvdcpp._launcher.base.machine import allow_open_files
 from hvdcpp._launcher.base.server import Server
 from hvdcpp._launcher.call.caller import WORKER_ARGUMENTS, end_with
 from hvdcpp._launcher.call.meeting import Site, job_variables, rank_variables
@@ -37,6 +36,7 @@ from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.logs import FILE_NAMES, Output
 from hvdcpp._launcher.supervision.spec import JobSpec
 from hvdcpp._launcher.supervision.verdict import History, Verdict
+from hvdcpp._machine import allow_open_files
 
 # Tasks take a moment to start, so only after this long is the user told that some are missing.
 _PATIENCE_SECONDS = 20

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.hosts import Host
-from hvdcpp._launcher.base.machine import usable_cores
 from hvdcpp._launcher.command_line.flags import FLAGS_BY_GROUP, ONE_HVDRUN, TORCHRUN_ADVICE, FlagValue
+from hvdcpp._machine import usable_cores
 
 if TYPE_CHECKING:
     from hvdcpp._launcher.command_line.options import Options

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hvdcpp._launcher.base.hosts import Host
-from hvdcpp._launcher.base.machine import thread_count
 from hvdcpp._launcher.base.topology import Cpus, Topology, divide_cpus
 from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._machine import thread_count
 
 # With any of these, the user has chosen where the ranks run, even if that is "anywhere".
 _BINDING_COMMANDS = ("numactl", "taskset", "hwloc-bind", "likwid-pin")

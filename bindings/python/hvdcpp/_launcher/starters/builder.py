@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host, merge_local_names
-from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, allow_open_files, free_port
 from hvdcpp._launcher.base.topology import Cpus, bindable_topology, format_cpu_list
 from hvdcpp._launcher.base.writer import notify
 from hvdcpp._launcher.command_line.options import Options
@@ -21,6 +20,7 @@ from hvdcpp._launcher.supervision.job import Starter
 from hvdcpp._launcher.supervision.logs import LogDirectory, Output
 from hvdcpp._launcher.supervision.spec import JobSpec, resolve_command
 from hvdcpp._launcher.supervision.unjoined import UnjoinedNotice
+from hvdcpp._machine import LOOPBACK, Endpoint, allow_open_files, free_port
 from hvdcpp._settings import SETTINGS
 
 # The other ranks wait for as long as a person at a debugger takes. The start timeout cannot be lifted.

@@ -17,7 +17,6 @@ from hvdcpp._launcher.base.errors import LaunchError, UsageError
 from hvdcpp._launcher.base.handshake import SECRET_VARIABLE
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.base.loop import start_thread
-from hvdcpp._launcher.base.machine import LOOPBACK, Endpoint, interface_addresses
 from hvdcpp._launcher.base.topology import Topology
 from hvdcpp._launcher.command_line.options import Options
 from hvdcpp._launcher.starters.mpi_flavors import Mpirun, MpirunRequest, find_mpirun
@@ -31,6 +30,7 @@ from hvdcpp._launcher.supervision.job import Job
 from hvdcpp._launcher.supervision.spec import working_directory
 from hvdcpp._launcher.supervision.verdict import History, Verdict, quote
 from hvdcpp._limits import Limits
+from hvdcpp._machine import LOOPBACK, Endpoint, interface_addresses
 
 _TAG = "[mpirun] "
 _TAIL_LINES = 60

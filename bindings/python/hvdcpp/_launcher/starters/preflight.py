@@ -23,11 +23,11 @@ from hvdcpp import __version__
 from hvdcpp._helpers import PACKAGE_DIRECTORY, SCRIPT, helper_command
 from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.loop import start_thread
-from hvdcpp._launcher.base.machine import free_port, interface_addresses, usable_cores
 from hvdcpp._launcher.base.processes import die_with_parent
 from hvdcpp._launcher.base.topology import Topology, bindable_topology
 from hvdcpp._launcher.starters.placement import Location
 from hvdcpp._launcher.starters.ssh import Ssh
+from hvdcpp._machine import free_port, interface_addresses, usable_cores
 
 # Login scripts print too, so the answers are marked. Every version must keep the first mark.
 _VERSION_MARK = "hvdcpp-version:"

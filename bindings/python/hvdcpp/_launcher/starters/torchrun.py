@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from hvdcpp._launcher.base.errors import UsageError
 from hvdcpp._launcher.base.hosts import Host
-from hvdcpp._launcher.base.machine import Endpoint
 from hvdcpp._launcher.command_line.options import Options
+from hvdcpp._machine import Endpoint
 
 _RUN_ID = os.urandom(16).hex()  # As under torchrun, it outlasts restarts.
 
