@@ -34,6 +34,8 @@ def test_only_compat_uses_private_names_of_torch():
     # The backend implements private interfaces of torch, so all but its registration is imported late.
     backend = PACKAGE / "torch" / "_distributed"
     paths = {*PACKAGE.rglob("*.py")} - {*backend.rglob("*.py")} | {backend / "__init__.py"}
+    # Some of TensorFlow's private names are spelled like torch's.
+    paths -= {*(PACKAGE / "tensorflow").rglob("*.py")}
     uses = {
         str(path.relative_to(PACKAGE)): found for path in paths if (found := [*private_uses(path, private)])
     }
