@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <sstream>
 
 #include "bindings/python/native/graph/calls.h"
 #include "bindings/python/native/graph/float_mode.h"
@@ -18,13 +17,6 @@ enum class Naming : uint8_t {
   kNode,     ///< The node's name, which includes the calls of functions that lead to it.
   kNodeEnd,  ///< The same without its scopes.
 };
-
-std::vector<std::string> split_text(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(std::move(part));
-  return parts;
-}
 
 class NodeAttributes {
  public:
@@ -70,7 +62,7 @@ class RequestName {
       name_ = attributes.text("label");
       return;
     }
-    for (const std::string& scope : split_text(attributes.node_name(), '/')) {
+    for (const std::string& scope : split(attributes.node_name(), '/')) {
       // Inlining a branch or a loop's body adds a scope such as "_12". That number depends on all of the
       // graph, in which ranks may differ.
       if (scope.size() > 1 && scope[0] == '_' &&
@@ -132,7 +124,7 @@ class CollectiveKernel : public Kernel {
                  .root = attributes.number("root"),
                  .tolerates_join = attributes.number<bool>("tolerates_join"),
                  .compression = attributes.number<core::Compression>("compression")} {
-    const std::vector<std::string> lines = split_text(attributes.text("terms"), '\n');
+    const std::vector<std::string> lines = split(attributes.text("terms"), '\n');
     for (size_t i = 0; i + 1 < lines.size(); i += 2) pattern_.terms.push_back({lines[i], lines[i + 1]});
   }
 
@@ -200,7 +192,7 @@ class CompareKernel : public Kernel {
         is_on_gpu_(is_on_gpu),
         pattern_{.name = name_.of_node(),
                  .set = attributes.number("process_set"),
-                 .labels = split_text(attributes.text("labels"), '\n')} {}
+                 .labels = split(attributes.text("labels"), '\n')} {}
 
   void compute(const Step& step) const override {
     if (is_on_gpu_) warn_of_copies();

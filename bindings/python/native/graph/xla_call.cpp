@@ -1,7 +1,6 @@
 #include "bindings/python/native/graph/xla_call.h"
 
 #include <span>
-#include <sstream>
 
 namespace hvd::python::xla {
 namespace {
@@ -180,12 +179,7 @@ std::string Call::text(std::string_view name) const {
   return found == nullptr ? std::string() : std::string(found->ptr, found->len);
 }
 
-std::vector<std::string> Call::lines(std::string_view name) const {
-  std::vector<std::string> all;
-  std::istringstream rest(text(name));
-  for (std::string line; std::getline(rest, line);) all.push_back(line);
-  return all;
-}
+std::vector<std::string> Call::lines(std::string_view name) const { return split(text(name), '\n'); }
 
 std::optional<std::vector<int64_t>> Call::integers(std::string_view name) const {
   const auto* found = static_cast<const Array*>(find(name, AttributeType::kArray));
