@@ -100,7 +100,7 @@ test-emulated: prepared ## The CUDA path on an emulated GPU, from C++ and throug
 	$(CTEST) build/address -L emulated
 	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
 	cmake --build build/emulator --parallel $(JOBS)
-	HVDCPP_TEST_DEVICE=emulated $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
+	tests/cuda/with-emulation $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
 
 test-gpu: ## The checks that need a GPU; installs nothing, and uses the torch of PYTHON
 	PYTHON=$(PYTHON) timeout --verbose 8m tools/test-gpu
@@ -129,7 +129,7 @@ AS_A_USER = -std=c++20 -I. -Icore/api/include -Ibindings/torch/include -DDIGITS_
 API_TESTS := $(wildcard tests/core/api/*_test.cpp)
 TIDY := clang-tidy-$(LLVM) --quiet
 lint-programs:
-	$(TIDY) examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)))
+	$(TIDY) examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)) tests/cuda/emulator/torch_operators.cpp)
 	$(TIDY) examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/core/api/torch_%,$(API_TESTS)))
 	$(TIDY) $(filter %.cc tools/%,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
 

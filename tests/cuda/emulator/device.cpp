@@ -51,6 +51,9 @@ void CUstream_st::run() {
 namespace hvd::emulator {
 namespace {
 
+/// No host can map this.
+constexpr CUdeviceptr kFirstAddress = CUdeviceptr{1} << 55;
+
 struct Block {
   int gpu = 0;
   size_t size = 0;
@@ -63,8 +66,8 @@ struct State {
   std::mutex mutex;
   std::array<std::vector<std::string>, kGpus> traces;
   std::map<CUdeviceptr, Block> blocks;
-  /// No host can map this. Addresses are never used twice, so a stale one is always caught.
-  CUdeviceptr next_address = CUdeviceptr{1} << 55;
+  /// Addresses are never used twice, so a stale one is always caught.
+  CUdeviceptr next_address = kFirstAddress;
 };
 
 /// Never destroyed, since streams run on while the process exits.
@@ -81,9 +84,8 @@ void require(bool holds, const std::string& rule) {
   std::abort();
 }
 
-bool gpu_is_host() {
-  static const bool kIsHost = std::getenv("EMULATED_GPU_IS_HOST") != nullptr;
-  return kIsHost;
+bool is_device_address(const void* address) {
+  return reinterpret_cast<CUdeviceptr>(address) >= kFirstAddress;
 }
 
 void trace(int gpu, std::string entry) {
@@ -108,8 +110,7 @@ CUdeviceptr reserve(int gpu, size_t size, bool pooled) {
   Block block{gpu, size, pooled, false, std::make_unique_for_overwrite<std::byte[]>(size)};
   std::memset(block.memory.get(), 0x5a, size);
   const std::scoped_lock lock(state().mutex);
-  const CUdeviceptr address =
-      gpu_is_host() ? reinterpret_cast<CUdeviceptr>(block.memory.get()) : state().next_address;
+  const CUdeviceptr address = state().next_address;
   state().next_address += (size / 512 + 2) * 512;
   state().blocks.emplace(address, std::move(block));
   return address;
@@ -128,7 +129,6 @@ void release(CUdeviceptr address) {
 }
 
 std::byte* resolve(const void* address, size_t size) {
-  if (gpu_is_host()) return static_cast<std::byte*>(const_cast<void*>(address));
   const auto wanted = reinterpret_cast<CUdeviceptr>(address);
   const std::scoped_lock lock(state().mutex);
   const auto next = state().blocks.upper_bound(wanted);

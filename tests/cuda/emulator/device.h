@@ -42,15 +42,12 @@ inline constexpr int kHighestPriority = -5;
 void require(bool holds, const std::string& rule);
 void trace(int gpu, std::string entry);
 
-/// With EMULATED_GPU_IS_HOST set, any host memory counts as device memory, and the default stream is the
-/// calling thread. The tensors of a torch without a GPU can then pass for CUDA tensors.
-bool gpu_is_host();
-
 /// The GPU of this thread's current context, which it must have.
 int current_gpu();
 /// Null is the current context's default stream.
 CUstream_st& stream_of(CUstream stream);
 
+bool is_device_address(const void* address);
 CUdeviceptr reserve(int gpu, size_t size, bool pooled);
 /// Only between these two may a reserved address be used.
 void commit(CUdeviceptr address);

@@ -36,18 +36,12 @@ std::mutex context_mutex;
 std::array<CUctx_st, kGpus> contexts;
 thread_local std::vector<CUctx_st*> context_stack;
 
-bool is_the_host(CUstream stream) { return stream == nullptr && gpu_is_host(); }
-
 const void* as_pointer(CUdeviceptr address) {
   return reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> task) {
-  if (is_the_host(stream)) {
-    task();
-  } else {
-    stream_of(stream).enqueue(std::move(task));
-  }
+  stream_of(stream).enqueue(std::move(task));
   return CUDA_SUCCESS;
 }
 
@@ -104,6 +98,12 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice gpu) {
   const std::scoped_lock lock(context_mutex);
   require(contexts.at(gpu).users-- > 0, "a context is released no more often than it was retained");
   return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice gpu, unsigned* flags, int* is_active) {
+  const std::scoped_lock lock(context_mutex);
+  *flags = 0;
+  return give(is_active, static_cast<int>(contexts.at(gpu).users > 0));
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {

@@ -1,6 +1,5 @@
 """What the adapter does for CUDA tensors alone, on the host emulation. Nothing here runs on a GPU."""
 
-import contextlib
 import time
 import weakref
 from unittest import mock
@@ -9,43 +8,27 @@ import pytest
 import torch
 
 import hvdcpp.torch as hvd
-from hvdcpp import _native
 from hvdcpp._core import handles
-from support import emulation
+from support.emulation import stalled_stream
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_equal, assert_runtime_works, mine, reduced, samples
-
-
-def as_cuda():
-    return mock.patch.object(torch.Tensor, "is_cuda", True)
-
-
-@contextlib.contextmanager
-def stalled_side_stream():
-    """Makes a new stream current, which runs nothing until the block ends."""
-    with emulation.side_stream(hvd.rank(), is_stalled=True) as stream:
-        _native.set_stream_source(lambda gpu: {hvd.rank(): stream}[gpu])
-        try:
-            yield
-        finally:
-            _native.set_stream_source(lambda _gpu: 0)
 
 
 @on_ranks
 def test_a_collective_is_queued_behind_the_current_stream_and_returns_at_once():
     inputs = samples([5])
     tensor = torch.zeros(5)
-    with stalled_side_stream():
-        hvd.allreduce_(tensor, op=hvd.Sum)
-        tensor.copy_(mine(inputs))  # What the stalled stream would have produced.
+    with stalled_stream() as stream:
+        hvd.allreduce_(tensor.copy_(mine(inputs)), op=hvd.Sum)
+        assert not stream.query()
     assert_equal(tensor, reduced(inputs, hvd.Sum))
 
 
 @on_ranks
 def test_a_tensor_is_held_while_the_gpu_may_use_it_and_no_stream_waits_for_it():
-    with stalled_side_stream():
-        tensor = torch.ones(5)
-        memory = weakref.ref(tensor.untyped_storage())
+    tensor = torch.ones(5)
+    memory = weakref.ref(tensor.untyped_storage())
+    with stalled_stream():
         handle = hvd.allreduce_async_(tensor)
         del tensor
         while not hvd.poll(handle):
@@ -64,15 +47,14 @@ def test_built_in_compression_of_gradients_is_left_to_the_kernels(form, rounded)
     _optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD([weight], lr=1), compression=compression, op=hvd.Max
     )
-    with as_cuda(), mock.patch.object(compression, "compress", side_effect=AssertionError):
+    with mock.patch.object(compression, "compress", side_effect=AssertionError):
         (weight * 1.0038).sum().backward()
     assert weight.grad.tolist() == [rounded] * 4
 
 
 @on_ranks
 def test_a_result_is_copied_into_memory_of_torchs_own():
-    with as_cuda():
-        result = hvd.allgather(torch.tensor([hvd.rank()]))
+    result = hvd.allgather(torch.tensor([hvd.rank()]))
     assert result.tolist() == all_ranks()
     assert result.untyped_storage().resizable()
 
@@ -84,8 +66,7 @@ def test_gradients_that_share_memory_are_parted():
     shared = torch.full([4], 2.0 * hvd.rank())
     for weight in weights:
         weight.grad = shared[:]
-    with as_cuda():
-        optimizer.synchronize()
+    optimizer.synchronize()
     assert weights[0].grad.data_ptr() != weights[1].grad.data_ptr()
     assert [weight.grad.tolist() for weight in weights] == [[hvd.size() - 1] * 4] * 2
 

@@ -2,11 +2,11 @@
 
 import ctypes
 
-import numpy as np
+import torch
 
-import hvdcpp.numpy as hvd
+import hvdcpp.torch as hvd
 from hvdcpp import _native
-from support import emulation
+from support.emulation import stalled_stream
 from support.job import on_ranks
 
 _EXECUTE, _SCALAR, _STRING, _INT64, _FLOAT32, _TOKEN = 3, 3, 4, 5, 11, 17
@@ -44,7 +44,7 @@ class FakeXla:
 
     def _buffers(self, arrays):
         token = self._words(0, 0, _TOKEN, 0, 0, 0)
-        others = [self._words(0, 0, _FLOAT32, a.ctypes.data, a.ndim, self._words(*a.shape)) for a in arrays]
+        others = [self._words(0, 0, _FLOAT32, a.data_ptr(), a.ndim, self._words(*a.shape)) for a in arrays]
         return [0, 0, 1 + len(others), 0, self._words(token, *others)]
 
     def _attributes(self, attributes):
@@ -66,7 +66,10 @@ class FakeXla:
     def call(self, target, operands, results, **attributes):
         """Whether the handler has succeeded."""
         [capsule] = [each for *key, each in _native.xla_handlers() if key == [target, "CUDA"]]
-        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(emulation.pointer_of(capsule, None))
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(pointer_of(capsule, None))
         fields = [*self._buffers(operands), *self._buffers(results), *self._attributes(attributes)]
         return handler(self._words(0, 0, self._api, 0, _EXECUTE, *fields, 0)) is None
 
@@ -74,7 +77,7 @@ class FakeXla:
 @on_ranks
 def test_the_collectives_are_queued_on_xlas_stream():
     rank, size = hvd.rank(), hvd.size()
-    everyone = np.arange(size * size, dtype=np.float32).reshape(size, size)
+    everyone = torch.arange(size * size, dtype=torch.float32).reshape(size, size)
     expected = {
         _native.ALLREDUCE: everyone.sum(0),
         _native.ALLGATHER: everyone.ravel(),
@@ -82,25 +85,23 @@ def test_the_collectives_are_queued_on_xlas_stream():
         _native.ALLTOALL: everyone[:, rank],
         _native.REDUCESCATTER: everyone.sum(0)[rank : rank + 1],
     }
-    operands = [np.zeros(size, np.float32) for _ in range(2)]
-    results = {kind: [np.zeros_like(result) for _ in operands] for kind, result in expected.items()}
-    with emulation.side_stream(rank, is_stalled=True) as stream:
-        xla = FakeXla(stream)
+    operands = [torch.zeros(size) for _ in range(2)]
+    values = [everyone[rank], -everyone[rank]]
+    results = {kind: [result.new_zeros(result.shape) for _ in operands] for kind, result in expected.items()}
+    with stalled_stream() as stream:
+        xla = FakeXla(stream.cuda_stream)
+        for operand, value in zip(operands, values):
+            operand.copy_(value)
         for kind, pair in results.items():
             assert xla.call("hvdcpp_collective", operands, pair, kind=kind, root=1), xla.errors
-        # What the stalled stream would have produced.
-        operands[0][:], operands[1][:] = everyone[rank], -everyone[rank]
     for kind, (first, second) in results.items():
         assert first.tolist() == (-second).tolist() == expected[kind].tolist()
 
 
 @on_ranks
 def test_the_replica_check_reads_weights_from_the_gpu():
-    weights = [np.ones(3, np.float32), np.full(3, hvd.rank(), np.float32)]
-    with emulation.side_stream(hvd.rank(), is_stalled=False) as stream:
-        xla = FakeXla(stream)
-        passed = [
-            xla.call("hvdcpp_check_replicas", weights, [], name="m", labels="same\nown") for _ in range(2)
-        ]
+    weights = [torch.ones(3), torch.full([3], float(hvd.rank()))]
+    xla = FakeXla(torch.cuda.Stream().cuda_stream)
+    passed = [xla.call("hvdcpp_check_replicas", weights, [], name="m", labels="same\nown") for _ in range(2)]
     assert passed == [True, False]
     assert "weights differ before step 2, in 'own'" in xla.errors[0]

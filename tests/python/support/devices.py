@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 
 KIND = os.environ.get("HVDCPP_TEST_DEVICE", "cpu")
-# Under the emulation, torch's tensors stay on the CPU and only the runtime takes them for CUDA tensors.
-DEVICE = "cuda" if KIND == "cuda" else "cpu"
+DEVICE = "cpu" if KIND == "cpu" else "cuda"
 
 
 def prepare(rank: int, size: int) -> None:
     """Make this process's new tensors of that kind."""
-    if KIND == "emulated":
-        from support import emulation
-
-        emulation.install(gpu=rank)
-    if KIND == "cuda":
+    if DEVICE == "cuda":
         import torch
 
         gpus = torch.cuda.device_count()
@@ -24,3 +20,15 @@ def prepare(rank: int, size: int) -> None:
             os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(rank % gpus)
         torch.set_default_device("cuda")
+
+
+def keep_busy(seconds: float) -> None:
+    """Occupy the current CUDA stream for about that long."""
+    import torch
+
+    from support import emulation
+
+    if KIND == "emulated":
+        emulation.queue_host_function(ctypes.CDLL(None).usleep, int(seconds * 1e6))
+    else:
+        torch.cuda._sleep(int(seconds * 2e9))
