@@ -168,7 +168,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t first = stack->size() - count;
   c10::IValue* const arguments = stack->data() + first;
   HostCall call(name);
-  const c10::Device device = call.find_device({arguments, count});
+  const c10::Device device = call.find_device(torch::jit::last(*stack, count));
   trace(device.index(), schema.name());
 
   bool waits = kWaiting.contains(name);
