@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -54,13 +55,22 @@ def compile_kernels() -> str:
     return output("PTX").rstrip() + "\n"
 
 
+def check_accesses(ptx: str) -> None:
+    if ".local" in ptx:
+        sys.exit(f"a kernel in {SOURCE} uses local memory, which is slow. Index arrays by constants.")
+    for kernel in ptx.split(".entry ")[1:]:
+        name = kernel.partition("(")[0]
+        vectors = set(re.findall(r"\b(ld|st)\.global\.(?:v4\.\w32|v2\.\w64)\b", kernel))
+        if name.startswith("hvd_convert") and vectors != {"ld", "st"}:
+            sys.exit(f"{name} in {SOURCE} does not both load and store 16 bytes at a time, which is slow.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the shipped PTX differs")
     check = parser.parse_args().check
     ptx = compile_kernels()
-    if ".local" in ptx:
-        sys.exit(f"a kernel in {SOURCE} uses local memory, which is slow. Index arrays by constants.")
+    check_accesses(ptx)
     if not check:
         (ROOT / PTX).write_text(ptx)
     elif (ROOT / PTX).read_text() != ptx:

@@ -1,6 +1,7 @@
 #include "ops/cuda/convert.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace hvd::ops::cuda {
 namespace {
@@ -21,25 +22,33 @@ Scalar widest_unit(size_t multiple) {
 
 void ConvertBatch::add(const std::byte* from, std::byte* to, size_t count) {
   for (size_t done = 0; done < count; done += kLongestSegment) {
+    const auto length = static_cast<unsigned>(std::min(kLongestSegment, count - done));
+    blocks_ += (length + kBlockElements - 1) / kBlockElements;
     segments_.push_back({.from = from + done * size_of(conversion_.from),
                          .to = to + done * size_of(conversion_.to),
-                         .count = static_cast<unsigned>(std::min(kLongestSegment, count - done))});
+                         .count = length,
+                         .end_block = blocks_});
   }
 }
 
-void ConvertBatch::launch(const Gpu& gpu) const {
-  for (auto next = segments_.begin(); next != segments_.end();) {
-    ConvertArguments arguments{.conversion = conversion_};
-    unsigned blocks = 0;
-    for (; next != segments_.end() && arguments.segment_count < ConvertArguments::kCapacity; ++next) {
-      blocks += (next->count + kBlockElements - 1) / kBlockElements;
-      arguments.segments[arguments.segment_count++] = {next->from, next->to, next->count, blocks};
-    }
-    gpu.launch(blocks, arguments);
+void ConvertBatch::launch(const SharedGpu& gpu) const {
+  if (segments_.empty()) return;
+  const size_t narrowest = std::min(size_of(conversion_.from), size_of(conversion_.to));
+  ConvertArguments arguments{.conversion = conversion_,
+                             .run_length = static_cast<unsigned>(kVectorSize / narrowest),
+                             .segment_count = static_cast<unsigned>(segments_.size())};
+  std::optional<Allocation> table;
+  if (segments_.size() <= ConvertArguments::kCapacity) {
+    std::ranges::copy(segments_, arguments.segments);
+  } else {
+    const ConstBytes bytes = std::as_bytes(std::span(segments_));
+    gpu->send(bytes, table.emplace(gpu, bytes.size()).data());
+    arguments.table = reinterpret_cast<const Segment*>(table->data());
   }
+  gpu->launch(blocks_, arguments);
 }
 
-void convert(const Gpu& gpu, const Conversion& conversion, const std::byte* from, std::byte* to,
+void convert(const SharedGpu& gpu, const Conversion& conversion, const std::byte* from, std::byte* to,
              size_t count) {
   ConvertBatch batch(conversion);
   batch.add(from, to, count);

@@ -24,16 +24,17 @@ class ConvertBatch {
 
   /// `from` and `to` are the same memory or do not overlap.
   void add(const std::byte* from, std::byte* to, size_t count);
-  /// One launch for as many runs as fit its arguments.
-  void launch(const Gpu& gpu) const;
+  /// One launch, however many the runs are.
+  void launch(const SharedGpu& gpu) const;
 
  private:
   Conversion conversion_;
   std::vector<Segment> segments_;
+  unsigned blocks_ = 0;
 };
 
 /// A batch of one run.
-void convert(const Gpu& gpu, const Conversion& conversion, const std::byte* from, std::byte* to,
+void convert(const SharedGpu& gpu, const Conversion& conversion, const std::byte* from, std::byte* to,
              size_t count);
 
 }  // namespace hvd::ops::cuda

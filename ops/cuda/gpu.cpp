@@ -114,6 +114,16 @@ void Gpu::copy(const std::byte* from, std::byte* to, size_t size) const {
   driver().copy_on_device(to, from, size, stream_);
 }
 
+void Gpu::send(ConstBytes from, std::byte* to) const {
+  // Up to this size, CUDA takes pageable memory along with the call, and does not wait for the stream.
+  constexpr size_t kLongestInlineCopy = size_t{64} << 10;
+  const Scope scope(*this);
+  for (size_t done = 0; done < from.size(); done += kLongestInlineCopy) {
+    driver().copy_to_device(to + done, &from[done], std::min(kLongestInlineCopy, from.size() - done),
+                            stream_);
+  }
+}
+
 void Gpu::download(ConstBytes from, std::byte* to) const {
   if (from.empty()) return;
   const Scope scope(*this);

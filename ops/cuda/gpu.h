@@ -41,6 +41,8 @@ class Gpu {
   void launch(unsigned blocks, const CopyArguments& arguments) const;
   void launch(unsigned blocks, const FillArguments& arguments) const;
   void copy(const std::byte* from, std::byte* to, size_t size) const;
+  /// For a few KiB of host memory, which may be freed at once.
+  void send(ConstBytes from, std::byte* to) const;
 
   // These block until `stream()` is idle. Only `drain` can be given up.
   void download(ConstBytes from, std::byte* to) const;

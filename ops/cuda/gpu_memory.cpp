@@ -70,7 +70,7 @@ void GpuMemory::copy(const Tensor& from, const Tensor& to) const {
 
 void GpuMemory::scale(DType dtype, Piece piece, double factor) const {
   const Scalar scalar = scalar_of(dtype);
-  convert(*gpu_, {.from = scalar, .to = scalar, .factor = factor}, piece.in, piece.out,
+  convert(gpu_, {.from = scalar, .to = scalar, .factor = factor}, piece.in, piece.out,
           piece.size / size_of(scalar));
 }
 

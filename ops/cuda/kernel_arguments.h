@@ -5,7 +5,10 @@
 namespace hvd::ops::cuda {
 
 inline constexpr unsigned kBlockThreads = 256;
-inline constexpr unsigned kElementsPerThread = 4;
+/// The widest load or store, and the alignment that it needs.
+inline constexpr unsigned kVectorSize = 16;
+/// Whole vectors of any type.
+inline constexpr unsigned kElementsPerThread = kVectorSize;
 inline constexpr unsigned kBlockElements = kBlockThreads * kElementsPerThread;
 
 /// Numbered like the real dtypes of DType.
@@ -46,7 +49,11 @@ struct ConvertArguments {
   static constexpr unsigned kCapacity = 168;
 
   Conversion conversion;
+  /// How many neighbouring elements a thread takes together: a vector of the narrower type.
+  unsigned run_length;
   unsigned segment_count;
+  /// The segments in device memory, if they are too many for the array. Otherwise null.
+  const Segment* table;
   Segment segments[kCapacity];
 };
 

@@ -22,6 +22,9 @@ __device__ unsigned short round_to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+/// The compiler cannot tell for an address that it has read from memory.
+__device__ void assume_global(const void* address) { __builtin_assume(__isGlobal(address)); }
 #endif
 
 /// How each type is held in memory, and turned into the type that arithmetic uses.
@@ -113,11 +116,16 @@ struct Floats {
   }
 };
 
+__device__ Segment segment_at(const ConvertArguments& arguments, unsigned index) {
+  if (arguments.table != nullptr) return arguments.table[index];
+  return arguments.segments[index];
+}
+
 __device__ unsigned segment_of_block(const ConvertArguments& arguments) {
   unsigned low = 0;
   for (unsigned high = arguments.segment_count - 1; low < high;) {
     const unsigned middle = (low + high) / 2;
-    if (blockIdx.x < arguments.segments[middle].end_block) {
+    if (blockIdx.x < segment_at(arguments, middle).end_block) {
       high = middle;
     } else {
       low = middle + 1;
@@ -126,31 +134,96 @@ __device__ unsigned segment_of_block(const ConvertArguments& arguments) {
   return low;
 }
 
+/// The compiler moves this with one instruction, which it would not do for an array of narrow elements.
+struct alignas(kVectorSize) Vector {
+  unsigned words[kVectorSize / sizeof(unsigned)];
+};
+
+/// Which elements of a segment a thread converts. Neighbouring threads take neighbouring runs, so that a
+/// warp's accesses fall together.
+struct Share {
+  unsigned first;
+  unsigned run_length;  ///< A power of two.
+  unsigned end;
+
+  __device__ unsigned position_of(unsigned k) const {
+    const unsigned within_run = k & (run_length - 1);
+    return first + (k - within_run) * kBlockThreads + within_run;
+  }
+
+  /// Runs start at multiples of a vector's length, so they are as aligned as their segment is.
+  __device__ bool has_vector(const void* start, unsigned position, unsigned length) const {
+    return reinterpret_cast<Unsigned>(start) % kVectorSize == 0 && position + length <= end;
+  }
+};
+
+template <class Format, class Value>
+__device__ void load(const void* start, const Share& share, Value (&values)[kElementsPerThread]) {
+  using Stored = typename Format::Stored;
+  constexpr unsigned kLength = kVectorSize / sizeof(Stored);
+  const auto* from = static_cast<const Stored*>(start);
+#pragma unroll
+  for (unsigned k = 0; k < kElementsPerThread; k += kLength) {
+    const unsigned at = share.position_of(k);
+    Stored stored[kLength] = {};
+    if (share.has_vector(start, at, kLength)) {
+      const Vector vector = *reinterpret_cast<const Vector*>(from + at);
+      memcpy(stored, &vector, kVectorSize);
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < kLength; ++i) {
+        if (at + i < share.end) stored[i] = from[at + i];
+      }
+    }
+#pragma unroll
+    for (unsigned i = 0; i < kLength; ++i) values[k + i] = Format::read(stored[i]);  // NOLINT(*-char-misuse)
+  }
+}
+
+template <class Format, class Value>
+__device__ void store(void* start, const Share& share, const Value (&values)[kElementsPerThread]) {
+  using Stored = typename Format::Stored;
+  constexpr unsigned kLength = kVectorSize / sizeof(Stored);
+  auto* to = static_cast<Stored*>(start);
+#pragma unroll
+  for (unsigned k = 0; k < kElementsPerThread; k += kLength) {
+    const unsigned at = share.position_of(k);
+    Stored stored[kLength];
+#pragma unroll
+    for (unsigned i = 0; i < kLength; ++i) stored[i] = Format::write(values[k + i]);
+    if (share.has_vector(start, at, kLength)) {
+      Vector vector;
+      memcpy(&vector, stored, kVectorSize);
+      *reinterpret_cast<Vector*>(to + at) = vector;
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < kLength; ++i) {
+        if (at + i < share.end) to[at + i] = stored[i];
+      }
+    }
+  }
+}
+
 /// A thread loads all its elements before it stores any, which keeps enough reads in flight.
 template <class Family>
 __device__ void convert(const ConvertArguments& arguments) {
-  using Value = typename Family::Value;
+  const Conversion how = arguments.conversion;
   const unsigned index = segment_of_block(arguments);
-  const Segment segment = arguments.segments[index];
-  const unsigned first_block = index == 0 ? 0 : arguments.segments[index - 1].end_block;
-  const unsigned first = (blockIdx.x - first_block) * kBlockElements + threadIdx.x;
+  const Segment segment = segment_at(arguments, index);
+  const unsigned first_block = index == 0 ? 0 : segment_at(arguments, index - 1).end_block;
+  const unsigned first = (blockIdx.x - first_block) * kBlockElements + threadIdx.x * arguments.run_length;
+  if (first >= segment.count) return;
+  assume_global(segment.from);
+  assume_global(segment.to);
+  const Share share{first, arguments.run_length, segment.count};
 
-  Value values[kElementsPerThread] = {};
-  Family::with_format(arguments.conversion.from, [&](auto format) {
-    const auto* from = static_cast<const typename decltype(format)::Stored*>(segment.from);
-    for (unsigned k = 0; k < kElementsPerThread; ++k) {
-      const unsigned at = first + k * kBlockThreads;
-      if (at < segment.count) values[k] = format.read(from[at]);  // NOLINT(*-signed-char-misuse)
-    }
-  });
-  for (Value& value : values) value = Family::scale(value, arguments.conversion);
-  Family::with_format(arguments.conversion.to, [&](auto format) {
-    auto* to = static_cast<typename decltype(format)::Stored*>(segment.to);
-    for (unsigned k = 0; k < kElementsPerThread; ++k) {
-      const unsigned at = first + k * kBlockThreads;
-      if (at < segment.count) to[at] = format.write(values[k]);
-    }
-  });
+  typename Family::Value values[kElementsPerThread];
+  Family::with_format(how.from, [&](auto format) { load<decltype(format)>(segment.from, share, values); });
+  if (how.divisor != 1.0 || how.factor != 1.0) {
+#pragma unroll
+    for (auto& value : values) value = Family::scale(value, how);
+  }
+  Family::with_format(how.to, [&](auto format) { store<decltype(format)>(segment.to, share, values); });
 }
 
 __device__ Signed first_index() { return static_cast<Signed>(blockIdx.x) * kBlockThreads + threadIdx.x; }

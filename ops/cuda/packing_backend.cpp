@@ -39,22 +39,33 @@ DType wire_dtype(const Reduction& reduction) {
   return size_of(dtype) == 1 ? DType::kInt32 : DType::kInt64;
 }
 
-/// The inner backend's part. It only combines, unless no dtype could hold its sum.
-Reduction inner_reduction(const Reduction& reduction) {
+/// Whether the division of a float32 average is left to the inner backend, for data that no kernel would
+/// otherwise pass over. NCCL multiplies each term by the reciprocal, which is exact only for a power of two.
+/// So with other divisors, small data keeps the true division, whose pass costs next to nothing.
+///
+/// All members must come to the same answer, so the prescale, which may differ, has no say.
+bool averages_inside(const Reduction& reduction, size_t size) {
+  return real_part(wire_dtype(reduction)) == DType::kFloat32 && reduction.postscale == 1.0 &&
+         (size >= kLargePiece || std::has_single_bit(static_cast<unsigned>(reduction.divisor)));
+}
+
+/// The inner backend's part. It scales only if no dtype could hold its sum.
+Reduction inner_reduction(const Reduction& reduction, bool averages) {
   Reduction inner{.dtype = wire_dtype(reduction), .combine = reduction.combine};
-  if (needs_128_bits(reduction)) {
+  if (averages || needs_128_bits(reduction)) {
     inner.divisor = reduction.divisor;
     inner.postscale = reduction.postscale;
   }
   return inner;
 }
 
-Packing packing_for(const Reduction& reduction, DType wire) {
+/// Does what `inner` leaves undone.
+Packing packing_for(const Reduction& reduction, const Reduction& inner) {
   const Scalar own = scalar_of(reduction.dtype);
-  const Scalar packed = scalar_of(wire);
-  if (needs_128_bits(reduction)) {
-    return {.pack = {.from = own, .to = own, .factor = reduction.prescale},
-            .unpack = {.from = own, .to = own}};
+  const Scalar packed = scalar_of(inner.dtype);
+  if (inner.divisor == reduction.divisor && inner.postscale == reduction.postscale) {
+    return {.pack = {.from = own, .to = packed, .factor = reduction.prescale},
+            .unpack = {.from = packed, .to = own}};
   }
   // A float16 sum can overflow where the average would not. Dividing by a power of two first costs no bits.
   const double headroom =
@@ -64,6 +75,14 @@ Packing packing_for(const Reduction& reduction, DType wire) {
       .unpack = {
           .from = packed, .to = own, .divisor = reduction.divisor / headroom, .factor = reduction.postscale}};
 }
+
+/// Whether a piece that keeps its type is reduced where it lies.
+bool is_direct(const Piece& piece, std::span<const Piece> all) {
+  return piece.size >= kLargePiece || all.size() == 1;
+}
+
+/// Where the next piece goes in a buffer that holds `size` bytes, so that the kernels can move whole vectors.
+size_t next_slot(size_t size) { return (size + kVectorSize - 1) / kVectorSize * kVectorSize; }
 
 Packing packing_as_bits(std::span<const Piece> pieces) {
   size_t multiple = 0;
@@ -90,8 +109,12 @@ class PackingBackend final : public Backend {
       : gpu_(std::move(gpu)), inner_(std::move(inner)) {}
 
   void allreduce(std::span<const Piece> pieces, const Reduction& reduction) override {
-    const Reduction plain = inner_reduction(reduction);
-    fuse(pieces, packing_for(reduction, plain.dtype),
+    // Unpacking divides for free, and NCCL can leave a plain sum to the NVLink switch.
+    const bool averages = std::ranges::any_of(pieces, [&](const Piece& piece) {
+      return is_direct(piece, pieces) && averages_inside(reduction, piece.size);
+    });
+    const Reduction plain = inner_reduction(reduction, averages);
+    fuse(pieces, packing_for(reduction, plain),
          [&](std::span<const Piece> flat) { inner_->allreduce(flat, plain); });
   }
 
@@ -101,28 +124,28 @@ class PackingBackend final : public Backend {
   }
 
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
-    const Reduction plain = inner_reduction(reduction);
-    const Packing packing = packing_for(reduction, plain.dtype);
+    size_t total = 0;
+    for (const ConstBytes part : in) total += part.size();
+    const Reduction plain = inner_reduction(reduction, averages_inside(reduction, total));
+    const Packing packing = packing_for(reduction, plain);
     std::optional<Allocation> packed;
     std::vector<ConstBytes> parts(in.begin(), in.end());
     if (!is_plain_copy(packing.pack) || needs_joining(in)) {
-      size_t total = 0;
-      for (const ConstBytes part : in) total += packing.packed_size(part.size());
-      std::byte* next = packed.emplace(gpu_, total).data();
+      std::byte* next = packed.emplace(gpu_, packing.packed_size(total)).data();
       ConvertBatch pack(packing.pack);
       for (ConstBytes& part : parts) {
         pack.add(part.data(), next, packing.count_in(part.size()));
         part = {next, packing.packed_size(part.size())};
         next += part.size();
       }
-      pack.launch(*gpu_);
+      pack.launch(gpu_);
     }
     std::optional<Allocation> widened;
     const size_t size = packing.packed_size(out.size());
     std::byte* reduced = packing.keeps_type() ? out.data() : widened.emplace(gpu_, size).data();
     inner_->reducescatter(parts, {reduced, size}, plain);
     if (!is_plain_copy(packing.unpack))
-      convert(*gpu_, packing.unpack, reduced, out.data(), packing.count_in(out.size()));
+      convert(gpu_, packing.unpack, reduced, out.data(), packing.count_in(out.size()));
   }
 
   void allgather(ConstBytes in, std::span<const Bytes> out) override {
@@ -138,7 +161,7 @@ class PackingBackend final : public Backend {
     const Packing packing = packing_as_bits(copies);
     ConvertBatch unpack(packing.unpack);
     for (const Piece& copy : copies) unpack.add(copy.in, copy.out, packing.count_in(copy.size));
-    unpack.launch(*gpu_);
+    unpack.launch(gpu_);
   }
 
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
@@ -159,14 +182,14 @@ class PackingBackend final : public Backend {
     Round round;
     for (const Piece& piece : pieces) {
       if (piece.size == 0) continue;
-      if (packing.keeps_type() && (piece.size >= kLargePiece || pieces.size() == 1)) {
+      if (packing.keeps_type() && is_direct(piece, pieces)) {
         round.direct.push_back(piece);
         continue;
       }
       const size_t size = packing.packed_size(piece.size);
       if (round.buffer_size + size > kBufferLimit) run(std::exchange(round, {}), packing, carry);
       round.packed.push_back(piece);
-      round.buffer_size += size;
+      round.buffer_size = next_slot(round.buffer_size) + size;
     }
     run(round, packing, carry);
   }
@@ -178,12 +201,13 @@ class PackingBackend final : public Backend {
     std::vector<Piece> flat;
     std::optional<Allocation> buffer;
     if (!round.packed.empty()) {
-      std::byte* slot = buffer.emplace(gpu_, round.buffer_size).data();
-      flat.push_back({slot, slot, round.buffer_size});
+      std::byte* start = buffer.emplace(gpu_, round.buffer_size).data();
+      flat.push_back({start, start, round.buffer_size});  // The gaps travel too, and nobody reads them.
+      size_t offset = 0;
       for (const Piece& piece : round.packed) {
-        pack.add(piece.in, slot, packing.count_in(piece.size));
-        unpack.add(slot, piece.out, packing.count_in(piece.size));
-        slot += packing.packed_size(piece.size);
+        pack.add(piece.in, start + offset, packing.count_in(piece.size));
+        unpack.add(start + offset, piece.out, packing.count_in(piece.size));
+        offset = next_slot(offset + packing.packed_size(piece.size));
       }
     }
     for (const Piece& piece : round.direct) {
@@ -193,9 +217,9 @@ class PackingBackend final : public Backend {
       if (!is_plain_copy(packing.unpack)) unpack.add(piece.out, piece.out, packing.count_in(piece.size));
     }
     if (flat.empty()) return;
-    pack.launch(*gpu_);
+    pack.launch(gpu_);
     carry(flat);
-    unpack.launch(*gpu_);
+    unpack.launch(gpu_);
   }
 
   SharedGpu gpu_;

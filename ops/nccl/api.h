@@ -16,7 +16,7 @@ namespace hvd::ops::nccl {
 inline constexpr int kOldestVersion = 21700;
 
 enum Result : int { kSuccess = 0, kInProgress = 7 };
-enum class Op : int { kSum, kProduct, kMax, kMin };
+enum class Op : int { kSum, kProduct, kMax, kMin, kAverage };
 enum class Type : int {
   kInt8,
   kUInt8,

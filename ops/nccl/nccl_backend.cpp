@@ -21,12 +21,12 @@ Type type_of(DType dtype) {
   }
 }
 
-Op op_of(Combine combine) {
-  switch (combine) {
+Op op_of(const Reduction& reduction) {
+  switch (reduction.combine) {
     case Combine::kMin: return Op::kMin;
     case Combine::kMax: return Op::kMax;
     case Combine::kProduct: return Op::kProduct;
-    default: return Op::kSum;
+    default: return reduction.divisor == 1 ? Op::kSum : Op::kAverage;
   }
 }
 
@@ -47,7 +47,7 @@ class NcclBackend final : public Backend {
     nccl_.group([&] {
       for (const Piece& piece : pieces) {
         nccl_.queue(api_.allreduce, piece.in, piece.out, count_in(piece.size, reduction.dtype),
-                    type_of(reduction.dtype), op_of(reduction.combine));
+                    type_of(reduction.dtype), op_of(reduction));
       }
     });
   }
@@ -63,7 +63,7 @@ class NcclBackend final : public Backend {
   void reducescatter(std::span<const ConstBytes> in, Bytes out, const Reduction& reduction) override {
     if (is_beyond_nccl(reduction)) return fallback_->reducescatter(in, out, reduction);
     const Type type = type_of(reduction.dtype);
-    const Op op = op_of(reduction.combine);
+    const Op op = op_of(reduction);
     nccl_.group([&] {
       if (are_even(in) && !out.empty()) {
         return nccl_.queue(api_.reducescatter, in[0].data(), out.data(),

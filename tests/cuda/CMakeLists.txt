@@ -9,6 +9,7 @@ add_library(emulated_cases OBJECT
   failure_test.cpp
   fusion_test.cpp
   groups_test.cpp
+  kernels_test.cpp
   reducer_test.cpp
   streams_test.cpp)
 target_link_libraries(emulated_cases PUBLIC hvdcpp_core emulated_nccl GTest::gmock_main)

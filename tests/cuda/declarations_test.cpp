@@ -109,7 +109,8 @@ static_assert(equal(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
 static_assert(equal(nccl::kSuccess, ncclSuccess) && equal(nccl::kInProgress, ncclInProgress) &&
               equal(nccl::kOldestVersion, NCCL_VERSION(2, 17, 0)));
 static_assert(equal(nccl::Op::kSum, ncclSum) && equal(nccl::Op::kProduct, ncclProd) &&
-              equal(nccl::Op::kMax, ncclMax) && equal(nccl::Op::kMin, ncclMin));
+              equal(nccl::Op::kMax, ncclMax) && equal(nccl::Op::kMin, ncclMin) &&
+              equal(nccl::Op::kAverage, ncclAvg));
 static_assert(equal(nccl::Type::kInt8, ncclInt8) && equal(nccl::Type::kUInt8, ncclUint8) &&
               equal(nccl::Type::kInt32, ncclInt32) && equal(nccl::Type::kUInt32, ncclUint32) &&
               equal(nccl::Type::kInt64, ncclInt64) && equal(nccl::Type::kUInt64, ncclUint64) &&

@@ -28,7 +28,7 @@ TEST(GpuFusion, LooseRequestsThatAreReadyTogetherBecomeOnePackOneAllreduceAndOne
     self.runtime->join();
     if (self.rank == 1) return;
     for (const Handle& operation : pending) self.runtime->wait(*operation);
-    EXPECT_THAT(self.trace(), ElementsAre("kernel", "ncclAllReduce 2000", "kernel"));
+    EXPECT_THAT(self.trace(), ElementsAre("kernel", "ncclAllReduce 3188", "kernel"));
     for (int i = 0; i < 100; ++i) EXPECT_EQ(self.read(pending[i]->inputs[0]), Floats(5, i / 2.0F));
   });
 }
@@ -45,22 +45,60 @@ TEST(GpuFusion, ThePrescaleSparesADetachedRequestThatIsFusedWithALiveOne) {
     self.runtime->join();
     if (self.rank == 1) return;
     self.runtime->wait(*pending[1]);
-    EXPECT_THAT(self.trace(), Contains("ncclAllReduce 8"));
+    EXPECT_THAT(self.trace(), Contains("ncclAllReduce 20"));
     EXPECT_THAT(self.read(pending[0]->inputs[0]), ElementsAre(3));
     EXPECT_THAT(self.read(pending[1]->inputs[0]), ElementsAre(6));
   });
 }
 
-TEST(GpuFusion, AGroupIsOneAllreduceWithAsFewLaunchesAsItsArgumentsAllow) {
+TEST(GpuFusion, AGroupIsOnePackOneAllreduceAndOneUnpackHoweverLongItIs) {
   on_gpus([](GpuRank& self) {
     self.warm_up();
-    self.perform(
-        {.inputs = small_tensors(self, 168), .op = ReduceOp::kAverage, .prescale = 3, .postscale = 5});
-    EXPECT_THAT(self.trace(), ElementsAre("kernel", "ncclAllReduce 3360", "kernel"));
+    // As many as the arguments hold, one more, and more than one copy to the device takes.
+    for (const int count : {168, 169, 2800}) {
+      const Tensor all = self.upload(Floats(2 * count, 1 + self.rank));
+      std::vector<Tensor> tensors(count, all);
+      Floats expected(2 * count, 1 + self.rank);
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        tensors[i].data += 2 * i * sizeof(float);
+        tensors[i].shape = {1};
+        expected[2 * i] = 22.5;
+      }
+      self.perform({.inputs = tensors, .op = ReduceOp::kAverage, .prescale = 3, .postscale = 5});
+      EXPECT_THAT(self.trace(), ElementsAre("kernel", cat("ncclAllReduce ", 16 * count - 12), "kernel"));
+      EXPECT_EQ(self.read(all), expected);
+      self.trace();
+    }
+  });
+}
 
-    const Handle longer = self.perform({.inputs = small_tensors(self, 200)});
-    EXPECT_THAT(self.trace(), ElementsAre("kernel", "kernel", "ncclAllReduce 4000", "kernel", "kernel"));
-    for (int i = 0; i < 200; ++i) EXPECT_EQ(self.read(longer->inputs[i]), Floats(5, 2 * i + 2));
+TEST(GpuFusion, AFloat32AverageTakesNoPassOfItsOwn) {
+  for (const Cluster& cluster : {Cluster{.size = 2}, Cluster{.size = 3}, Cluster{.shares_one_gpu = true}}) {
+    on_gpus(cluster, [](GpuRank& self) {
+      self.warm_up();
+      // With two ranks the reciprocal is exact, so a small tensor needs no kernel either.
+      const int count = self.size == 2 ? 6 : kLargeCount + 2;
+      for (const Kind kind : {Kind::kReducescatter, Kind::kReduce, Kind::kAllreduce}) {
+        const Tensor input = self.upload(Floats(count, 6 * self.rank));
+        const Handle done = self.perform({.kind = kind, .inputs = {input}, .op = ReduceOp::kAverage});
+        EXPECT_THAT(self.trace(), Not(Contains("kernel")));
+        if (done->only_reads) continue;
+        const Floats result = self.read(done->results.empty() ? input : done->results[0].view);
+        EXPECT_TRUE(result == Floats(result.size(), 3 * (self.size - 1))) << name_of(kind);
+      }
+    });
+  }
+}
+
+TEST(GpuFusion, ARankInJoinAveragesLikeTheOthersAlthoughItDoesNotPrescale) {
+  on_gpus([](GpuRank& self) {
+    for (const double postscale : {1.0, 5.0}) {
+      if (self.rank == 1) break;
+      const Tensor tensor = self.upload({3.0F});
+      self.perform({.inputs = {tensor}, .op = ReduceOp::kAverage, .prescale = 4, .postscale = postscale});
+      EXPECT_THAT(self.read(tensor), ElementsAre(6 * postscale));
+    }
+    self.runtime->join();
   });
 }
 
@@ -73,7 +111,7 @@ TEST(GpuFusion, ALargeTensorIsReducedInPlace) {
     EXPECT_THAT(self.trace(), ElementsAre("ncclAllReduce 4194304"));
 
     self.perform({.inputs = tensors, .op = ReduceOp::kAverage, .prescale = 4});
-    EXPECT_THAT(self.trace(), ElementsAre("kernel", "ncclAllReduce 40", "ncclAllReduce 4194304", "kernel"));
+    EXPECT_THAT(self.trace(), ElementsAre("kernel", "ncclAllReduce 52", "ncclAllReduce 4194304", "kernel"));
     EXPECT_EQ(self.read(tensors[1]), Floats(5, 8));
     EXPECT_TRUE(self.read(tensors[2]) == Floats(kLargeCount, 12));
   });

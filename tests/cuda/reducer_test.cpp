@@ -118,7 +118,7 @@ TEST(GpuReducer, ABucketLeavesDuringThePassAndCompressedIfAsked) {
     GpuTrainer trainer(self, {.compression = Compression::kBFloat16});
     trainer.optimizer->on_zero_grad();
     for (const size_t parameter : {3, 2}) trainer.produce(parameter, 10, self.main);
-    EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 4") == 1; }));
+    EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 18") == 1; }));
     for (const size_t parameter : {1, 0}) trainer.produce(parameter, 10, self.main);
     trainer.registry->end_pass();
     EXPECT_THAT(trainer.values(), ElementsAre(10, 11, 12, 13));
@@ -153,7 +153,7 @@ TEST(GpuReducer, AlsoAfterAPassThatRaised) {
     trainer.optimizer->on_zero_grad();
     trainer.produce(3, 10, self.side);
     trainer.produce(2, 10, self.main);
-    EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 8") == 1; }));
+    EXPECT_TRUE(eventually([&] { return std::ranges::count(self.trace(), "ncclAllReduce 20") == 1; }));
     trainer.registry->abandon_pass();
     if (self.rank == 0) trainer.reuse_on_side_stream();
     gate.open();

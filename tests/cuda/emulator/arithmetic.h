@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <span>
 #include <string>
 
 #include "ops/cpu/half.h"
@@ -44,6 +45,14 @@ Value apply(ncclRedOp_t op, Value a, Value b) {
   const auto x = static_cast<Wrapping>(a);
   const auto y = static_cast<Wrapping>(b);
   return static_cast<Value>(op == ncclSum ? x + y : x * y);
+}
+
+/// NCCL averages floats by multiplying each term with the rounded reciprocal, and then summing.
+inline void premultiply(std::string& term, ncclDataType_t type, int ranks) {
+  require(type == ncclFloat32, "only float32 is averaged");
+  const auto factor = static_cast<float>(1.0 / ranks);
+  for (float& value : std::span(reinterpret_cast<float*>(term.data()), term.size() / sizeof(float)))
+    value *= factor;
 }
 
 inline void accumulate(std::string& total, const std::string& term, ncclDataType_t type, ncclRedOp_t op) {

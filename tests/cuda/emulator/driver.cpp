@@ -226,7 +226,11 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
-  return enqueue(stream, [=] { std::memcpy(resolve(as_pointer(to), size), from, size); });
+  // CUDA takes this much along with the call. A longer source may be read at any time.
+  const bool is_taken = size <= 64 << 10;
+  return enqueue(stream, [=, taken = std::string(static_cast<const char*>(from), is_taken ? size : 0)] {
+    std::memcpy(resolve(as_pointer(to), size), is_taken ? taken.data() : from, size);
+  });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) {

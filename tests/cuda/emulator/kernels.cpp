@@ -1,6 +1,9 @@
 // The device kernels' own source, compiled for the host.
 
 #include <bit>
+#include <cstring>
+#include <span>
+#include <vector>
 
 #include "ops/cpu/half.h"
 #include "ops/dtype.h"
@@ -26,6 +29,7 @@ float widen_half(unsigned short bits) {
   return static_cast<float>(std::bit_cast<hvd::ops::cpu::Float16>(bits));
 }
 unsigned short round_to_half(float value) { return hvd::ops::cpu::Float16(value).bits; }
+void assume_global(const void* /*address*/) {}
 
 }  // namespace
 // NOLINTEND(readability-identifier-naming)
@@ -45,8 +49,15 @@ std::byte* resolve_elements(const void* address, size_t count, Scalar type) {
 }
 
 void resolve_all(ConvertArguments& arguments) {
-  for (unsigned i = 0; i < arguments.segment_count; ++i) {
-    Segment& segment = arguments.segments[i];
+  Segment* segments = arguments.segments;
+  if (arguments.table != nullptr) {
+    thread_local std::vector<Segment> table;
+    const auto* given =
+        reinterpret_cast<const Segment*>(resolve(arguments.table, arguments.segment_count * sizeof(Segment)));
+    table.assign(given, given + arguments.segment_count);
+    arguments.table = segments = table.data();
+  }
+  for (Segment& segment : std::span(segments, arguments.segment_count)) {
     segment.from = resolve_elements(segment.from, segment.count, arguments.conversion.from);
     segment.to = resolve_elements(segment.to, segment.count, arguments.conversion.to);
   }

@@ -80,9 +80,13 @@ void run_collective(Link& link, const Call& call) {
     for (const std::string& input : inputs) result += input;
     return write(call.out, result);
   }
+  if (call.op == ncclAvg) {
+    for (std::string& input : inputs) premultiply(input, call.type, link.size);
+  }
+  const ncclRedOp_t op = call.op == ncclAvg ? ncclSum : call.op;
   // Not in rank order, which NCCL does not keep either.
   result = inputs.back();
-  for (int rank = link.size - 2; rank >= 0; --rank) accumulate(result, inputs[rank], call.type, call.op);
+  for (int rank = link.size - 2; rank >= 0; --rank) accumulate(result, inputs[rank], call.type, op);
   write(call.out,
         call.verb == Verb::kReduceScatter ? result.substr(link.rank * call.size(), call.size()) : result);
 }
