@@ -34,7 +34,7 @@ SIDE_BY_SIDE := --no-print-directory --output-sync=target
 LLVM := 14
 
 .PHONY: help demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format clean
-.PHONY: prepared build-packages host-packages java-packages lint-packages
+.PHONY: prepared emulator build-packages host-packages java-packages lint-packages
 
 help: ## Lists these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-20s%s\n", $$1, $$2 }' Makefile
@@ -81,7 +81,7 @@ test-frameworks: prepared host-packages build/stamps/frameworks ## TensorFlow, K
 test-oldest-frameworks: prepared host-packages build/stamps/oldest-frameworks ## TensorFlow 2.16 and MXNet, likewise
 	tests/hosts/offline build/oldest-frameworks/bin/python -m $(PYTEST) -m oldest $(FRAMEWORKS)/mxnet_adapter $(FRAMEWORKS)/tensorflow_adapter $(FRAMEWORKS)/keras_adapter
 
-test-api: prepared ## C++ and LibTorch programs, built against the installed package and the released headers
+test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers
 	$(PYTEST) tests/python/cpp
 
 test-oldest-torch: prepared ## The same wheel under torch 2.4 and NumPy 1
@@ -95,11 +95,9 @@ test-threads: build-packages build/stamps/dev ## The threaded GoogleTests under 
 
 # Every tensor of these tests goes down the CUDA path, on a host emulation. It is no GPU test.
 EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter rooted send_recv beyond_gloo messages outputs join compression sparse state_broadcasts training_loops
-test-emulated: prepared ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
+test-emulated: prepared emulator ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
 	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),emulated guarded)
 	$(CTEST) build/address -L emulated
-	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
-	cmake --build build/emulator --parallel $(JOBS)
 	tests/cuda/with-emulation $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
 
 test-gpu: ## The checks that need a GPU; installs nothing, and uses the torch of PYTHON
@@ -152,6 +150,10 @@ nice cmake --build build/$1 --parallel $(JOBS) --target $(patsubst %,hvdcpp_%_te
 endef
 
 prepared: build-packages build/stamps/installed build/stamps/dev $(MPIS)
+
+emulator: build-packages build/stamps/dev
+	cmake -S tests/cuda/emulator -B build/emulator -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 $(NVIDIA)
+	cmake --build build/emulator --parallel $(JOBS)
 
 build-packages:
 	@tools/install-system-packages g++ libgmock-dev libgtest-dev libtbb-dev

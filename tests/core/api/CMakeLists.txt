@@ -16,8 +16,8 @@ add_executable(plain_tests collectives_test.cpp lifecycle_test.cpp messages_test
 target_link_libraries(plain_tests PRIVATE hvdcpp::hvdcpp GTest::gmock_main)
 target_compile_definitions(plain_tests PRIVATE PACKAGE_VERSION="${hvdcpp_VERSION}")
 
-add_executable(torch_tests torch_collectives_test.cpp torch_int8_test.cpp torch_training_test.cpp
-  torch_unwrapped_test.cpp)
+add_executable(torch_tests torch_collectives_test.cpp torch_int8_test.cpp torch_streams_test.cpp
+  torch_training_test.cpp torch_unwrapped_test.cpp)
 target_link_libraries(torch_tests PRIVATE hvdcpp::torch GTest::gmock_main)
 
 # Most of the time goes into headers.

@@ -31,7 +31,7 @@ class UnwrappedOptimizer : public testing::Test {
          const std::scoped_lock lock(mutex);
          if (level == LogLevel::kWarning && !text.starts_with("stalled")) warnings.emplace_back(text);
        }}};
-  at::Tensor weight = at::ones({3}).mul(5).requires_grad_();
+  at::Tensor weight = ones({3}).mul(5).requires_grad_();
   torch::optim::SGD plain{std::vector{weight}, 0.1};
 };
 

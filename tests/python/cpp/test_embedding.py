@@ -11,6 +11,7 @@ from cpp.building import PROGRAMS, ROOT, compile_by_hand, lines_with, may_build,
 from hvdcpp.torch._optimizer.gradients import _digest
 from mpi.commands import either_abi, mpirun
 from support import mpi
+from support.emulation import WITH_EMULATION
 from support.setups import mpi_alone, shared_memory, two_hosts
 
 pytestmark = may_build
@@ -48,7 +49,7 @@ def test_the_libtorch_example_learns_the_digits(built):
     [
         ("plain_tests", shared_memory(3), "*"),
         ("plain_tests", mpi_alone("openmpi", 3), "Collectives.*:Messages.*:Groups.*"),
-        ("torch_tests", shared_memory(3), "*"),
+        ("torch_tests", shared_memory(3), "-OnGpu.*"),
         ("torch_tests", mpi_alone("mpich", 3), "Training.*"),
     ],
     ids=str,
@@ -57,6 +58,13 @@ def test_the_googletest_suites(built, program, setup, cases):
     flags = [f"--gtest_filter={cases}", "--gtest_brief=1"]
     output = run(*setup.launcher, built.tests / program, *flags, environment=setup.environment)
     assert len(re.findall(r"PASSED  \] [1-9]\d+ tests", output)) == 3
+
+
+def test_the_libtorch_suites_on_emulated_gpus(built):
+    flags = ["--gtest_filter=-Int8.*:Digest.*", "--gtest_brief=1"]
+    output = run(*shared_memory(3).launcher, WITH_EMULATION, built.tests / "torch_tests", *flags)
+    assert len(re.findall(r"PASSED  \] [1-9]\d+ tests", output)) == 3
+    assert "through host memory" not in output
 
 
 @pytest.mark.root

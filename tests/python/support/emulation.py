@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
-FOLDER = Path(__file__).resolve().parents[3] / "build" / "emulator"
+_ROOT = Path(__file__).resolve().parents[3]
+FOLDER = _ROOT / "build" / "emulator"
+WITH_EMULATION = _ROOT / "tests" / "cuda" / "with-emulation"
 
 
 def queue_host_function(function: object, argument: int = 0) -> None:
