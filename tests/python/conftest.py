@@ -10,7 +10,7 @@ from support.job import Job
 from support.setups import DEVICE_SETUPS, SETUPS
 
 # `make test-emulated` and `make test-gpu` name these folders, and set the device that each needs.
-collect_ignore = [folder for kind, folder in [("emulated", "emulated"), ("cuda", "gpu")] if kind != KIND]
+collect_ignore = {"cpu": ["emulated", "gpu"], "cuda": ["emulated"]}.get(KIND, [])
 
 
 def _is_needless(item: pytest.Item) -> bool:

@@ -222,6 +222,11 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return cudaEventRecord(event, stream);
 }
 
+/// DDP asks for its statistics. The emulation keeps no time.
+cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t /*start*/, cudaEvent_t /*end*/) {
+  return answer(time, 0);
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   trace(chosen_gpu, "cuEventSynchronize");
   while (cuEventQuery(event) == CUDA_ERROR_NOT_READY) std::this_thread::yield();

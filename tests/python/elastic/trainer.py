@@ -4,6 +4,7 @@ Each start takes the next entry of the plan: at which step, on which rank and ho
 """
 
 import hashlib
+import importlib
 import json
 import os
 import random
@@ -22,6 +23,7 @@ import hvdcpp.torch as hvd
 from hvdcpp.torch import elastic
 
 SAMPLES, BATCH, EPOCHS = int(os.environ.get("SAMPLES", 45)), 3, 3
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def next_event():
@@ -47,7 +49,7 @@ def cause(how):
 def build(**options):
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(hvd.rank())
-    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)).to(DEVICE)
     optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.01), **options)
     return elastic.TorchState(
         model,
@@ -67,7 +69,9 @@ def train(state, event):
     while state.epoch < EPOCHS:
         state.sampler.set_epoch(state.epoch)
         for index, samples in enumerate(batches):
-            inputs = torch.randn(5, 4) * random.random() + np.random.normal() + state.noise.random()
+            inputs = (
+                torch.randn(5, 4, device=DEVICE) * random.random() + np.random.normal() + state.noise.random()
+            )
             state.optimizer.zero_grad()
             (state.model(inputs) - samples.sum() / 100).square().mean().backward()
             state.optimizer.step()
@@ -90,7 +94,7 @@ def digest(state):
     """Of all that this rank has, its generators included."""
     state.optimizer.consolidate_state_dict()
     moments = [value for entry in state.optimizer.state_dict()["state"].values() for value in entry.values()]
-    tensors = [*state.model.state_dict().values(), *moments, torch.rand(1)]
+    tensors = [*state.model.state_dict().values(), *moments, torch.rand(1, device=DEVICE)]
     numbers = [
         *(tensor.tolist() for tensor in tensors),
         random.random(),
@@ -103,6 +107,9 @@ def digest(state):
 def main():
     skip_dynamo()
     hvd.init()
+    if DEVICE == "cuda":
+        importlib.import_module("support.devices").prepare(hvd.rank(), hvd.size())
+        torch.set_default_device(None)
     event = hvd.broadcast_object(next_event() if hvd.rank() == 0 else None)
     kinds = {
         "plain": {},

@@ -9,7 +9,7 @@ import torch
 
 import hvdcpp.torch as hvd
 from hvdcpp._core.collectives import base
-from support.devices import DEVICE, KIND
+from support.devices import DEVICE
 from support.job import on_ranks
 from support.tensors import all_ranks, assert_runtime_works, digest
 from support.training import Run, batch_loss, momentum_sgd, network
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.every_backend
 
 def adasum(tensors):
     """The definition, in float64."""
-    if KIND == "emulated":  # One host, with NCCL.
+    if DEVICE == "cuda":  # One host, with NCCL.
         return torch.stack(tensors).double().mean(0)
     level = [tensor.double() for tensor in tensors]
     while len(level) > 1:
@@ -95,7 +95,7 @@ def test_what_adasum_is_not_defined_for_is_refused():
     for call in calls:
         with pytest.raises(NotImplementedError, match="non-global process sets"):
             call(process_set=subset)
-        if hvd.size() == 3:
+        if hvd.size() == 3 and DEVICE == "cpu":
             with pytest.raises(NotImplementedError, match="non-power of 2 ranks"):
                 call()
         else:

@@ -67,7 +67,7 @@ def test_out_gets_the_decompressed_result():
     for name, options in forms():
         if "reduce" in name and "async" not in name:
             check(name, tensor, torch.nn.Parameter, compression=hvd.Compression.fp16, **options)
-    out = torch.zeros((), dtype=torch.float64)
+    out = torch.zeros((), dtype=torch.float64, device="cpu")
     assert hvd.allreduce(0.1, op=hvd.Max, compression=hvd.Compression.fp16, out=out).item() == 0.1
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import hvdcpp.torch as hvd
+from support.devices import DEVICE
 from support.distributed import in_world
 
 
@@ -81,6 +82,9 @@ def test_finished_calls_let_go_of_their_tensors():
         storage = weakref.ref(tensor.untyped_storage())
         call(tensor)
         del tensor
+        if DEVICE == "cuda":  # A tensor that the GPU was still using goes with the next wait.
+            torch.cuda.synchronize()
+            dist.barrier(async_op=True).wait()
         while storage() is not None:  # The thread that completed the future may not have returned yet.
             time.sleep(0.01)
 

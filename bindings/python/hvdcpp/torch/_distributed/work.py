@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Union
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.futures import Future
@@ -35,6 +38,12 @@ FINISHED = _finished_work()
 # An older torch lets the Python half of a Work die while C++ holds the rest, which then waits for ever. This
 # holds each such Work, with the number of waits that C++ has yet to make.
 _held_for_cpp: dict[Work, int] = {}
+
+
+@functools.cache
+def _stream_for_futures(device: torch.device) -> torch.cuda.Stream:
+    """Waits for collectives on behalf of their futures. The caller's stream goes on computing meanwhile."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class FailedTransfer:
@@ -75,7 +84,7 @@ class Work(c10d.Work):
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
         if finish is not None:  # The outputs must be written even if nobody waits.
-            self._settle_when_done()
+            self._settle_when_done(torch.cuda.current_stream)
 
     def hold_for_cpp(self, waits: int) -> None:
         """Keeps this alive until it has been waited for that often, or has given its future."""
@@ -103,6 +112,8 @@ class Work(c10d.Work):
             return False
         _held_for_cpp.pop(self, None)
         self._settle()
+        if self._error is None:
+            self._transfer.wait()  # On a GPU the work is only queued, and the caller may now use its result.
         return True
 
     def is_success(self) -> bool:
@@ -134,14 +145,22 @@ class Work(c10d.Work):
             # To C++, an exception that Python has set looks like a value. That of a callback is an error.
             self._future = future = self._promise.then(lambda promise: promise.value())
         self._backward_raises = ddp.schedule_wait(sys._getframe().f_back, self.wait)
-        self._settle_when_done()
+        if self._finish is None:  # Otherwise that is arranged already, on the caller's stream.
+            self._settle_when_done(_stream_for_futures)
         return future
 
-    def _settle_when_done(self) -> None:
+    def _settle_when_done(self, stream_of: Callable[[torch.device], torch.cuda.Stream]) -> None:
+        """`stream_of` gives the stream that is to wait for CUDA tensors."""
+        stream = next((stream_of(tensor.device) for tensor in self._tensors() if tensor.is_cuda), None)
+
+        def settle() -> None:
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                self._settle()
+
         if isinstance(self._transfer, FailedTransfer) or self._transfer.poll():
-            self._settle()
+            settle()
         else:
-            call_when_done(self._transfer, self._settle)
+            call_when_done(self._transfer, settle)
 
     def _settle(self) -> None:
         """The transfer must be done."""
