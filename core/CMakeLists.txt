@@ -5,6 +5,7 @@ add_library(hvdcpp_core STATIC
   engine/collective.cpp
   engine/coordinator.cpp
   engine/device_executor.cpp
+  engine/device_queue.cpp
   engine/driver.cpp
   engine/executor.cpp
   engine/fast_path.cpp

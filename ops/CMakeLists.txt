@@ -24,6 +24,7 @@ add_library(hvdcpp_ops STATIC
   cpu/workers.cpp
   cpu/zero_blocks.cpp
   cuda/fallback_backends.cpp
+  cuda/call_watch.cpp
   cuda/convert.cpp
   cuda/driver.cpp
   cuda/gpu.cpp

@@ -1,6 +1,7 @@
 #include "core/engine/device_executor.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "ops/cpu/adasum.h"
 #include "ops/cuda/fallback_backends.h"
@@ -15,11 +16,12 @@ namespace hvd::core {
 namespace {
 
 using namespace std::chrono_literals;
+using ops::cuda::CallWatch;
 using ops::cuda::with_deadline;
 
-/// How long the end of a process set waits for the GPU, which may be far behind the host, and for NCCL.
-constexpr Duration kClosingPatience = 60s;
-/// After an abort, only the caller's own kernels can still delay the runtime's stream.
+/// NCCL takes up to half a second to stop a communicator's threads, and more to free large buffers.
+constexpr Duration kTeardownPatience = 30s;
+/// After an abort, only the caller's own kernels should still delay the runtime's stream.
 constexpr Duration kAbortPatience = 10s;
 
 bool has_cuda_tensors(const Task& task) { return task.decision->key.request->uses(Device::kCuda); }
@@ -31,18 +33,23 @@ std::string describe(std::span<const Task> tasks) {
 
 }  // namespace
 
-DeviceExecutor::DeviceExecutor(Streams& streams, Transport& transport, const Options& options, Check check)
+DeviceExecutor::DeviceExecutor(Streams& streams, Transport& transport, const Options& options, Check check,
+                               Check check_in_background)
     : streams_(streams),
       transport_(transport),
       rank_(transport.placement().rank),
       options_(options),
-      check_(std::move(check)) {}
+      check_(std::move(check)),
+      check_in_background_(std::move(check_in_background)) {}
 
 template <class Call>
-void DeviceExecutor::naming_culprit(const Call& call) const {
+void DeviceExecutor::naming_culprit(const Call& call) {
   try {
+    const CallWatch::Watched watched(watch_);
     call();
+    if (failure_) throw Error(*failure_);
   } catch (const Error& error) {
+    if (failure_) throw Error(*failure_);  // A call that was aborted fails with an error of no meaning.
     if (error.code() != ErrorCode::kSystem) throw;
     transport_.check_peers();  // NCCL's errors name no rank, and often only follow from a death.
     const std::string who = cat("on rank ", rank_, ", ");
@@ -53,8 +60,8 @@ void DeviceExecutor::naming_culprit(const Call& call) const {
 
 void DeviceExecutor::run(std::span<const Task> tasks, const SetContext& set) {
   if (std::ranges::none_of(tasks, has_cuda_tensors)) return;
-  // A host that runs ahead of a failed communicator would fill the GPU's queue, and then block in a launch.
   check_health();
+  is_launching_ = true;
   naming_culprit([&] {
     const ops::cuda::NvtxRange range([&] { return describe(tasks); });
     const ops::cuda::SharedGpu& gpu = streams_.gpu();
@@ -64,11 +71,13 @@ void DeviceExecutor::run(std::span<const Task> tasks, const SetContext& set) {
       if (task.operation != nullptr && task.operation->events)
         all_events.push_back(task.operation->events.get());
     }
-    for (const StreamEvents* events : all_events) events->ready.hold_back(gpu->stream());
+    for (const StreamEvents* events : all_events) events->ready->hold_back(gpu->stream());
     execute(tasks, set, ops::cuda::GpuMemory(gpu), backend);
     const auto finished = std::make_shared<const ops::cuda::Event>(gpu, gpu->stream());
     for (StreamEvents* events : all_events) events->finished = finished;
+    if (routes_.at(set.id).communicator) queue_.add(tasks, set, finished);
   });
+  is_launching_ = false;
 }
 
 ops::Backend& DeviceExecutor::backend_for(const Request& request, const SetContext& set) {
@@ -100,72 +109,153 @@ std::unique_ptr<ops::Backend> DeviceExecutor::make_inner_backend(Route& route, c
   }
   route.communicator = std::make_unique<ops::nccl::Communicator>(
       std::move(*verdict.api), gpu, set.members.size(), set.members.position_of(rank_), check_);
+  watch_.start();
   route.communicator->connect(verdict.id);
   needs_watching_ = true;
   return ops::nccl::make_backend(*route.communicator, std::move(through_host));
 }
 
-void DeviceExecutor::check_health() const {
+void DeviceExecutor::check_health() {
+  if (routes_.empty()) return;
   naming_culprit([&] {
     for (const auto& [set, route] : routes_) {
       if (route.communicator) route.communicator->check_health();
     }
+    const Clock::time_point now = Clock::now();
+    if (is_blocked_ || now < next_update_) return;
+    next_update_ = now + kCheckInterval / 2;
+    queue_.update();
   });
+}
+
+void DeviceExecutor::check_while_blocked() {
+  if (failure_) {
+    start_aborts();
+    if (Clock::now() > abort_deadline_) end_process("a call of CUDA or NCCL still blocks");
+    return;
+  }
+  if (is_launching_) queue_.mark_outdated();
+  is_blocked_ = true;
+  try {
+    check_in_background_();
+  } catch (const Error& error) {
+    failure_ = error;
+    abort_deadline_ = Clock::now() + kAbortPatience;
+    warn_of_abort();
+    start_aborts();
+  }
+  is_blocked_ = false;
 }
 
 // Closing a communicator may wait for its other members, so all of them close it at the same decision.
 void DeviceExecutor::apply(const Decision& decision) {
   const Request& request = *decision.key.request;
-  for (auto entry = routes_.begin(); entry != routes_.end();) {
-    auto& [set, route] = *entry;
+  std::vector<int> ended;
+  for (const auto& [set, route] : routes_) {
     const bool is_removed =
         (request.kind == Kind::kRemoveSet && decision.objection.empty() && request.target == set) ||
         (request.kind == Kind::kLeaveGroup && request.set == set);
     const bool is_left =
         request.kind == Kind::kLeave && route.members.contains(static_cast<int>(decision.value));
-    if (is_removed || is_left) naming_culprit([this, entry] { close(entry->second); });
-    entry = is_removed || is_left ? routes_.erase(entry) : std::next(entry);
+    if (is_removed || is_left) ended.push_back(set);
+  }
+  if (!ended.empty()) close(ended);
+}
+
+void DeviceExecutor::close(const std::vector<int>& sets) {
+  naming_culprit([&] {
+    streams_.gpu()->drain(check_);  // The stall limits apply, however far the GPU is behind.
+  });
+  queue_.clear();
+  for (const int set : sets) {
+    if (const auto& communicator = routes_.at(set).communicator) communicator->close();
+  }
+  // The job's work is done, so no time limit of the user's applies. But other ranks' messages must get
+  // through.
+  drop(sets, Clock::now() + kTeardownPatience, [this] { transport_.check_peers(); });
+  last_closed_ = Clock::now();
+}
+
+void DeviceExecutor::drop(const std::vector<int>& sets, Clock::time_point deadline, const Check& check) {
+  const auto has_ended = [this](int set) {
+    const auto& communicator = routes_.at(set).communicator;
+    return !communicator || communicator->has_ended();
+  };
+  ops::cuda::poll_until([&] { return std::ranges::all_of(sets, has_ended) || Clock::now() > deadline; },
+                        check);
+  for (const int set : sets) {
+    if (!has_ended(set)) {
+      options_.warn(cat("rank ", rank_, " goes on without waiting for NCCL to free its communicator of ",
+                        routes_.at(set).members.to_string(), ". That GPU memory may stay in use."));
+      std::ignore = routes_.at(set).communicator.release();  // Its thread is still in NCCL.
+    }
+    routes_.erase(set);
   }
 }
 
-void DeviceExecutor::close(Route& route) {
-  const Check check =
-      with_deadline(kClosingPatience, "the GPU's last collectives did not end within a minute", [this] {
-        transport_.check_peers();
-        check_health();
-      });
-  streams_.gpu()->drain(check);
-  if (route.communicator) route.communicator->close(check);
+// An abort may wait for the device, on which another communicator's kernel can be stuck. So all aborts are
+// started before any is waited for.
+void DeviceExecutor::start_aborts() {
+  for (auto& [set, route] : routes_) {
+    if (route.communicator) route.communicator->abort();
+  }
+}
+
+// A wait for CUDA tensors returns once the work is queued, so there may be no call left to raise the error
+// in.
+void DeviceExecutor::warn_of_abort() const {
+  options_.warn(cat("rank ", rank_, " gives up the collectives on its GPU, whose results are now undefined: ",
+                    failure_->what()));
 }
 
 void DeviceExecutor::abort(const Error& reason) {
   needs_watching_ = false;
-  if (routes_.empty()) return;
-  const ops::cuda::Gpu& gpu = *streams_.gpu();
-  bool was_idle = false;
-  try {
-    was_idle = gpu.is_idle();
-  } catch (const Error&) {  // A GPU that has failed was not idle.
+  if (!routes_.empty()) {
+    free_gpu(reason);
+    std::vector<int> sets;
+    for (const auto& [set, route] : routes_) sets.push_back(set);
+    drop(sets, abort_deadline_, [] {});
   }
-  // A wait for CUDA tensors returns once the work is queued, so there may be no call left to raise the error
-  // in.
-  if (!was_idle)
-    options_.warn(
-        cat("rank ", rank_,
-            " gives up the collectives on its GPU, whose results are now undefined: ", reason.what()));
+  queue_.clear();
+  watch_.stop();
+}
 
-  // An abort may wait for the device, on which another communicator's kernel can be stuck. So all aborts are
-  // started before any is waited for.
-  for (auto& [set, route] : routes_) {
-    if (route.communicator) route.communicator->abort();
+void DeviceExecutor::free_gpu(const Error& reason) {
+  const ops::cuda::Gpu& gpu = *streams_.gpu();
+  const CallWatch::Watched watched(watch_);
+  abort_deadline_ = Clock::now() + kAbortPatience;
+  if (!failure_) {
+    failure_ = reason;
+    try {
+      if (!gpu.is_idle()) warn_of_abort();
+    } catch (const Error&) {  // A GPU that has failed was not idle.
+      warn_of_abort();
+    }
   }
-  routes_.clear();
+  start_aborts();
   try {
     // Callers free their tensors as soon as the operations have failed, so the GPU must be done with them.
     gpu.drain(with_deadline(kAbortPatience, "the GPU is still busy"));
   } catch (const Error& error) {
+    // A long kernel of the application will end by itself, unless that is what has stalled the job.
+    queue_.update();
+    if (queue_.has_started() || (!queue_.empty() && reason.code() == ErrorCode::kStall))
+      end_process("its GPU still hangs");
     options_.warn(cat("rank ", rank_, " could not wait for its GPU: ", error.what()));
   }
+}
+
+// A thread that waits for the GPU cannot be interrupted, so the job would otherwise hold its GPUs for ever.
+void DeviceExecutor::end_process(const char* cause) {
+  if (std::exchange(has_given_up_, true)) return;
+  options_.say(
+      LogLevel::kFatal,
+      cat("rank ", rank_, options_.may_exit ? " exits: " : " cannot go on: ", cause, " ",
+          in_seconds(kAbortPatience),
+          " after its collectives were aborted. Check that GPU with nvidia-smi, and the kernel's log for "
+          "Xid errors. The cause of the abort: ",
+          failure_->what()));
+  if (options_.may_exit) std::_Exit(EXIT_FAILURE);
 }
 
 }  // namespace hvd::core

@@ -26,9 +26,10 @@ Driver::Driver(Transport& transport, PendingOperations& pending, DriverSeat& sea
       waiter_(transport.waiter()),
       rank_(transport.placement().rank),
       options_(options),
-      device_(streams, transport, options, [this] { check_in_transfer(); }),
-      monitor_(transport, pending, options),
-      shutdown_(transport, pending, seat, device_, monitor_) {
+      device_(
+          streams, transport, options, [this] { check_in_transfer(); }, [this] { check_health(); }),
+      monitor_(transport, pending, device_.queue(), options),
+      shutdown_(transport, pending, seat, device_, monitor_, options) {
   waiter_.set_check([this] { check_in_transfer(); });
 }
 
@@ -124,6 +125,7 @@ void Driver::run(const FusedDecisions& decisions) {
   const Request& request = *first.key.request;
   const SetContext* set = context_of(first);
   if (set == nullptr) return;
+  checks_in_transfer_ = 0;
   if (!moves_tensors(request.kind)) device_.apply(first);
   if (request.kind == Kind::kLeave && first.value == rank_) {
     for (const Term& term : request.terms) options_.warn(final_weights_differ(rank_, term));
@@ -133,7 +135,6 @@ void Driver::run(const FusedDecisions& decisions) {
   const auto began = monitor_.is_timing() ? std::optional(Clock::now()) : std::nullopt;
   start_operations(decisions, began);
   if (first.objection.empty() && moves_tensors(request.kind)) {
-    checks_in_transfer_ = 0;
     device_.run(tasks_, *set);
     execute(tasks_, *set, ops::host_memory(), *set->backend);
   }

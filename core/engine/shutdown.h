@@ -12,8 +12,13 @@ namespace hvd::core {
 class Shutdown {
  public:
   Shutdown(Transport& transport, PendingOperations& pending, DriverSeat& seat, DeviceExecutor& device,
-           Monitor& monitor)
-      : transport_(transport), pending_(pending), seat_(seat), device_(device), monitor_(monitor) {}
+           Monitor& monitor, const Options& options)
+      : transport_(transport),
+        pending_(pending),
+        seat_(seat),
+        device_(device),
+        monitor_(monitor),
+        gpu_patience_(std::max(kGpuPatience, options.stall_warning)) {}
 
   /// For any thread.
   bool is_closed() const { return is_closed_; }
@@ -22,15 +27,23 @@ class Shutdown {
   Handle begin() {
     monitor_.timeline().stop(pending_.present());
     monitor_.timeline().flush();
-    deadline_ = Clock::now() + kPatience;
+    began_ = Clock::now();
     return pending_.admit_leave();
   }
 
   /// Throws if the departure has taken too long.
   void check_deadline() const {
-    if (Clock::now() <= deadline_.load()) return;
-    throw Error::shutdown(ErrorCode::kNotRunning,
-                          "this rank has left the job, while another did not respond.");
+    const Clock::time_point began = began_;
+    if (began == Clock::time_point()) return;
+    const Duration waited = Clock::now() - std::max(began, device_.last_progress());
+    if (waited <= (device_.has_gpu() ? gpu_patience_ : kPatience)) return;
+    throw Error::shutdown(
+        ErrorCode::kNotRunning,
+        device_.has_gpu()
+            ? cat("this rank has left the job, while its GPU or another rank did not respond for ",
+                  in_seconds(gpu_patience_),
+                  ". If such a wait is normal, synchronize with the GPU before the shutdown.")
+            : "this rank has left the job, while another did not respond.");
   }
 
   /// The departure has been decided, so all that came before it has run.
@@ -56,6 +69,9 @@ class Shutdown {
  private:
   /// How long a departure waits for a peer that has stopped in the middle of a transfer.
   static constexpr Duration kPatience = std::chrono::seconds(1);
+  /// With GPUs, a rank in good health may wait for its queued work, or for NCCL to make or free a
+  /// communicator.
+  static constexpr Duration kGpuPatience = std::chrono::minutes(1);
 
   [[noreturn]] void rethrow_cause() {
     try {
@@ -80,8 +96,9 @@ class Shutdown {
   DriverSeat& seat_;
   DeviceExecutor& device_;
   Monitor& monitor_;
+  const Duration gpu_patience_;
   std::atomic<bool> is_closed_ = false;
-  std::atomic<Clock::time_point> deadline_ = Clock::time_point::max();
+  std::atomic<Clock::time_point> began_{};
 };
 
 }  // namespace hvd::core

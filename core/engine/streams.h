@@ -15,13 +15,13 @@ using ops::cuda::Stream;
 /// Ties an operation on CUDA tensors to the caller's streams.
 struct StreamEvents {
   StreamEvents(const ops::cuda::SharedGpu& gpu, Stream stream, bool is_given)
-      : producer(stream), is_given(is_given), ready(gpu, stream) {}
+      : producer(stream), is_given(is_given), ready(std::make_shared<const ops::cuda::Event>(gpu, stream)) {}
 
   /// The stream that was current at submission, and the point that it had reached.
   const Stream producer;
   /// Whether the submitter has named that stream, which then takes the results too.
   const bool is_given;
-  const ops::cuda::Event ready;
+  const std::shared_ptr<const ops::cuda::Event> ready;
   /// Marks the end of the operation's work on the GPU. It is set by the time that the operation is done,
   /// which for CUDA tensors only means queued. It stays null if nothing ran.
   std::shared_ptr<const ops::cuda::Event> finished;

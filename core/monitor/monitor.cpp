@@ -1,12 +1,28 @@
 #include "core/monitor/monitor.h"
 
+#include "core/engine/device_queue.h"
 #include "core/engine/pending_operations.h"
 
 namespace hvd::core {
+namespace {
 
-Monitor::Monitor(Transport& transport, PendingOperations& pending, const Options& options)
+/// A GPU that hangs holds up later calls on the host too. So if both waits began at about the same time, that
+/// on the GPU is the cause.
+bool is_more_urgent(const Overdue& on_gpu, const Overdue& on_host) {
+  const auto is_past_limit = [](const Overdue& overdue) {
+    return overdue.time_limit > Duration() && overdue.waited > overdue.time_limit;
+  };
+  if (is_past_limit(on_gpu) != is_past_limit(on_host)) return is_past_limit(on_gpu);
+  return on_gpu.waited >= on_host.waited * 3 / 4;
+}
+
+}  // namespace
+
+Monitor::Monitor(Transport& transport, PendingOperations& pending, DeviceQueue& on_gpu,
+                 const Options& options)
     : transport_(transport),
       pending_(pending),
+      on_gpu_(on_gpu),
       doorbell_(transport.waiter().doorbell()),
       rank_(transport.placement().rank),
       reports_(options.report),
@@ -28,7 +44,8 @@ Watchdog::Callbacks Monitor::watchdog_callbacks() {
   return {.post = [this](int to, std::string text) { post(Note::Topic::kWatchdog, to, std::move(text)); },
           .status = [this](const Key& key) { return pending_.status_of(key); },
           .present = [this] { return pending_.present(); },
-          .hidden_among = [this](const RankSet& silent) { return transport_.hidden_among(silent); }};
+          .hidden_among = [this](const RankSet& silent) { return transport_.hidden_among(silent); },
+          .is_gpu_behind = [this](const Key& key) { return on_gpu_.is_behind(key); }};
 }
 
 void Monitor::post(Note::Topic topic, int to, std::string text) {
@@ -70,7 +87,9 @@ void Monitor::check() {
   const Duration elapsed = watchdog_.advance(now);
   const bool has_progressed = progress() != progress_at_check_;
   progress_at_check_ = progress();
-  const std::optional<Overdue> overdue = pending_.age(elapsed, has_progressed);
+  std::optional<Overdue> overdue = pending_.age(elapsed, has_progressed);
+  const std::optional<Overdue> queued = on_gpu_.age(elapsed);
+  if (queued && (!overdue || is_more_urgent(*queued, *overdue))) overdue = queued;
   const std::optional<Error> verdict = watchdog_.review(overdue);
   send_notes();
   if (verdict) throw Error(*verdict);

@@ -10,6 +10,7 @@
 
 namespace hvd::core {
 
+class DeviceQueue;
 class PendingOperations;
 
 /// All that watches the coordinator's work: the watchdog, the timeline, the usage and the check for unwrapped
@@ -17,7 +18,7 @@ class PendingOperations;
 /// method says otherwise.
 class Monitor {
  public:
-  Monitor(Transport& transport, PendingOperations& pending, const Options& options);
+  Monitor(Transport& transport, PendingOperations& pending, DeviceQueue& on_gpu, const Options& options);
 
   /// These are for any thread.
   bool has_notes() const { return has_notes_; }
@@ -44,6 +45,7 @@ class Monitor {
 
   Transport& transport_;
   PendingOperations& pending_;
+  DeviceQueue& on_gpu_;
   ops::Doorbell& doorbell_;
   const int rank_;
   const bool reports_;

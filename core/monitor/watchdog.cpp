@@ -54,8 +54,8 @@ void Watchdog::review_warning(const std::optional<Overdue>& overdue) {
     inquiry.reset();
     return;
   }
-  if (inquiry && !(inquiry->key == overdue->key)) inquiry.reset();
-  if (!inquiry && awake_ >= next_warning_) inquiry = ask(overdue->key, /*is_final=*/false);
+  if (inquiry && !inquiry->is_about(*overdue)) inquiry.reset();
+  if (!inquiry && awake_ >= next_warning_) inquiry = ask(*overdue, /*is_final=*/false);
   if (!inquiry || !is_complete(*inquiry)) return;
   next_warning_ = inquiry->asked_at + options_.stall_warning;
   const Finding finding = conclude(*inquiry, *overdue);
@@ -80,11 +80,11 @@ std::optional<Error> Watchdog::review_failure(const std::optional<Overdue>& over
     return std::nullopt;
   }
   const bool is_due = is_past(overdue, limit);
-  if (inquiry && !(inquiry->key == overdue->key)) inquiry.reset();
+  if (inquiry && !inquiry->is_about(*overdue)) inquiry.reset();
   // Ranks that answer do so at once. They are asked again at the limit, to say where they are by then.
   const bool is_stale = inquiry && inquiry->is_early && is_due && inquiry->silent.empty();
   if (is_stale || (!inquiry && awake_ >= next_final_)) {
-    inquiry = ask(overdue->key, /*is_final=*/true);
+    inquiry = ask(*overdue, /*is_final=*/true);
     inquiry->is_early = !is_due;
   }
   if (!inquiry || !is_due || !is_complete(*inquiry)) return std::nullopt;
@@ -113,12 +113,14 @@ Duration Watchdog::patience(bool is_final) const {
   return std::clamp<Duration>(limit / 4, 500ms, 2s) + (is_final ? kTimeForStacks : 0s);
 }
 
-Watchdog::Inquiry Watchdog::ask(const Key& key, bool is_final) {
+Watchdog::Inquiry Watchdog::ask(const Overdue& overdue, bool is_final) {
+  const Key& key = overdue.key;
   std::string question;
   wire::Writer out(question);
   out.number(MessageType::kQuestion);
   out.number(++inquiries_);
   out.number(is_final);
+  out.number(overdue.is_on_gpu);
   out.number(key.request->kind);
   out.number(key.request->set);
   out.text(key.request->name);
@@ -126,6 +128,7 @@ Watchdog::Inquiry Watchdog::ask(const Key& key, bool is_final) {
   callbacks_.post(Note::kToAll, std::move(question));
   return {.number = inquiries_,
           .key = key,
+          .is_on_gpu = overdue.is_on_gpu,
           .is_final = is_final,
           .asked_at = awake_,
           .silent = callbacks_.present().without({rank_})};
@@ -134,9 +137,11 @@ Watchdog::Inquiry Watchdog::ask(const Key& key, bool is_final) {
 void Watchdog::answer(int asker, wire::Reader& in) {
   const uint64_t number = in.number();
   const bool is_final = in.number<bool>();
+  const bool is_on_gpu = in.number<bool>();
   Request request{.kind = in.number(Kind::kLeave), .set = in.number<int>(), .name = std::string(in.text())};
+  const Key key{std::make_shared<const Request>(std::move(request)), in.number()};
   const RequestStatus status =
-      callbacks_.status({std::make_shared<const Request>(std::move(request)), in.number()});
+      is_on_gpu ? RequestStatus{.has_submitted = !callbacks_.is_gpu_behind(key)} : callbacks_.status(key);
 
   if (is_final) {
     next_final_ = awake_ + patience(is_final) + kTimeForVerdict;
@@ -145,8 +150,8 @@ void Watchdog::answer(int asker, wire::Reader& in) {
   }
   if (asker < rank_) (is_final ? final_inquiry_ : warning_inquiry_).reset();
 
-  const bool shows_stacks =
-      is_final && !status.has_submitted && status.waits_in.empty() && options_.application.stacks;
+  const bool shows_stacks = is_final && !is_on_gpu && !status.has_submitted && status.waits_in.empty() &&
+                            options_.application.stacks;
   std::string text;
   wire::Writer out(text);
   out.number(MessageType::kAnswer);
@@ -189,17 +194,26 @@ Watchdog::Finding Watchdog::conclude(const Inquiry& inquiry, const Overdue& over
     awaited.add(rank);
     (answer.status.waits_in.empty() ? busy : blocked[answer.status.waits_in]).add(rank);
   }
+  if (overdue.is_on_gpu && callbacks_.is_gpu_behind(overdue.key)) {
+    awaited.add(rank_);
+    busy.add(rank_);
+  }
 
   std::string text = cat("stalled: rank ", rank_, " has waited ", in_seconds(overdue.waited, kTenths), " in ",
-                         overdue.key.label(), awaited.empty() ? "" : " for " + awaited.to_string(), ".\n");
+                         overdue.key.label(), overdue.is_on_gpu ? " on its GPU" : "",
+                         awaited.empty() ? "" : " for " + awaited.to_string(), ".\n");
   const auto list = [&](const RankSet& ranks, const auto&... state) {
     if (!ranks.empty()) text += cat("  ", ranks.to_string(), ": ", state..., "\n");
   };
   list(stopped, "does not answer; it is stopped, or cut off from the network");
   list(hidden, "cannot be reached past that");
-  list(busy, "is running, but has not made this call");
+  list(busy, overdue.is_on_gpu ? "has made this call, but its GPU is still busy with earlier work"
+                               : "is running, but has not made this call");
   for (const auto& [label, ranks] : blocked) list(ranks, "waits in ", label);
   if (awaited.empty()) text += "  Every rank has made this call, but its data does not get through.\n";
+  if (awaited.empty() && overdue.is_on_gpu) {
+    text += "  Check the GPUs with nvidia-smi, and the network between them by a run with NCCL_DEBUG=INFO.\n";
+  }
   size_t shown = 0;
   for (const auto& [rank, answer] : inquiry.latecomers) {
     if (!busy.contains(rank) || answer.stacks.empty() || ++shown > kMostStacks) continue;

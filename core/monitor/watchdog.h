@@ -16,6 +16,8 @@ struct Overdue {
   RankSet members;
   /// Zero if it has none.
   Duration time_limit{};
+  /// All members have queued it on their GPUs, and it has not ended on this rank's.
+  bool is_on_gpu = false;
 };
 
 /// What a rank answers when it is asked about a request that another waits for.
@@ -40,6 +42,8 @@ class Watchdog {
     std::function<RankSet()> present;
     /// Of some ranks that do not answer, those whose answer would have had to pass through another of them.
     std::function<RankSet(const RankSet&)> hidden_among;
+    /// Whether this rank has queued that request on its GPU, which is still busy with earlier work.
+    std::function<bool(const Key&)> is_gpu_behind;
   };
 
   Watchdog(int rank, Options options, Callbacks callbacks);
@@ -61,12 +65,17 @@ class Watchdog {
   struct Inquiry {
     uint64_t number = 0;
     Key key;
+    bool is_on_gpu = false;
     bool is_final = false;
     /// A final one that was asked before the limit had passed.
     bool is_early = false;
     Duration asked_at{};
     RankSet silent;
     std::map<int, Answer> latecomers;
+
+    bool is_about(const Overdue& overdue) const {
+      return key == overdue.key && is_on_gpu == overdue.is_on_gpu;
+    }
   };
 
   struct Finding {
@@ -82,7 +91,7 @@ class Watchdog {
   /// Whether all ranks have answered, or have had the time to.
   bool is_complete(const Inquiry& inquiry) const;
   Duration patience(bool is_final) const;
-  Inquiry ask(const Key& key, bool is_final);
+  Inquiry ask(const Overdue& overdue, bool is_final);
   void answer(int asker, wire::Reader& in);
   Finding conclude(const Inquiry& inquiry, const Overdue& overdue) const;
 

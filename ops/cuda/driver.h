@@ -16,12 +16,13 @@ struct CUmod_st;
 /// The part of cuda.h that is in use, so that a build needs no CUDA. A test compares it with the real header.
 namespace hvd::ops::cuda {
 
-enum Result : int { kSuccess = 0, kOutOfMemory = 2, kNotReady = 600 };
+enum Result : int { kSuccess = 0, kOutOfMemory = 2, kDeinitialized = 4, kNotReady = 600 };
 
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kPoolReleaseThreshold = 4;
 inline constexpr int kNotCapturing = 0;
+inline constexpr int kCaptureModeRelaxed = 2;
 
 using Uuid = std::array<char, 16>;
 
@@ -67,6 +68,7 @@ struct Driver {
   Call<Stream> query_stream{library, "cuStreamQuery"};
   Call<Stream> synchronize_stream{library, "cuStreamSynchronize"};
   Call<Stream, int*> get_capture_status{library, "cuStreamIsCapturing"};
+  Call<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   Call<Stream, CUevent_st*, unsigned> wait_event{library, "cuStreamWaitEvent"};
 
   Call<CUevent_st**, unsigned> create_event{library, "cuEventCreate"};

@@ -17,9 +17,12 @@ constexpr uint64_t kPoolReserve = uint64_t{256} << 20;
 }  // namespace
 
 // Destructors use a scope too, so it cannot throw. If it fails, so does the call that it is made for.
-Gpu::Scope::Scope(const Gpu& gpu) : pushed_(driver().push_context.call(gpu.context_) == kSuccess) {}
+Gpu::Scope::Scope(const Gpu& gpu) : pushed_(driver().push_context.call(gpu.context_) == kSuccess) {
+  driver().exchange_capture_mode.call(&capture_mode_);
+}
 
 Gpu::Scope::~Scope() {
+  driver().exchange_capture_mode.call(&capture_mode_);
   CUctx_st* popped = nullptr;
   if (pushed_) driver().pop_context.call(&popped);
 }
@@ -68,6 +71,7 @@ void Gpu::release() {
   const Driver& cuda = driver();
   {
     const Scope scope(*this);
+    for (CUevent_st* event : spare_events_) cuda.destroy_event.call(event);
     if (module_ != nullptr) cuda.unload_module.call(module_);
     if (pool_ != nullptr) cuda.destroy_pool.call(pool_);
     if (stream_ != nullptr) cuda.destroy_stream.call(stream_);
@@ -145,23 +149,38 @@ void Gpu::drain(const Check& check) const {
 bool Gpu::is_idle() const {
   const Scope scope(*this);
   const Result result = driver().query_stream.call(stream_);
+  // A program that exits without a shutdown may get here after CUDA's own exit handler.
+  if (result == kDeinitialized) return true;
   if (result != kSuccess && result != kNotReady) fail_call(driver().query_stream.name, result);
   return result == kSuccess;
 }
 
+CUevent_st* Gpu::take_event() const {
+  CUevent_st* event = nullptr;
+  if (const std::scoped_lock lock(events_mutex_); !spare_events_.empty()) {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  if (event == nullptr) driver().create_event(&event, kEventDisableTiming);
+  return event;
+}
+
+// A stream that waits for the event keeps to the point that it stood for then, so it may be recorded again.
+void Gpu::put_back(CUevent_st* event) const {
+  const std::scoped_lock lock(events_mutex_);
+  spare_events_.push_back(event);
+}
+
 Event::Event(SharedGpu gpu, Stream stream) : gpu_(std::move(gpu)) {
   const Gpu::Scope scope(*gpu_);
-  driver().create_event(&event_, kEventDisableTiming);
+  event_ = gpu_->take_event();
   if (const Result result = driver().record_event.call(event_, stream); result != kSuccess) {
-    driver().destroy_event.call(event_);
+    gpu_->put_back(event_);
     fail_call(driver().record_event.name, result);
   }
 }
 
-Event::~Event() {
-  const Gpu::Scope scope(*gpu_);
-  driver().destroy_event.call(event_);
-}
+Event::~Event() { gpu_->put_back(event_); }
 
 void Event::hold_back(Stream stream) const {
   const Gpu::Scope scope(*gpu_);

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
 #include "ops/base/waiter.h"
+#include "ops/cuda/call_watch.h"
 #include "ops/cuda/driver.h"
 #include "ops/cuda/kernel_arguments.h"
 #include "ops/tensor.h"
@@ -13,7 +15,8 @@ namespace hvd::ops::cuda {
 /// which it shares with the framework. Thread-safe.
 class Gpu {
  public:
-  /// Makes the context current on this thread, for as long as it lives.
+  /// Makes the context current on this thread, for as long as it lives. It also lets the thread call CUDA
+  /// while the application captures a graph in another stream, which an event query would otherwise ruin.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
@@ -22,7 +25,9 @@ class Gpu {
     ~Scope();
 
    private:
+    CallWatch::Call call_;
     bool pushed_;
+    int capture_mode_ = kCaptureModeRelaxed;
   };
 
   explicit Gpu(int index);
@@ -53,9 +58,12 @@ class Gpu {
 
  private:
   friend class Allocation;
+  friend class Event;
 
   void acquire();
   void release();
+  CUevent_st* take_event() const;
+  void put_back(CUevent_st* event) const;
   void launch(CUfunc_st* kernel, unsigned blocks, const void* arguments) const;
 
   int index_;
@@ -69,6 +77,8 @@ class Gpu {
   CUfunc_st* convert_doubles_ = nullptr;
   CUfunc_st* copy_strided_ = nullptr;
   CUfunc_st* fill_ = nullptr;
+  mutable std::mutex events_mutex_;
+  mutable std::vector<CUevent_st*> spare_events_;
 };
 
 using SharedGpu = std::shared_ptr<const Gpu>;

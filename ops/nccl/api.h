@@ -14,6 +14,8 @@ namespace hvd::ops::nccl {
 
 /// 2.17, whose layout Config has.
 inline constexpr int kOldestVersion = 21700;
+/// 2.22, from which on an abort can be part of a group, and a first collective connects to its peers.
+inline constexpr int kGroupedAbortVersion = 22200;
 
 enum Result : int { kSuccess = 0, kInProgress = 7 };
 enum class Op : int { kSum, kProduct, kMax, kMin, kAverage };
@@ -37,8 +39,7 @@ struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = kOldestVersion;
-  /// Only a communicator that does not block can be aborted safely.
-  int blocking = 0;
+  int blocking = INT_MIN;
   int cluster_size = INT_MIN;
   int min_blocks = INT_MIN;
   int max_blocks = INT_MIN;

@@ -85,7 +85,7 @@ class NcclBackend final : public Backend {
   void alltoall(std::span<const ConstBytes> in, std::span<const Bytes> out) override {
     const int self = nccl_.position();
     nccl_.gpu().copy(in[self].data(), out[self].data(), in[self].size());
-    nccl_.group([&] {
+    nccl_.exchange([&] {
       for (int peer = 0; peer < nccl_.size(); ++peer) {
         if (peer == self) continue;
         if (!in[peer].empty()) nccl_.queue(api_.send, in[peer].data(), in[peer].size(), Type::kUInt8, peer);

@@ -5,12 +5,14 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 add_library(emulated_cases OBJECT
   collectives_test.cpp
+  communicator_test.cpp
   declarations_test.cpp
   failure_test.cpp
   fusion_test.cpp
   groups_test.cpp
   kernels_test.cpp
   reducer_test.cpp
+  stall_test.cpp
   streams_test.cpp)
 target_link_libraries(emulated_cases PUBLIC hvdcpp_core emulated_nccl GTest::gmock_main)
 target_compile_definitions(emulated_cases PRIVATE HVDCPP_REAL_NCCL="${HVDCPP_REAL_NCCL}")

@@ -77,6 +77,7 @@ TEST(Declarations, EveryDriverCallMatchesTheHeader) {
       DECLARED(ours.copy_on_device, cuMemcpyDtoDAsync) + DECLARED(ours.copy_to_device, cuMemcpyHtoDAsync) +
       DECLARED(ours.copy_to_host, cuMemcpyDtoHAsync) + DECLARED(ours.load_module, cuModuleLoadData) +
       DECLARED(ours.unload_module, cuModuleUnload) + DECLARED(ours.get_function, cuModuleGetFunction) +
+      DECLARED(ours.exchange_capture_mode, cuThreadExchangeStreamCaptureMode) +
       DECLARED(ours.launch, cuLaunchKernel);
   EXPECT_EQ(checked, (sizeof(ours) - sizeof(ours.library)) / kSymbolSize)
       << "a call is missing from this list";
@@ -101,10 +102,12 @@ TEST(Declarations, EveryNcclCallMatchesTheHeader) {
 constexpr bool equal(auto ours, auto real) { return static_cast<long>(ours) == static_cast<long>(real); }
 
 static_assert(equal(cuda::kSuccess, CUDA_SUCCESS) && equal(cuda::kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY) &&
+              equal(cuda::kDeinitialized, CUDA_ERROR_DEINITIALIZED) &&
               equal(cuda::kNotReady, CUDA_ERROR_NOT_READY));
 static_assert(equal(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
               equal(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING) &&
               equal(cuda::kPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) &&
+              equal(cuda::kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED) &&
               equal(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE));
 static_assert(equal(nccl::kSuccess, ncclSuccess) && equal(nccl::kInProgress, ncclInProgress) &&
               equal(nccl::kOldestVersion, NCCL_VERSION(2, 17, 0)));
@@ -121,7 +124,6 @@ TEST(Declarations, TheConfigurationIsTheStartOfTheRealOne) {
   ncclConfig_t real = NCCL_CONFIG_INITIALIZER;
   real.size = offsetof(ncclConfig_t, splitShare);  // The first field that came after 2.17.
   real.version = NCCL_VERSION(2, 17, 0);
-  real.blocking = 0;
   const nccl::Config ours;
   ASSERT_EQ(sizeof(ours), real.size);
   EXPECT_EQ(std::memcmp(&ours, reinterpret_cast<const char*>(&real), sizeof(ours)), 0);

@@ -21,7 +21,7 @@ WAITS = (
     r"streams_\.(follow|note|gather|release)"
 )
 CALL = re.compile(rf"^ +(?!.*\bvoid )(?!//).*\b({'|'.join(WAITS.split())})\(")
-TESTS = "GpuStreams.*:GpuReducer.*:GpuFallback.*:GpuFailure.AnAsynchronous*"
+TESTS = "GpuStreams.*:GpuReducer.*:GpuFallback.*:GpuFailure.AnAsynchronous*:GpuNccl.*Correct*"
 # A missing wait is a race, which a busy machine may now and then get right.
 ATTEMPTS = 3
 

@@ -42,10 +42,21 @@ class Gate {
   std::promise<void> opened_;
 };
 
+/// Chooses how the emulated NCCL behaves, for as long as it lives.
+class ChosenNccl {
+ public:
+  explicit ChosenNccl(emulator::NcclTraits traits) { emulator::set_nccl_traits(std::move(traits)); }
+  ChosenNccl(const ChosenNccl&) = delete;
+  ChosenNccl& operator=(const ChosenNccl&) = delete;
+  ~ChosenNccl() { emulator::set_nccl_traits({}); }
+};
+
+using OnWarning = std::function<void(const std::string&)>;
+
 /// A runtime, and the framework around it: a GPU's context, two streams, and memory that lives to the end.
 class GpuRank {
  public:
-  GpuRank(const Launch& launch, int gpu, Options options = {})
+  GpuRank(const Launch& launch, int gpu, Options options = {}, OnWarning on_warning = {})
       : rank(launch.rank), size(launch.size), gpu(gpu) {
     CUcontext context = nullptr;
     cuDevicePrimaryCtxRetain(&context, gpu);
@@ -54,7 +65,10 @@ class GpuRank {
     cuStreamCreateWithPriority(&side, CU_STREAM_NON_BLOCKING, 0);
     current = main;
     options.current_stream = [this](int /*gpu*/) { return current; };
-    options.log = [this](core::LogLevel, const std::string& text) { warnings.push_back(text); };
+    options.log = [this, also = std::move(on_warning)](core::LogLevel, const std::string& text) {
+      warnings.push_back(text);
+      if (also) also(text);
+    };
     emulator::take_trace(gpu);
     runtime = std::make_unique<Runtime>(launch, options);
     // Only the runtime's own pushes may serve its calls, on this thread too.
@@ -147,12 +161,14 @@ struct Cluster {
   int size = 2;
   bool shares_one_gpu = false;
   Options options;
+  OnWarning on_warning;
 };
 
 inline void on_gpus(const Cluster& cluster, const std::function<void(GpuRank&)>& body) {
   const std::string job = unique_job();
   on_threads(cluster.size, [&](int rank) {
-    GpuRank self(launch_of(job, rank, cluster.size), cluster.shares_one_gpu ? 0 : rank, cluster.options);
+    GpuRank self(launch_of(job, rank, cluster.size), cluster.shares_one_gpu ? 0 : rank, cluster.options,
+                 cluster.on_warning);
     body(self);
     self.runtime->barrier();
   });

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -12,7 +14,8 @@ namespace hvd::emulator {
 
 inline constexpr int kGpus = 8;
 
-/// What a GPU was asked for since the last call: kernels, NCCL calls and blocking waits.
+/// What a GPU was asked for since the last call: kernels, NCCL calls and blocking waits. A launch of NCCL's
+/// adds "hand-off" if it is made on a communicator's own thread, and "NCCL starts a thread" if it does so.
 std::vector<std::string> take_trace(int gpu);
 
 /// The NVTX calls of this thread since the last call.
@@ -23,5 +26,22 @@ size_t pooled_bytes(int gpu);
 
 /// Has the communicators on a GPU report an error in the background, and stop moving data.
 void break_nccl(int gpu);
+
+/// Has the communicators on a GPU stop moving data without any error, as behind a switch that drops packets.
+/// With `outlasts_abort` their kernels never end, as on a GPU that has hung. Python calls it too.
+extern "C" void hang_nccl(int gpu, bool outlasts_abort = false);
+
+/// How the communicators that are made from now on behave. NCCL_COMM_BLOCKING counts too, as in NCCL.
+struct NcclTraits {
+  /// As ncclGetVersion gives it. Zero is that of nccl.h.
+  int version = 0;
+  /// How long ncclCommDestroy takes. EMULATED_NCCL_TEARDOWN_MS sets it for a whole process.
+  std::chrono::milliseconds teardown{};
+  /// A launch blocks while this many kernels have not ended.
+  int queue_depth = 1024;
+  /// Runs with the GPU's number before a communicator is made, and before it connects at a first use.
+  std::function<void(int gpu)> before_connecting;
+};
+void set_nccl_traits(NcclTraits traits);
 
 }  // namespace hvd::emulator

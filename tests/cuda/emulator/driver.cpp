@@ -1,8 +1,10 @@
 // The calls of cuda.h that the runtime and the tests make. The real header gives each its name and signature.
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <future>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/emulator/control.h"
@@ -35,6 +37,8 @@ constexpr size_t kMemoryPerGpu = size_t{1} << 30;
 std::mutex context_mutex;
 std::array<CUctx_st, kGpus> contexts;
 thread_local std::vector<CUctx_st*> context_stack;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+std::atomic<int> captures = 0;
 
 const void* as_pointer(CUdeviceptr address) {
   return reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -141,11 +145,17 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+  ++captures;
   return give(&stream_of(stream).capturing, true);
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* /*graph*/) {
+  --captures;
   return give(&stream_of(stream).capturing, false);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return give(mode, std::exchange(capture_mode, *mode));
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
@@ -171,6 +181,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  require(captures == 0 || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL,
+          "no thread in the global mode queries an event during a capture");
   const bool pending =
       event->passed.valid() && event->passed.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
   return pending ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;

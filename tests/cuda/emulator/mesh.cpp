@@ -2,8 +2,10 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <cstring>
+#include <memory>
 
 #include "tests/cuda/emulator/device.h"
 
@@ -16,11 +18,16 @@ constexpr size_t kPrefix = sizeof(size_t);
 
 File open_socket() { return File(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)); }
 
-/// Binds or connects to a rank's abstract address.
+/// A file, since ranks on different test hosts share no abstract addresses.
+std::string path_of(const std::string& name, size_t rank) {
+  return "/tmp/" + name + "." + std::to_string(rank);
+}
+
+/// Binds or connects to a rank's address.
 template <class Call>
 bool with_address(Call call, const File& socket, const std::string& name, size_t rank) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  (name + "." + std::to_string(rank)).copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  path_of(name, rank).copy(address.sun_path, sizeof(address.sun_path) - 1);
   return call(socket.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
 }
 
@@ -58,6 +65,8 @@ Mesh::Mesh(const std::string& name, int size, int rank, const std::atomic<bool>&
   const File listener = open_socket();
   require(with_address(bind, listener, name, rank_) && listen(listener.get(), size) == 0,
           "each rank of a communicator has its own number");
+  const std::string path = path_of(name, rank_);
+  const std::unique_ptr<const char, int (*)(const char*)> file(path.c_str(), unlink);
   for (size_t peer = 0; peer < rank_; ++peer) {
     peers_[peer] = open_socket();
     while (!with_address(connect, peers_[peer], name, peer)) pause();

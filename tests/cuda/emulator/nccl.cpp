@@ -1,7 +1,10 @@
-// The calls of nccl.h that the runtime makes, on non-blocking communicators.
+// The calls of nccl.h that the runtime makes, on blocking and non-blocking communicators of each version.
 
 #include <nccl.h>
+#include <pthread.h>
 
+#include <algorithm>
+#include <array>
 #include <future>
 #include <memory>
 #include <random>
@@ -21,9 +24,13 @@ struct Link {
   int rank = 0;
   std::atomic<ncclResult_t> state = ncclInProgress;
   std::atomic<bool> broken = false;
+  std::atomic<bool> hangs = false;
+  std::atomic<bool> outlasts_abort = false;
   std::atomic<bool> aborted = false;
   std::atomic<int> queued_kernels = 0;
+  /// One for the kernels, and one for the hosts.
   std::optional<Mesh> mesh;
+  std::optional<Mesh> bootstrap;
 };
 
 namespace {
@@ -48,12 +55,32 @@ struct Group {
   ncclComm* comm = nullptr;
   CUstream_st* stream = nullptr;
   std::vector<Call> calls;
+  std::vector<ncclComm*> aborted;
 };
+
+constexpr int kLazyConnectVersion = NCCL_VERSION(2, 22, 0);
+constexpr int kGroupedAbortVersion = NCCL_VERSION(2, 22, 0);
+constexpr int kThreadPerLaunchVersion = NCCL_VERSION(2, 23, 4);
 
 thread_local Group group;
 thread_local bool has_communicator = false;
 std::mutex links_mutex;
 std::set<Link*> links;
+NcclTraits chosen_traits;
+
+NcclTraits current_traits() {
+  const std::scoped_lock lock(links_mutex);
+  NcclTraits traits = chosen_traits;
+  if (traits.version == 0) traits.version = NCCL_VERSION_CODE;
+  if (const char* time = std::getenv("EMULATED_NCCL_TEARDOWN_MS"))
+    traits.teardown = std::chrono::milliseconds(std::stoi(time));
+  return traits;
+}
+
+template <class Condition>
+void sleep_while(const Condition& condition) {
+  while (condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
 
 std::string read(const void* address, size_t size) {
   return {reinterpret_cast<char*>(resolve(address, size)), size};
@@ -108,7 +135,7 @@ void run_calls(Link& link, const std::vector<Call>& calls) {
 }
 
 void run_kernel(Link& link, const std::vector<Call>& calls) {
-  while (link.broken && !link.aborted) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  sleep_while([&] { return link.outlasts_abort || ((link.broken || link.hangs) && !link.aborted); });
   try {
     if (!link.aborted) run_calls(link, calls);
   } catch (const Mesh::Aborted&) {
@@ -116,15 +143,34 @@ void run_kernel(Link& link, const std::vector<Call>& calls) {
   --link.queued_kernels;
 }
 
-ncclResult_t connect(Link& link, const std::string& name, const std::string& host) try {
+ncclResult_t connect(Link& link, const std::string& name, const std::string& host) {
+  link.bootstrap.emplace(name + ".hosts", link.size, link.rank, link.aborted);
   const auto places = link.mesh.emplace(name, link.size, link.rank, link.aborted)
                           .share(host + "/" + std::to_string(link.gpu));
   return std::set(places.begin(), places.end()).size() == places.size() ? ncclSuccess : ncclInvalidUsage;
-} catch (const Mesh::Aborted&) {
-  return ncclInternalError;
+}
+
+bool is_home_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()) == "hvd-nccl";
 }
 
 }  // namespace
+
+void set_nccl_traits(NcclTraits traits) {
+  const std::scoped_lock lock(links_mutex);
+  chosen_traits = std::move(traits);
+}
+
+void hang_nccl(int gpu, bool outlasts_abort) {
+  const std::scoped_lock lock(links_mutex);
+  for (Link* link : links) {
+    if (link->gpu != gpu) continue;
+    link->outlasts_abort = outlasts_abort;
+    link->hangs = true;
+  }
+}
 
 void break_nccl(int gpu) {
   const std::scoped_lock lock(links_mutex);
@@ -138,34 +184,97 @@ void break_nccl(int gpu) {
 using namespace hvd::emulator;
 
 struct ncclComm {
-  ncclComm() {
+  explicit ncclComm(bool is_blocking) : is_blocking(is_blocking) {
     const std::scoped_lock lock(links_mutex);
     link->gpu = current_gpu();
-    require(!std::exchange(has_communicator, true), "a thread serves one communicator");
+    require(is_blocking || !std::exchange(has_communicator, true),
+            "a thread serves one non-blocking communicator");
     links.insert(link.get());
   }
   ~ncclComm() {
+    if (job.valid()) job.wait();
+    require(running_calls == 0, "a communicator is freed only when no thread is in a call on it");
     const std::scoped_lock lock(links_mutex);
     links.erase(link.get());
   }
 
-  /// Like NCCL, does the work of a call later and on another thread.
-  ncclResult_t defer(std::function<ncclResult_t()> work) {
+  ncclResult_t run(const std::function<ncclResult_t()>& work) {
+    ++running_calls;
+    ncclResult_t result = ncclInternalError;
+    try {
+      result = work();
+    } catch (const Mesh::Aborted&) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));  // NCCL still uses it on the way out.
+    }
+    --running_calls;
+    return result;
+  }
+
+  /// A non-blocking communicator does the work later, and on a new thread.
+  ncclResult_t run_or_defer(std::function<ncclResult_t()> work) {
+    if (is_blocking) return run(work);
+    require(home == std::this_thread::get_id(), "calls that end in the background come from one thread");
     link->state = ncclInProgress;
     job = std::async(std::launch::async, [this, work = std::move(work)] {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
-      link->state = work();
+      link->state = run(work);
     });
     return ncclInProgress;
   }
 
   void require_ready() const {
-    require(home == std::this_thread::get_id(), "a communicator stays on its thread");
-    require(link->state == ncclSuccess, "a call waits until the last one has settled");
+    require(link->aborted || link->state == ncclSuccess, "a call waits until the last one has settled");
   }
 
+  /// Those of `calls` that must first connect: a first send to a peer or receive from it, and in newer
+  /// versions the first use of an algorithm, which NCCL picks by the size.
+  std::vector<Call> take_unconnected(std::vector<Call> calls) {
+    std::erase_if(calls, [this](const Call& call) {
+      if (call.verb >= Verb::kSend) return !connected.emplace(int(call.verb), call.other).second;
+      return traits.version < kLazyConnectVersion ||
+             !connected.emplace(int(Verb::kAllReduce), call.size() < 65536).second;
+    });
+    return calls;
+  }
+
+  /// Blocks until the peers' hosts have come to the same point.
+  void connect_for(const std::vector<Call>& calls) const {
+    if (traits.before_connecting) traits.before_connecting(link->gpu);
+    Mesh::Messages peers(link->size);
+    for (const Call& call : calls) {
+      if (call.verb >= Verb::kSend) {
+        peers.at(call.other).emplace();
+      } else {
+        std::ranges::fill(peers, "");
+      }
+    }
+    link->bootstrap->exchange(Mesh::Messages(peers), peers);
+  }
+
+  ncclResult_t launch(const Group& ended) {
+    const std::vector<Call> unconnected = take_unconnected(ended.calls);
+    const auto work = [this, ended, unconnected] {
+      if (!unconnected.empty()) connect_for(unconnected);
+      sleep_while([this] {
+        return link->queued_kernels >= traits.queue_depth && (!link->aborted || link->outlasts_abort);
+      });
+      if (link->aborted) throw Mesh::Aborted();
+      ++link->queued_kernels;
+      ended.stream->enqueue([link = link, calls = ended.calls] { run_kernel(*link, calls); });
+      return ncclSuccess;
+    };
+    if (is_home_thread()) trace(link->gpu, "hand-off");
+    if (is_blocking || (unconnected.empty() && traits.version < kThreadPerLaunchVersion)) return run(work);
+    trace(link->gpu, "NCCL starts a thread");
+    return run_or_defer(work);
+  }
+
+  const bool is_blocking;
+  const NcclTraits traits = current_traits();
   std::shared_ptr<Link> link = std::make_shared<Link>();
   std::thread::id home = std::this_thread::get_id();
+  std::set<std::pair<int, int>> connected;
+  std::atomic<int> running_calls = 0;
   std::future<void> job;
 };
 
@@ -184,12 +293,18 @@ ncclResult_t add(const char* name, const Call& call, ncclComm* comm, cudaStream_
   return ncclGroupEnd();
 }
 
+void free_aborted(ncclComm* comm) {
+  // NCCL waits for the GPU before it frees anything.
+  sleep_while([&link = *comm->link] { return link.outlasts_abort && link.queued_kernels > 0; });
+  delete comm;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = current_traits().version;
   return ncclSuccess;
 }
 
@@ -208,17 +323,22 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
                                     ncclConfig_t* given) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   std::memcpy(&config, given, std::min(given->size, sizeof(config)));
-  require(config.magic == 0xcafebeef && config.version >= NCCL_VERSION(2, 14, 0) && config.blocking == 0,
-          "a communicator does not block");
-  *comm = new ncclComm;
-  Link& link = *(*comm)->link;
+  require(config.magic == 0xcafebeef && config.version >= NCCL_VERSION(2, 14, 0),
+          "a configuration is initialised");
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  auto* made = new ncclComm((forced != nullptr ? std::stoi(forced) : config.blocking) != 0);
+  Link& link = *made->link;
   link.size = size;
   link.rank = rank;
+  __atomic_store_n(comm, made, __ATOMIC_RELEASE);  // Before it blocks, as in NCCL.
   trace(link.gpu, "ncclCommInitRankConfig");
   const char* host = std::getenv("NCCL_HOSTID");
-  return (*comm)->defer([&link, id, host = std::string(host != nullptr ? host : "")] {
-    return connect(link, id.internal, host);
+  const ncclResult_t result = made->run_or_defer([made, id, host = std::string(host != nullptr ? host : "")] {
+    if (made->traits.before_connecting) made->traits.before_connecting(made->link->gpu);
+    return connect(*made->link, id.internal, host);
   });
+  if (made->is_blocking) link.state = result;
+  return result;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -230,27 +350,32 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   comm->require_ready();
   require(comm->link->queued_kernels == 0, "a communicator is closed only when its kernels have run");
   // Newer versions wait for the other ranks here.
-  return comm->defer([&link = *comm->link] {
-    try {
-      link.mesh->share("finalize");
-    } catch (const Mesh::Aborted&) {
-    }
+  return comm->run_or_defer([&link = *comm->link] {
+    link.bootstrap->share("finalize");
     return ncclSuccess;
   });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   comm->require_ready();
+  std::this_thread::sleep_for(comm->traits.teardown);
   trace(comm->link->gpu, "ncclCommDestroy");
   delete comm;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  require(comm->is_blocking || comm->home == std::this_thread::get_id(),
+          "a non-blocking communicator is aborted on the thread that holds its unfinished call");
   trace(comm->link->gpu, "ncclCommAbort");
   comm->link->aborted = true;
-  delete comm;
-  return ncclSuccess;
+  ncclGroupStart();
+  if (comm->traits.version >= kGroupedAbortVersion) {
+    group.aborted.push_back(comm);
+  } else {
+    free_aborted(comm);
+  }
+  return ncclGroupEnd();
 }
 
 ncclResult_t ncclGroupStart() {
@@ -260,13 +385,10 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   require(group.depth > 0, "a group ends only after it has started");
-  if (--group.depth > 0 || group.comm == nullptr) return ncclSuccess;
+  if (--group.depth > 0) return ncclSuccess;
   const Group ended = std::exchange(group, {});
-  return ended.comm->defer([ended, link = ended.comm->link] {
-    ++link->queued_kernels;
-    ended.stream->enqueue([link, calls = ended.calls] { run_kernel(*link, calls); });
-    return ncclSuccess;
-  });
+  for (ncclComm* comm : ended.aborted) free_aborted(comm);
+  return ended.comm == nullptr ? ncclSuccess : ended.comm->launch(ended);
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
