@@ -65,8 +65,9 @@ Pending::Pending(std::shared_ptr<Session> session, py::handle functions, int for
   take_inputs(arrays);
   if (destination_ == Destination::kOut) take_outputs(out);
   collective.inputs.reserve(slots_.size());
+  for (Slot& slot : slots_) collective.inputs.push_back(view_input(slot.input, collective));
+  if (slots_.size() > 1) move_numbers_to_gpu(collective);
   for (Slot& slot : slots_) {
-    collective.inputs.push_back(view_input(slot.input, collective));
     if (destination_ == Destination::kAllocated) {
       collective.outputs.push_back(allocate_output(slot));
     } else if (destination_ == Destination::kOut) {
@@ -163,6 +164,18 @@ ops::Tensor Pending::view(Operand& operand, bool is_written, const core::Collect
   operand.converted =
       call(ArrayFunction::kConvert, operand.given.ptr(), truth(is_written), op.ptr(), truth(is_scaled));
   return addressable(export_array());
+}
+
+void Pending::move_numbers_to_gpu(core::Collective& collective) {
+  const auto on_gpu = std::ranges::find(collective.inputs, ops::Device::kCuda, &ops::Tensor::device);
+  if (on_gpu == collective.inputs.end()) return;
+  const py::object& model = slots_[on_gpu - collective.inputs.begin()].input.given;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    Operand& input = slots_[i].input;
+    if (!input.converted || collective.inputs[i].device == ops::Device::kCuda) continue;
+    input.converted = call(ArrayFunction::kMoveBeside, input.converted.ptr(), model.ptr());
+    collective.inputs[i] = view(input, /*is_written=*/false, collective);
+  }
 }
 
 ops::Tensor Pending::view_input(Operand& input, const core::Collective& collective) const {

@@ -23,6 +23,7 @@ enum Form : int {
 enum class ArrayFunction : uint8_t {
   kExport,
   kConvert,
+  kMoveBeside,
   kAllocate,
   kAdopt,
   kCheckOutput,
@@ -90,6 +91,8 @@ class Pending {
   void take_inputs(py::handle arrays);
   void take_outputs(py::handle out);
   ops::Tensor view(Operand& operand, bool is_written, const core::Collective& collective) const;
+  /// A number becomes a CPU array, but has to travel on the GPU if other inputs of its group do.
+  void move_numbers_to_gpu(core::Collective& collective);
   ops::Tensor view_input(Operand& input, const core::Collective& collective) const;
   ops::Tensor view_output(Operand& output, const Operand& input, const core::Collective& collective) const;
   ops::Tensor allocate_output(Slot& slot) const;

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 
+from support.devices import DEVICE
 from support.distributed import in_world
 
 
 def numbers(*shape, dtype=torch.float32):
     """Small whole numbers that differ among the ranks, so that every order of summing is exact."""
-    values = torch.randint(-3, 4, shape)
+    values = torch.randint(-3, 4, shape, device="cpu").to(torch.get_default_device())
     if dtype.is_complex:
         return torch.complex(values.float(), values.flip(0).float()).to(dtype)
     return values > 0 if dtype == torch.bool else values.to(dtype)
@@ -99,7 +100,9 @@ def all_to_all_uneven(dtype, **options):
 
 def sparse_all_reduce(dtype, **options):
     entries = 3 * dist.get_rank()  # Rank 0 has none, and the others may have duplicates.
-    tensor = torch.sparse_coo_tensor(torch.randint(4, (1, entries)), numbers(entries, 2, dtype=dtype), (4, 2))
+    tensor = torch.sparse_coo_tensor(
+        numbers(1, entries, dtype=torch.int64).abs(), numbers(entries, 2, dtype=dtype), (4, 2)
+    )
     return dist.all_reduce(tensor, **options), [tensor]
 
 
@@ -115,11 +118,17 @@ MOVES = [
 ]
 
 
+def on_gloo(results, *arguments):
+    """Gloo lacks many calls for CUDA tensors, so its side always has CPU tensors."""
+    with torch.device("cpu"):
+        return results(dist.new_group(backend="gloo"), *arguments)
+
+
 def compare(gloo, call, dtype, **options):
     outcomes = []
     for group, async_op in [(gloo, False), (None, False), (None, True)]:
         torch.manual_seed(dist.get_rank())
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.device("cpu" if group else DEVICE):
             warnings.simplefilter("ignore")  # Some forms are deprecated.
             work, tensors = call(dtype, group=group, async_op=async_op, **options)
         if async_op:
@@ -128,7 +137,9 @@ def compare(gloo, call, dtype, **options):
     (expected, expected_versions), *ours = outcomes
     case = f"{call.__name__}, {dtype}, {options}"
     for tensors, versions in ours:
-        torch.testing.assert_close(tensors, expected, rtol=0, atol=0, msg=lambda text: f"{case}: {text}")
+        torch.testing.assert_close(
+            tensors, expected, rtol=0, atol=0, check_device=False, msg=lambda text: f"{case}: {text}"
+        )
         assert versions == expected_versions, case
 
 
@@ -186,7 +197,7 @@ def test_functional_forms():
         ]
         return [(tensor + 0).tolist() for tensor in pending]
 
-    assert results(dist.group.WORLD) == results(dist.new_group(backend="gloo"))
+    assert results(dist.group.WORLD) == on_gloo(results)
 
 
 @in_world
@@ -206,7 +217,7 @@ def test_coalescing_manager():
             manager.wait()
         return [tensor.tolist() for tensor in parts + wholes]
 
-    expected = results(dist.new_group(backend="gloo"), False)
+    expected = on_gloo(results, False)
     assert results(dist.group.WORLD, False) == results(dist.group.WORLD, True) == expected
 
 
@@ -233,7 +244,7 @@ def test_methods_of_the_group_and_raw_operators():
             tensors[4].zero_()
         return [tensor.tolist() for tensor in tensors + gathered + rooted]
 
-    assert results(dist.group.WORLD) == results(dist.new_group(backend="gloo"))
+    assert results(dist.group.WORLD) == on_gloo(results)
 
 
 @in_world

@@ -52,8 +52,8 @@ class Adapter(abc.ABC, Generic[Array]):
     def __init__(self) -> None:
         # In the order of ArrayFunction in native/pending.h.
         self._array_functions = (
-            self.export, self.convert, self.allocate, self.adopt, self.check_output, self.mark_written,
-            self.copy_back, self.restore, self.hold, self.direct_access,
+            self.export, self.convert, self.move_beside, self.allocate, self.adopt, self.check_output,
+            self.mark_written, self.copy_back, self.restore, self.hold, self.direct_access,
         )  # fmt: skip
 
     @staticmethod
@@ -97,6 +97,11 @@ class Adapter(abc.ABC, Generic[Array]):
     @abc.abstractmethod
     def copy_back(given: Array, converted: Array) -> None:
         """Overwrites `given` with a result that was made elsewhere, such as in what `convert` returned."""
+
+    @staticmethod
+    def move_beside(converted: Array, other: Array) -> Array:
+        """What `convert` has returned, on the GPU of `other`."""
+        return converted
 
     @staticmethod
     def restore(given: Any, result: Array) -> Any:

@@ -96,6 +96,10 @@ class TensorCollectives(Collectives[Tensor]):
         )
 
     @staticmethod
+    def move_beside(converted: Tensor, other: Tensor) -> Tensor:
+        return converted.to(other.device, non_blocking=True)
+
+    @staticmethod
     def allocate(like: Tensor) -> tuple[Tensor, Any]:
         if like.dtype in _FLOAT8:
             result = empty_like(like)

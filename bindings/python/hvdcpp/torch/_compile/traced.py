@@ -35,7 +35,10 @@ def _call(operator: str, values: list[Any], *arguments: Any, reduction: Any = (N
 def _call_outside_a_graph(operator: str, values: list[Any], arguments: Any, reduction: Any) -> list[Any]:
     if not values:
         return []
-    tensors = [v if isinstance(v, Tensor) else collectives.convert(v, False, *reduction) for v in values]
+    device = next((value.device for value in values if collectives.is_on_gpu(value)), "cpu")
+    tensors = [
+        v if isinstance(v, Tensor) else collectives.convert(v, False, *reduction).to(device) for v in values
+    ]
     results = _operator(operator)(tensors, *arguments)
     return [*map(collectives.restore, values, results), *results[len(values) :]]
 
