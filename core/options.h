@@ -83,7 +83,7 @@ struct Options {
   /// Receives the messages of `log_level` and above.
   LogSink log = stderr_sink();
   /// Whether the runtime may end the process when MPI_Init exceeds `start_timeout` or a GPU hangs on after an
-  /// abort, since neither wait can be cancelled. If it may not, it only logs that.
+  /// abort, since neither wait can be cancelled, and may set its exit code. If it may not, it only logs.
   bool may_exit = true;
   /// Gives the calling thread's CUDA stream. It is called only on threads that submit or wait. If it is
   /// empty, those threads are taken to use the default stream.

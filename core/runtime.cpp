@@ -1,8 +1,11 @@
 #include "core/runtime.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <bit>
+#include <cstdio>
+#include <cstdlib>
 
 #include "core/pmi/admission.h"
 
@@ -16,6 +19,22 @@ uint64_t fork_depth() {
   return depth.load(std::memory_order_relaxed);
 }
 
+/// A program whose last collectives were aborted makes no further call that could raise. It must not pass for
+/// a success, since it may have saved their results.
+void fail_at_exit(int rank, const Options& options) {
+  options.say(LogLevel::kError, cat("rank ", rank,
+                                    " has gone on after its collectives on the GPU were aborted. Do not "
+                                    "trust what it has computed or saved since.",
+                                    options.may_exit ? " Its exit code will be 1." : ""));
+  if (!options.may_exit) return;
+  static const pid_t kProcess = getpid();
+  std::atexit([] {
+    if (getpid() != kProcess) return;
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
+}
+
 }  // namespace
 
 template <class Call>
@@ -24,6 +43,7 @@ auto Runtime::reporting_loss(const Call& call) {
     return call();
   } catch (const Error& error) {
     if (error.peer() >= 0 && !reported_loss_.exchange(true)) launch_.report_culprit(error);
+    if (coordinator_ && coordinator_->is_closed()) reported_end_ = true;
     throw;
   }
 }
@@ -251,6 +271,8 @@ void Runtime::shutdown() {
   }
   coordinator_->shutdown();
   claim_.release();
+  if (coordinator_->has_lost_gpu_results() && !reported_end_.exchange(true))
+    fail_at_exit(placement_.rank, options_);
   if (const std::string warning = unwrapped_check().take_warning(); !warning.empty()) options_.warn(warning);
 }
 

@@ -114,6 +114,8 @@ class Runtime {
   std::once_flag looked_for_nccl_;
   bool has_nccl_ = false;
   std::atomic<bool> reported_loss_ = false;
+  /// Whether the caller has got the error that ended the runtime.
+  std::atomic<bool> reported_end_ = false;
   std::atomic<bool> reported_usage_ = false;
 };
 

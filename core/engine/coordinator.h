@@ -46,6 +46,9 @@ class Coordinator {
 
   /// Runs what was decided before this rank left, and fails the rest.
   void shutdown();
+  /// After `shutdown`: whether collectives that were queued on the GPU have been aborted.
+  bool has_lost_gpu_results() const { return driver_.has_lost_gpu_results(); }
+  bool is_closed() { return driver_.shutdown().is_closed(); }
 
  private:
   template <class Make>

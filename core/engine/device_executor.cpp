@@ -203,7 +203,8 @@ void DeviceExecutor::start_aborts() {
 
 // A wait for CUDA tensors returns once the work is queued, so there may be no call left to raise the error
 // in.
-void DeviceExecutor::warn_of_abort() const {
+void DeviceExecutor::warn_of_abort() {
+  has_lost_results_ = true;
   options_.warn(cat("rank ", rank_, " gives up the collectives on its GPU, whose results are now undefined: ",
                     failure_->what()));
 }

@@ -31,6 +31,8 @@ class DeviceExecutor {
   void check_health();
   DeviceQueue& queue() { return queue_; }
 
+  /// Whether an abort has left the results of collectives undefined.
+  bool has_lost_results() const { return has_lost_results_; }
   bool has_gpu() const { return streams_.has_gpu(); }
   /// When the GPU last ended a collective, or NCCL a communicator.
   Clock::time_point last_progress() const { return std::max(queue_.last_progress(), last_closed_); }
@@ -59,7 +61,7 @@ class DeviceExecutor {
   void drop(const std::vector<int>& sets, Clock::time_point deadline, const Check& check);
   void check_while_blocked();
   void start_aborts();
-  void warn_of_abort() const;
+  void warn_of_abort();
   void free_gpu(const Error& reason);
   void end_process(const char* cause);
   /// Calls `call`. If CUDA or NCCL fails in it, the error names a dead peer, or else this rank.
@@ -81,6 +83,7 @@ class DeviceExecutor {
   Clock::time_point abort_deadline_;
   std::atomic<bool> needs_watching_ = false;
   bool has_warned_ = false;
+  bool has_lost_results_ = false;
   bool has_given_up_ = false;
   bool is_launching_ = false;
   /// Whether the watch's thread is the one that calls.

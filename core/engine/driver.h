@@ -25,6 +25,9 @@ class Driver {
   Shutdown& shutdown() { return shutdown_; }
   bool uses_nccl() const { return device_.needs_watching(); }
 
+  /// For any thread, once the runtime has shut down.
+  bool has_lost_gpu_results() const { return device_.has_lost_results(); }
+
   /// Works until the operation is done, or for about one check interval. Throws only what `interrupt` does.
   /// `has_spun`: the caller has waited long already, so it goes to sleep without spinning first.
   void run_for(Operation& operation, const Check& interrupt, bool has_spun);

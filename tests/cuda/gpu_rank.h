@@ -69,6 +69,7 @@ class GpuRank {
       warnings.push_back(text);
       if (also) also(text);
     };
+    options.may_exit = false;
     emulator::take_trace(gpu);
     runtime = std::make_unique<Runtime>(launch, options);
     // Only the runtime's own pushes may serve its calls, on this thread too.

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -12,6 +13,11 @@ from support.setups import DEVICE_SETUPS, SETUPS
 # `make test-emulated` and `make test-gpu` name these folders, and set the device that each needs.
 collect_ignore = {"cpu": ["emulated", "gpu"], "cuda": ["emulated"]}.get(KIND, [])
 
+# On emulated GPUs, only the tests that send the most beside NCCL run across hosts too.
+_EMULATED_ACROSS_HOSTS = (
+    r"test_(alltoall|join|messages|beyond_gloo)\.py|test_adasum\.py::test_(the_example|factors)"
+)
+
 
 def _is_needless(item: pytest.Item) -> bool:
     """Whether this combination of a test and a set-up would add nothing."""
@@ -20,6 +26,10 @@ def _is_needless(item: pytest.Item) -> bool:
         return False
     # Tiny buckets take every path that one large bucket takes, so the large one is tried on one set-up.
     if "default-buckets" in item.name and KIND not in DEVICE_SETUPS and setup != SETUPS[0]:
+        return True
+    if os.environ.get("HVDCPP_TEST_EVERY_BACKEND") == "1":
+        return False
+    if setup.mpi_kind and KIND == "emulated" and not re.search(_EMULATED_ACROSS_HOSTS, item.nodeid):
         return True
     return bool(setup.mpi_kind) and not item.get_closest_marker("every_backend")
 

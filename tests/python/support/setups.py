@@ -71,7 +71,10 @@ SETUPS = [
 FRAMEWORK_SETUPS = [without_torch(shared_memory(2)), without_torch(mpi_alone("mpich", 2))]
 
 # In their place, when HVDCPP_TEST_DEVICE is set.
-DEVICE_SETUPS = {"emulated": [Setup("emulated-3", 3)], "cuda": [Setup("cuda-2", 2)]}
+DEVICE_SETUPS = {
+    "emulated": [Setup("emulated-3", 3), two_hosts("openmpi", 2, 1)],
+    "cuda": [Setup("cuda-2", 2)],
+}
 
 needs_rank_order = pytest.mark.parametrize(
     "job", [setup for setup in SETUPS if setup.sums_in_rank_order], ids=str, indirect=True

@@ -19,9 +19,10 @@ pytestmark = pytest.mark.every_backend
 
 def adasum(tensors):
     """The definition, in float64."""
-    if DEVICE == "cuda":  # One host, with NCCL.
-        return torch.stack(tensors).double().mean(0)
     level = [tensor.double() for tensor in tensors]
+    if DEVICE == "cuda":  # With NCCL, each host is averaged first. No set-up has more than two.
+        on_first = hvd.size() - hvd.local_size() if hvd.cross_rank() else hvd.local_size()
+        level = [torch.stack(host).mean(0) for host in (level[:on_first], level[on_first:]) if host]
     while len(level) > 1:
         level = [pair(*level[i : i + 2]) if i + 1 < len(level) else level[i] for i in range(0, len(level), 2)]
     return level[0]
@@ -97,6 +98,9 @@ def test_what_adasum_is_not_defined_for_is_refused():
             call(process_set=subset)
         if hvd.size() == 3 and DEVICE == "cpu":
             with pytest.raises(NotImplementedError, match="non-power of 2 ranks"):
+                call()
+        elif DEVICE == "cuda" and not hvd.is_homogeneous():
+            with pytest.raises(NotImplementedError, match="heterogeneous cluster"):
                 call()
         else:
             call()
