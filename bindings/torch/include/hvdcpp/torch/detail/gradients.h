@@ -1,12 +1,11 @@
 #pragma once
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <optional>
 
+#include "hvdcpp/torch/detail/digests.h"
 #include "hvdcpp/torch/detail/hooks.h"
 #include "hvdcpp/torch/detail/overlaps.h"
 #include "hvdcpp/torch/detail/requests.h"
@@ -23,30 +22,6 @@ struct Loan {
     for (const auto& [gradient, stand_in] : stand_ins) gradient.detach().copy_(stand_in);
   }
 };
-
-/// A weight's bits, as integers of the same width.
-inline at::Tensor bits_of(const at::Tensor& weight) {
-  const at::Tensor real = weight.is_complex() ? at::view_as_real(weight) : weight;
-  const int64_t width = real.element_size();
-  return real.view(width == 1 ? at::kByte : width == 2 ? at::kShort : width == 4 ? at::kInt : at::kLong);
-}
-
-/// A few sums of a weight's bits, computed on its device as Python's adapter does. LibTorch widens what it
-/// sums, so `chunk` bounds the memory that this takes.
-inline at::Tensor digest(const at::Tensor& weight, int64_t chunk = int64_t{1} << 22) {
-  Tensors sums;
-  for (const at::Tensor& part : bits_of(weight).reshape({-1}).split(chunk))
-    sums.push_back(part.sum(at::kLong));
-  return at::stack(sums);
-}
-
-/// A CPU tensor that tells these weights from others. From a GPU, only a digest is copied.
-inline at::Tensor fingerprint(const at::Tensor& parameter) {
-  at::Tensor weight = parameter.is_sparse() ? parameter.detach().coalesce().values() : parameter.detach();
-  if (weight.layout() != at::kStrided || weight.is_meta()) return at::empty({0});  // It has no plain memory.
-  weight = weight.resolve_conj().resolve_neg();
-  return (weight.is_cuda() ? digest(weight) : bits_of(weight)).cpu();
-}
 
 /// Recognises a tensor without keeping its memory alive.
 class Identity {
@@ -276,16 +251,17 @@ class Gradients {
 
   void change(bool may_read, c_abi::Change* answer) {
     *answer = c_abi::Change::kCleared;
+    Tensors written;
     for (const Noted& noted : noted_) {
       const at::Tensor& grad = gradient(noted.index);
       if (!grad.defined()) continue;
       if (noted.identity.is(grad) && noted.version == grad._version() && noted.sample == sample_of(grad)) {
         *answer = c_abi::Change::kNone;
-      } else if (!may_read || values_of(grad).any().item<bool>()) {
-        *answer = c_abi::Change::kEdited;
-        return;
+      } else {
+        written.push_back(values_of(grad));
       }
     }
+    if (!written.empty() && (!may_read || any_nonzero(written))) *answer = c_abi::Change::kEdited;
   }
 
   void hyperparameters(uint64_t* hash) { *hash = hash_hyperparameters_(); }
@@ -298,22 +274,26 @@ class Gradients {
   }
 
   void show(bool weights, c_abi::Tensor* views, c_abi::Loan* result) {
-    auto loan = std::make_unique<Loan>();
+    Tensors shown;
     for (const Parameter& parameter : parameters_) {
       const at::Tensor& grad = parameter.tensor.mutable_grad();
-      if (weights) {
-        loan->lent.push_back(fingerprint(parameter.tensor));
-      } else {
-        loan->lent.push_back(grad.defined() ? resolved(values_of(grad)).cpu() : at::empty({0}));
-      }
-      *views++ = describe(loan->lent.back(), /*is_reduced=*/false);
+      shown.push_back(weights          ? parameter.tensor
+                      : grad.defined() ? resolved(values_of(grad))
+                                       : at::empty({0}));
     }
+    auto loan = std::make_unique<Loan>();
+    loan->lent = weights ? fingerprints(shown) : for_checksum(shown);
+    for (const at::Tensor& tensor : loan->lent) *views++ = describe(tensor, /*is_reduced=*/false);
     *result = loan.release();
   }
 
+  /// A change of dtype leaves the version alone, and does not show in the size of a GPU's digest.
   int64_t weight_versions() const {
     int64_t sum = 0;
-    for (const Parameter& parameter : parameters_) sum += parameter.tensor._version();
+    for (const Parameter& parameter : parameters_) {
+      const at::Tensor& weight = parameter.tensor;
+      sum += weight._version() + (weight.is_cuda() ? static_cast<int64_t>(weight.scalar_type()) << 40 : 0);
+    }
     return sum;
   }
 

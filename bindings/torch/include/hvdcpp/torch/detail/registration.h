@@ -214,15 +214,16 @@ class Registration {
     Groups copies;
     for (const Replacement& replacement : master_copies) copies.push_back(replacement.copies);
     const TensorSet copied(copies);
-    uint64_t hash = 0;
+    Tensors found;
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (!copied.contains(tensors[index])) continue;
       gradients.mark_as_copy(index);
       const at::Tensor& gradient = tensors[index].grad();
-      if (gradient.defined() && !is_in_backward()) {
-        hash = c10::hash_combine(hash,
-                                 static_cast<size_t>(fingerprint(gradient).sum(at::kLong).item<int64_t>()));
-      }
+      if (gradient.defined() && !is_in_backward()) found.push_back(gradient);
+    }
+    uint64_t hash = 0;
+    for (const at::Tensor& each : fingerprints(found)) {
+      hash = c10::hash_combine(hash, static_cast<size_t>(each.sum(at::kLong).item<int64_t>()));
     }
     // Gradients that differ between the ranks come from a pass that no hook has seen.
     const at::Tensor extremes = at::empty({2}, at::dtype(at::kLong));

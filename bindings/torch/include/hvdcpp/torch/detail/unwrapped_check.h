@@ -51,7 +51,7 @@ class UnwrappedCheck final : public torch::autograd::FunctionPreHook {
     }
     if (!c_abi::hvdcpp_checks_unwrapped_weights(session->runtime())) return;
     // The weight's version cannot tell of an update, since SGD writes through data().
-    const at::Tensor weight = fingerprint(parameter).clone();
+    const at::Tensor weight = fingerprints({parameter})[0].clone();
     const at::Tensor before = std::exchange(last_weight_, weight);
     if (before.defined() && (before.scalar_type() != weight.scalar_type() || !before.equal(weight))) {
       const std::string key = c10::str(name_, " ", passes_, " ", ++updates_);
