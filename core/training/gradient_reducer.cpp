@@ -105,6 +105,11 @@ bool GradientReducer::is_in_flight(size_t parameter) const {
   return entry.is_early && buckets_[entry.bucket].allreduce.state() == BucketState::kInFlight;
 }
 
+void GradientReducer::before_pass() {
+  loop_check_.before_pass();
+  states_.find_cleared();
+}
+
 bool GradientReducer::needs_preparation(size_t parameter) const {
   return (is_in_flight(parameter) && !states_.is_set_aside(parameter)) ||
          states_.needs_rescaling(parameter) || edits_.is_watching();

@@ -39,6 +39,8 @@ class GradientReducer {
   /// From now on it reduces the gradients of these parameters and no others.
   void set_owned(Indices parameters);
 
+  /// Backward is about to run. An adapter that cannot tell need not call it.
+  void before_pass();
   /// Whether `before_accumulation` has anything to do.
   bool needs_preparation(size_t parameter) const;
   /// Autograd is about to add to a guarded parameter's gradient.

@@ -78,16 +78,28 @@ void GradientStates::forget_reduced() {
   }
 }
 
+bool GradientStates::any_needs_rescaling() const {
+  return std::ranges::any_of(entries_, [](const Entry& entry) { return entry.rescale_factor != 1.0; });
+}
+
 void GradientStates::on_step() {
   forget_reduced();
-  if (std::ranges::any_of(entries_, [](const Entry& entry) { return entry.rescale_factor != 1.0; })) {
-    gradients_.remember();
-  }
+  if (any_needs_rescaling()) gradients_.remember();
 }
 
 void GradientStates::on_zero_grad() {
   forget_reduced();
   for (Entry& entry : entries_) entry.rescale_factor = 1.0;
+}
+
+void GradientStates::find_cleared() {
+  if (!any_needs_rescaling()) return;
+  const std::vector<size_t> replaced = gradients_.replaced();
+  const std::vector<int> found = gradients_.forms(replaced);
+  for (size_t k = 0; k < replaced.size(); ++k) {
+    if (found[k] == Gradients::kNone && !is_set_aside(replaced[k]))
+      entries_[replaced[k]].rescale_factor = 1.0;
+  }
 }
 
 void GradientStates::rescale(size_t parameter) {

@@ -34,6 +34,9 @@ class GradientStates {
   void on_round(Indices reduced, int active_ranks, int size);
   void on_step();
   void on_zero_grad();
+  /// Finds the reduced gradients that were set to none behind the optimizer's back. Otherwise each would be
+  /// prepared for its next accumulation, one by one.
+  void find_cleared();
 
   bool needs_rescaling(size_t parameter) const { return entries_[parameter].rescale_factor != 1.0; }
   /// Turns a reduced gradient into this rank's share of it, so that it can be reduced again.
@@ -53,6 +56,7 @@ class GradientStates {
   };
 
   void forget_reduced();
+  bool any_needs_rescaling() const;
 
   Gradients& gradients_;
   const ReduceOp op_;

@@ -66,7 +66,7 @@ void RoundScheduler::retire(int64_t id) {
 void RoundScheduler::before_pass() {
   const auto guard = lock_.lock_unless_busy();
   if (!guard) return;
-  for (const auto& [id, reducer] : reducers_) reducer->loop_check().before_pass();
+  for (const auto& [id, reducer] : reducers_) reducer->before_pass();
 }
 
 void RoundScheduler::end_pass() {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cpp.building import PROGRAMS, ROOT, compile_by_hand, lines_with, may_build, pi_on, run
-from hvdcpp.torch._optimizer.gradients import _digest
+from hvdcpp.torch._digests import digests
 from mpi.commands import either_abi, mpirun
 from support import mpi
 from support.emulation import WITH_EMULATION
@@ -82,7 +82,7 @@ def test_both_adapters_compute_the_same_digest_of_a_weight(built, tmp_path):
     (recorded,) = json.loads(report.read_text())["testsuites"][0]["testsuite"]
     weight = (torch.arange((1 << 22) + 8) % 251 - 100) / 8
     for dtype in ("float32", "float64", "float16", "bfloat16", "complex64"):
-        assert json.loads(recorded[dtype]) == _digest(weight.to(getattr(torch, dtype))).tolist()
+        assert json.loads(recorded[dtype]) == digests([weight.to(getattr(torch, dtype))])[0].tolist()
 
 
 PYTHON_RANK = """

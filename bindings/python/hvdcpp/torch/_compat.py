@@ -13,7 +13,7 @@ import functools
 import operator
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -82,43 +82,38 @@ def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:
 mark_written = _quickest_way_to_mark()
 
 
-def _address_of_storage_object(tensor: Tensor) -> int:
-    address: int = tensor.untyped_storage()._cdata
-    return address
+def storage_ids(tensors: Iterable[Tensor]) -> Iterator[int]:
+    return map(operator.attrgetter("_cdata"), map(Tensor.untyped_storage, tensors))
 
 
 _count_users = _require("torch:_C._storage_Use_Count")
 # Where torch has it, this spares each fresh gradient a Python object for its storage.
-_address_of_storage = _find("torch:_C._storage_address", _address_of_storage_object)
+_address_of_storage = _find("torch:_C._storage_address", None)
 
 
 @functools.cache
 def _count_for_one_user() -> int:
     """Versions of torch differ in what they count besides the tensor itself."""
     probe = torch.empty(1, device="cpu")
-    count: int = _count_users(_address_of_storage_object(probe))
+    count: int = _count_users(*storage_ids([probe]))
     return count
 
 
-storage_id = _address_of_storage_object
-
-
 def count_tensors_on(storage: int) -> int:
-    """`storage` is the `storage_id` of a tensor that is still alive."""
+    """`storage` is one of the `storage_ids` of tensors that are still alive."""
     count: int = _count_users(storage) - _count_for_one_user() + 1
     return count
 
 
+def each_shares_memory(tensors: Collection[Tensor]) -> Iterable[bool]:
+    """For each, whether another tensor uses the same storage."""
+    if _address_of_storage is not None and set(map(_count_users, map(_address_of_storage, tensors))) <= {1}:
+        return [False] * len(tensors)
+    return map(_count_for_one_user().__lt__, map(_count_users, storage_ids(tensors)))
+
+
 def shares_memory(tensor: Tensor) -> bool:
-    """Whether another tensor uses the same storage."""
-    if _count_users(_address_of_storage(tensor)) == 1:
-        return False
-    return bool(_count_users(_address_of_storage_object(tensor)) > _count_for_one_user())
-
-
-def any_shares_memory(tensors: Sequence[Tensor]) -> bool:
-    counts = set(map(_count_users, map(_address_of_storage, tensors)))
-    return counts != {1} and any(map(shares_memory, tensors))
+    return any(each_shares_memory([tensor]))
 
 
 # Exchanges two storages' memory, its ownership, and whether they can be resized. Older versions lack it.

@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hvdcpp import _native
 from hvdcpp._core.lifecycle import before_shutdown, on_shutdown
 from hvdcpp._core.session import session
-from hvdcpp.torch._optimizer.gradients import _fingerprint
+from hvdcpp.torch._digests import fingerprints
 
 # So much of a model may outlive it, to be compared at the end of a job that took only one step.
 _KEPT_BYTES = 1 << 20
@@ -152,7 +152,7 @@ def _small_ones(weights: list[Tensor]) -> list[Tensor]:
 def _compare(key: str, name: str, weights: list[Tensor], waits: bool) -> str:
     if not session().checks_unwrapped_weights():
         return ""
-    checksum = _native.checksum([to_dlpack(_fingerprint(weight)) for weight in weights])
+    checksum = _native.checksum(list(map(to_dlpack, fingerprints(weights))))
     return session().compare_unwrapped_weights(key, name, checksum, waits)
 
 

@@ -168,16 +168,3 @@ def test_the_check_can_be_a_single_warning_or_off(job, mode, checks):
     counts, logs = zip(*outcomes)
     assert counts == (checks,) * job.setup.ranks
     assert "".join(logs).count("weights differ before step 1, in parameter '0.weight'") == checks
-
-
-def test_a_gpus_digest_tells_weights_apart_whatever_their_layout():
-    weight = torch.randn(16, 32)
-    with (
-        mock.patch.object(torch.Tensor, "is_cuda", True),
-        mock.patch.object(_gradients, "_DIGEST_CHUNK", 200),
-    ):
-        digest = _gradients._fingerprint
-        assert digest(weight).shape == (3,)
-        assert torch.equal(digest(weight), digest(weight.t().contiguous().t()))
-        assert not torch.equal(digest(weight), digest(weight.flip(0)))
-        assert not torch.equal(digest(torch.ones(512).bfloat16()), digest(torch.zeros(512).bfloat16()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hvdcpp.torch._compat import storage_id, version_of
+from hvdcpp.torch._compat import storage_ids, version_of
 from hvdcpp.torch._compile import _compat
 
 # Each piece costs a call, and some time to compile.
@@ -94,7 +94,7 @@ def _is_dense(value: Any) -> bool:
 def _written_storages(node: Node) -> set[int]:
     """Those of the node's tensors that some node of the graph writes into."""
     tensors = filter(_is_dense, _tensors_in(_value(node)))
-    return {storage_id(tensor) for tensor in tensors if tensor.is_inference() or version_of(tensor)}
+    return set(storage_ids(tensor for tensor in tensors if tensor.is_inference() or version_of(tensor)))
 
 
 def _writes(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:

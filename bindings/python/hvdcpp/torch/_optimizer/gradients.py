@@ -1,4 +1,8 @@
-"""Connects autograd to the gradient reducer: the hooks, and access to tensors."""
+"""Connects autograd to the gradient reducer: the hooks, and access to tensors.
+
+A steady step runs no Python code for each parameter. So what it calls goes over the gradients with `map` and
+native functions, and has loops only for the unusual ones.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +11,20 @@ import ctypes
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet
-from hvdcpp._core.compression import is_int8
-from hvdcpp.torch import _compat
-from hvdcpp.torch._collectives import (
-    Compression,
-    Compressor,
-    kernel_form,
-    resolved,
-    sparse_allreduce_async,
-)
+from hvdcpp.torch import _compat, _digests
+from hvdcpp.torch._collectives import Compressor, sparse_allreduce_async
+from hvdcpp.torch._optimizer.loans import Loan
 from hvdcpp.torch._optimizer.overlaps import Overlaps
 from hvdcpp.torch._optimizer.passes import passes
 
@@ -34,10 +32,6 @@ from hvdcpp.torch._optimizer.passes import passes
 _NONE, _DENSE = -1, 0
 # The values of core::Gradients::Change.
 _UNCHANGED, _EDITED, _CLEARED = range(3)
-_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# torch widens what it sums, so this bounds the memory that a digest takes.
-_DIGEST_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -59,16 +53,37 @@ class Settings:
 # but `torch.utils.swap_tensors` refuses a tensor that has one. A swap exchanges the dictionaries.
 _identity: Callable[[Tensor], object] = vars
 _gradient_of: Callable[[Tensor], Any] = operator.attrgetter("grad")
-_is_sparse: Callable[[Tensor], bool] = operator.attrgetter("is_sparse")
+_dtype_of: Callable[[Tensor], torch.dtype] = operator.attrgetter("dtype")
+_exists: Callable[[object], bool] = functools.partial(operator.is_not, None)
 
 
-def _can_be_lent_as_they_are(gradients: list[Any]) -> bool:
-    """That is the usual case, so no Python code runs for each gradient."""
-    return (
-        set(map(type, gradients)) == {Tensor}
-        and not any(any(map(test, gradients)) for test in (_is_sparse, Tensor.is_conj, Tensor.is_neg))
-        and not _compat.any_shares_memory(gradients)
-    )
+def _each(attribute: str, gradients: Iterable[Tensor | None]) -> Iterator[Any]:
+    """That attribute of each gradient, or None where there is no gradient."""
+    return map(getattr, gradients, repeat(attribute), repeat(None))
+
+
+def _identities(gradients: Iterable[Tensor | None]) -> Iterator[object]:
+    return _each("__dict__", gradients)
+
+
+# Why a gradient may be unfit to be lent as it is. Each test sees only those that passed the earlier ones.
+_OBSTACLES: list[Callable[[Any], Iterable[bool]]] = [
+    lambda gradients: map(operator.is_not, map(type, gradients), repeat(Tensor)),
+    functools.partial(_each, "is_sparse"),
+    functools.partial(map, Tensor.is_conj),
+    functools.partial(map, Tensor.is_neg),
+    _compat.each_shares_memory,
+]
+
+
+def _find_unusual(gradients: dict[int, Any]) -> list[int]:
+    """Takes those with an obstacle out of `gradients`, and returns their keys."""
+    unusual: list[int] = []
+    for obstacle in _OBSTACLES:
+        for index in list(compress(gradients, obstacle(gradients.values()))):
+            del gradients[index]
+            unusual.append(index)
+    return unusual
 
 
 @contextlib.contextmanager
@@ -81,43 +96,27 @@ def _hookable(parameter: Tensor) -> Iterator[Tensor]:
         parameter.requires_grad_(trainable)
 
 
-class _Loan:
-    """Gradients that the runtime reduces in place, or copies of them, such as compressed ones."""
+class _Record:
+    """Which tensors some gradients were, and their versions. It leaves out parameters that had none."""
 
-    def __init__(
-        self,
-        gradients: list[Tensor],
-        compression: Compressor = Compression.none,
-        in_use: Container[int] = (),
-        after_settling: Sequence[Callable[[], None]] = (),
-    ) -> None:
-        """The memory of the gradients at the positions `in_use` must stay as it is until `settle`."""
-        self._after_settling = after_settling
-        self._stand_ins: list[tuple[Tensor, Tensor, Compressor, Any]] = []
-        if is_int8(compression):
-            compression = Compression.none  # The runtime rounds, as it sends.
-        if compression is not Compression.none or in_use:
-            gpu_compresses = kernel_form(compression) != _native.AS_IS
-            gradients = [
-                self._stand_in(
-                    g, Compression.none if gpu_compresses and g.is_cuda else compression, i in in_use
-                )
-                for i, g in enumerate(gradients)
-            ]
-        self.capsules = list(map(to_dlpack, gradients))
+    def __init__(self, indices: Sequence[int] = (), gradients: Sequence[Tensor | None] = ()) -> None:
+        self.indices = list(compress(indices, map(_exists, gradients)))
+        present: list[Any] = list(filter(_exists, gradients))
+        self._identities = dict(zip(self.indices, map(_identity, present)))
+        self._versions = dict(zip(self.indices, map(_compat.version_of, present)))
 
-    def _stand_in(self, gradient: Tensor, compression: Compressor, is_in_use: bool) -> Tensor:
-        if compression is Compression.none and not is_in_use:
-            return gradient
-        stand_in, ctx = compression.compress(gradient.detach().clone() if is_in_use else gradient.detach())
-        self._stand_ins.append((gradient, stand_in, compression, ctx))
-        return stand_in
+    def has(self, index: int, gradient: Tensor | None) -> bool:
+        if gradient is None or self._identities.get(index) is not _identity(gradient):
+            return False
+        return self._versions[index] == _compat.version_of(gradient)
 
-    def settle(self) -> None:
-        for gradient, stand_in, compression, ctx in self._stand_ins:
-            gradient.detach().copy_(compression.decompress(stand_in, ctx))
-        for action in self._after_settling:
-            action()
+    def has_each(self, gradients: Sequence[Tensor | None]) -> list[bool]:
+        """`gradients` are those at `indices`."""
+        is_same = list(map(operator.is_, _identities(gradients), self._identities.values()))
+        versions = map(_compat.version_of, compress(gradients, is_same))
+        is_unwritten = map(operator.eq, versions, compress(self._versions.values(), is_same))
+        kept = set(compress(compress(self.indices, is_same), is_unwritten))
+        return list(map(kept.__contains__, self.indices))
 
 
 class Gradients:
@@ -137,7 +136,8 @@ class Gradients:
     ) -> None:
         """`copies` are not reduced until autograd writes to them, which adds them to `written`."""
         self._all.add(self)
-        self._copies = {index for index, parameter in enumerate(parameters) if parameter in copies}
+        # By their ids, since a tensor's hash is Python code.
+        self._copies = {id(p): index for index, p in enumerate(parameters) if p in copies}
         self._written = written
         self.parameters = parameters
         self.hyperparameters = hyperparameters
@@ -150,8 +150,8 @@ class Gradients:
         self._wants_guard: set[int] = set()
         self._aside: dict[int, Tensor | None] = {}
         self._reduced: dict[int, object] = {}
-        self._remembered: dict[int, tuple[object, int]] = {}
-        self._noted: list[tuple[Tensor, object, int]] = []
+        self._remembered = self._noted = _Record()
+        self._on_gpu = [parameter for parameter in parameters if parameter.is_cuda]
         self._sample = b""
         self._writes = self._count_writes()
 
@@ -162,7 +162,7 @@ class Gradients:
         for index in indices:
             if index not in self._hooks and self.parameters[index].is_leaf:
                 hook = self._optimizer.ready_hook(index, passes)
-                if index in self._copies:
+                if id(self.parameters[index]) in self._copies:
                     hook = functools.partial(self._on_write_to_copy, hook)
                 with _hookable(self.parameters[index]) as parameter:
                     self._hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
@@ -194,66 +194,74 @@ class Gradients:
                 _compat.reattach_hooks(parameter)
         self._identities = list(map(_identity, self.parameters))
 
+    def _at(self, indices: Iterable[int]) -> list[Any]:
+        return list(map(_gradient_of, map(self.parameters.__getitem__, indices)))
+
     def forms(self, indices: list[int]) -> list[int]:
-        parameters = self.parameters
-        copies = {i for i in self._copies if parameters[i] not in self._written}
-        gradients = [None if i in copies else parameters[i].grad for i in indices]
-        return [_NONE if g is None else g.sparse_dim() if g.is_sparse else _DENSE for g in gradients]
+        gradients = self._at(indices)
+        is_sparse = list(_each("is_sparse", gradients))
+        forms = map({None: _NONE}.get, is_sparse, repeat(_DENSE))
+        others = {index: g.sparse_dim() for index, g in compress(zip(indices, gradients), is_sparse)}
+        if self._copies:
+            unwritten = self._copies.keys() - map(id, self._written)
+            others.update(zip(map(self._copies.__getitem__, unwritten), repeat(_NONE)))
+        return list(map(others.get, indices, forms))
 
-    def lend(self, indices: list[int], in_pass: bool) -> _Loan:
-        gradients = list(map(_gradient_of, map(self.parameters.__getitem__, indices)))
-        if not _can_be_lent_as_they_are(gradients):
-            del gradients  # It would keep replaced ones alive, and their memory shared.
-            return self._lend_one_by_one(indices, in_pass)
-        self._reduced.update(zip(indices, map(_identity, gradients)))
-        return _Loan(gradients, self.settings.compression)
-
-    def _lend_one_by_one(self, indices: list[int], in_pass: bool) -> _Loan:
-        gradients: list[Tensor] = []
-        in_use = set()
+    def lend(self, indices: list[int], in_pass: bool) -> Loan:
+        gradients = dict(zip(indices, self._at(indices)))
+        in_use: list[int] = []
         stores: list[Callable[[], None]] = []
-        overlaps: Overlaps | None = None
-        for index in indices:
-            parameter = self.parameters[index]
-            gradient = parameter.grad
-            if gradient is None:
-                gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
-            if gradient.is_sparse and parameter.is_sparse:
-                # torch refuses a dense gradient for a sparse parameter, so the dense copy stays in the loan.
-                gradient = gradient.to_dense()
-                stores.append(functools.partial(self._store_as_sparse, index, gradient))
-            elif gradient.is_sparse:
-                gradient = parameter.grad = gradient.to_dense()
-            elif gradient.is_conj() or gradient.is_neg():
-                gradient = parameter.grad = gradient.clone()
-            elif _compat.shares_memory(gradient):
-                overlaps = overlaps or Overlaps(self._hooked_by_any_optimizer())
-                if overlaps.needs_own_memory(parameter, gradient):
-                    gradient = parameter.grad = gradient.clone()
-                elif in_pass:
-                    # It is part of the user's buffer, where it must stay, or of one that backward reads.
-                    in_use.add(len(gradients))
-            gradients.append(gradient)
-        self._reduced.update(zip(indices, map(_identity, gradients)))
-        return _Loan(gradients, self.settings.compression, in_use, stores)
+        if unusual := set(_find_unusual(gradients)):
+            ordered = list(filter(unusual.__contains__, indices))
+            overlaps = Overlaps(self._hooked_by_any_optimizer, [self.parameters[i] for i in ordered])
+            for index in ordered:
+                gradient, is_shared = self._make_lendable(self.parameters[index], overlaps)
+                gradients[index] = gradient
+                if is_shared and in_pass:
+                    in_use.append(index)
+                if self.parameters[index].is_sparse and gradient is not self.parameters[index].grad:
+                    stores.append(functools.partial(self._store_as_sparse, index, gradient))
+            gradients = dict(zip(indices, map(gradients.__getitem__, indices)))
+        self._reduced.update(zip(indices, map(_identity, gradients.values())))
+        return Loan(gradients, self.settings.compression, in_use, stores)
+
+    @staticmethod
+    def _make_lendable(parameter: Tensor, overlaps: Overlaps) -> tuple[Tensor, bool]:
+        """A dense gradient, and whether it still shares its memory with another tensor."""
+        gradient = parameter.grad
+        if gradient is None:
+            gradient = parameter.grad = torch.zeros_like(parameter, dtype=_gradient_dtype(parameter))
+        if gradient.is_sparse and parameter.is_sparse:
+            # torch refuses a dense gradient for a sparse parameter, so the dense copy stays in the loan.
+            gradient = gradient.to_dense()
+        elif gradient.is_sparse:
+            gradient = parameter.grad = gradient.to_dense()
+        elif gradient.is_conj() or gradient.is_neg():
+            gradient = parameter.grad = gradient.clone()
+        elif _compat.shares_memory(gradient):
+            if not overlaps.needs_own_memory(parameter, gradient):
+                # It is part of the user's buffer, where it must stay, or of one that backward reads.
+                return gradient, True
+            gradient = parameter.grad = gradient.clone()
+        return gradient, False
 
     def _store_as_sparse(self, index: int, dense: Tensor) -> None:
         self._set_reduced(index, dense.detach().to_sparse(self.parameters[index].sparse_dim()))
 
-    def _hooked_by_any_optimizer(self) -> set[Tensor]:
-        return {other.parameters[index] for other in list(self._all) for index in list(other._hooks)}
+    def _hooked_by_any_optimizer(self) -> Iterable[Tensor]:
+        by_id: dict[int, Tensor] = {}
+        for other in list(self._all):
+            hooked = list(map(other.parameters.__getitem__, list(other._hooks)))
+            by_id.update(zip(map(id, hooked), hooked))
+        return by_id.values()
 
     def is_final(self, index: int) -> bool:
         hook = self._hooks.get(index)
         return hook is not None and _compat.is_last_gradient_hook(self.parameters[index], hook)
 
     def replaced(self) -> list[int]:
-        parameters = self.parameters
-        return [
-            index
-            for index, reduced in self._reduced.items()
-            if (gradient := parameters[index].grad) is None or _identity(gradient) is not reduced
-        ]
+        identities = _identities(self._at(self._reduced))
+        return list(compress(self._reduced, map(operator.is_not, identities, self._reduced.values())))
 
     def reduce_sparse(self, index: int, sparse_dims: int, name: str) -> None:
         parameter, settings = self.parameters[index], self.settings
@@ -274,11 +282,10 @@ class Gradients:
 
     def guard(self, indices: list[int]) -> None:
         self._wants_guard.update(indices)
-        for index in indices:
-            if index in self._hooks and index not in self._guards:
-                hook = self._optimizer.guard_hook(index, _prepare_on_accumulation)
-                with _hookable(self.parameters[index]) as parameter:
-                    self._guards[index] = parameter.register_hook(hook)
+        for index in (self._hooks.keys() & indices) - self._guards.keys():
+            hook = self._optimizer.guard_hook(index, _prepare_on_accumulation)
+            with _hookable(self.parameters[index]) as parameter:
+                self._guards[index] = parameter.register_hook(hook)
 
     def set_aside(self, index: int) -> None:
         parameter = self.parameters[index]
@@ -297,34 +304,23 @@ class Gradients:
             _compat.stored_values(gradient).detach().mul_(factor)
 
     def checksum(self) -> int:
-        gradients = (parameter.grad for parameter in self.parameters)
-        values = (_compat.stored_values(g) for g in gradients if g is not None)
-        return _native.checksum([to_dlpack(resolved(tensor).cpu()) for tensor in values])
+        gradients = filter(_exists, map(_gradient_of, self.parameters))
+        return _digests.checksum(list(map(_compat.stored_values, gradients)))
 
     def remember(self) -> None:
-        gradients = enumerate(parameter.grad for parameter in self.parameters)
-        self._remembered = {
-            index: (_identity(g), _compat.version_of(g)) for index, g in gradients if g is not None
-        }
+        indices = range(len(self.parameters))
+        self._remembered = _Record(indices, self._at(indices))
 
     def is_remembered(self, index: int) -> bool:
-        gradient = self.parameters[index].grad
-        if gradient is None or index not in self._remembered:
-            return False
-        identity, version = self._remembered[index]
-        return identity is _identity(gradient) and version == _compat.version_of(gradient)
+        return self._remembered.has(index, self.parameters[index].grad)
 
     def note(self, indices: list[int]) -> None:
-        self._noted = [
-            (parameter, _identity(gradient), _compat.version_of(gradient))
-            for parameter in map(self.parameters.__getitem__, indices)
-            if (gradient := parameter.grad) is not None
-        ]
+        self._noted = _Record(indices, self._at(indices))
         self._sample = self._take_sample()
 
     def _take_sample(self) -> bytes:
         """The first values of the last noted gradient. A write through `.data` leaves versions alone."""
-        gradient = self._noted[-1][0].grad if self._noted else None
+        gradient = self.parameters[self._noted.indices[-1]].grad if self._noted.indices else None
         if type(gradient) is not Tensor or gradient.layout != torch.strided:
             return b""
         is_readable = gradient.is_cpu and gradient.is_contiguous()
@@ -334,29 +330,19 @@ class Gradients:
         """Whether the sample has changed although its gradient's version has not."""
         if self._take_sample() in (self._sample, b""):
             return False
-        parameter, identity, version = self._noted[-1]
-        gradient = cast(Tensor, parameter.grad)
-        return _identity(gradient) is identity and _compat.version_of(gradient) == version
+        index = self._noted.indices[-1]
+        return self._noted.has(index, self.parameters[index].grad)
 
     def change(self, may_read: bool) -> int:
-        change = _CLEARED
-        trusts_versions = not self._has_hidden_write()
-        for parameter, identity, version in self._noted:
-            gradient = parameter.grad
-            if gradient is None:
-                continue
-            if (
-                trusts_versions
-                and _identity(gradient) is identity
-                and _compat.version_of(gradient) == version
-            ):
-                change = _UNCHANGED
-            elif not may_read or _compat.stored_values(gradient).any():
-                return _EDITED
-        return change
+        gradients = self._at(self._noted.indices)
+        is_kept = [False] * len(gradients) if self._has_hidden_write() else self._noted.has_each(gradients)
+        written = list(filter(_exists, compress(gradients, map(operator.not_, is_kept))))
+        if written and (not may_read or _digests.any_nonzero(list(map(_compat.stored_values, written)))):
+            return _EDITED
+        return _UNCHANGED if any(is_kept) else _CLEARED
 
-    def lend_weights(self) -> _Loan:
-        return _Loan([_fingerprint(parameter) for parameter in self.parameters])
+    def lend_weights(self) -> Loan:
+        return Loan(dict(enumerate(_digests.fingerprints(self.parameters))))
 
     def note_weights(self) -> None:
         """The optimizer has ended a step."""
@@ -365,33 +351,9 @@ class Gradients:
     def weights_were_edited(self) -> bool:
         return self._count_writes() != self._writes
 
-    def _count_writes(self) -> int:
-        return sum(map(_compat.version_of, self.parameters))
-
-
-def _fingerprint(parameter: Tensor) -> Tensor:
-    """A CPU tensor that tells these weights from others, whatever their layout."""
-    is_ordinary = type(parameter) is nn.Parameter and parameter.dtype in _COMMON_DTYPES
-    if is_ordinary and parameter.layout == torch.strided and parameter.is_cpu:
-        return resolved(parameter)
-    weight = resolved(parameter.detach())
-    if weight.is_sparse:
-        weight = weight.coalesce().values()
-    if type(weight) is not Tensor or weight.layout != torch.strided or weight.is_meta:
-        return torch.empty(0, device="cpu")  # It has no plain memory to compare.
-    return _digest(weight).cpu() if weight.is_cuda else _bits(weight).cpu()
-
-
-def _bits(weight: Tensor) -> Tensor:
-    if weight.is_complex():
-        weight = torch.view_as_real(weight)
-    return weight.view(_INTEGERS[weight.element_size()])
-
-
-def _digest(weight: Tensor) -> Tensor:
-    """A few sums of the weights' bits, computed on the device so that little is copied to the host."""
-    chunks = _bits(weight).reshape(-1).split(_DIGEST_CHUNK)
-    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in chunks])
+    def _count_writes(self) -> tuple[int, list[torch.dtype]]:
+        """`half()` leaves versions alone. On the CPU the weights' size shows it, but a digest's does not."""
+        return sum(map(_compat.version_of, self.parameters)), list(map(_dtype_of, self._on_gpu))
 
 
 def _gradient_dtype(parameter: Tensor) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import weakref
@@ -29,6 +30,8 @@ _HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "betas")
 # Connecting takes time for every parameter, so further groups wait for the next pass or step.
 _GROUPS_CONNECTED_AT_ONCE = 32
 
+_is_set = functools.partial(operator.is_not, None)
+
 
 def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
@@ -46,13 +49,17 @@ def _can_have_gradient(parameter: Tensor) -> bool:
 def _hash_hyperparameters(optimizer: Optimizer) -> int:
     """A tensor on a GPU is left out, since reading it would wait for the device."""
     numbers: list[object] = []
-    for group in optimizer.param_groups:
-        for value in map(group.get, _HYPERPARAMETERS):
-            if type(value) is float:
-                numbers.append(value)
-            elif value is not None:
-                parts = value if isinstance(value, (tuple, list)) else (value,)
-                numbers += (float(part) for part in parts if _is_host_number(part))
+    for key in _HYPERPARAMETERS:
+        # Some models have a group for each parameter, so plain numbers take no Python code for each.
+        values = list(filter(_is_set, map(operator.methodcaller("get", key), optimizer.param_groups)))
+        if set(map(type, values)) == {tuple}:
+            values = list(itertools.chain.from_iterable(values))
+        if set(map(type, values)) <= {float, int}:
+            numbers += values
+            continue
+        for value in values:
+            parts = value if isinstance(value, (tuple, list)) else (value,)
+            numbers += (float(part) for part in parts if _is_host_number(part))
     return hash(tuple(numbers))
 
 
@@ -109,7 +116,7 @@ class Registration:
         return [] if optimizer is None else optimizer.param_groups
 
     def in_groups(self) -> list[Tensor]:
-        return [parameter for group in self._param_groups() for parameter in group["params"]]
+        return list(itertools.chain.from_iterable(map(operator.itemgetter("params"), self._param_groups())))
 
     def has_changed(self) -> bool:
         held = self.in_groups()
