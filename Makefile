@@ -94,7 +94,7 @@ test-threads: build-packages build/stamps/dev ## The threaded GoogleTests under 
 	$(CTEST) build/thread -L threaded
 
 # Every tensor of these tests goes down the CUDA path, on a host emulation. It is no GPU test.
-EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter rooted send_recv beyond_gloo messages outputs join compression sparse state_broadcasts training_loops
+EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter rooted send_recv beyond_gloo messages outputs join compression sparse sync_batch_norm state_broadcasts training_loops
 # Some run across two test hosts too, and with HVDCPP_TEST_EVERY_BACKEND=1 all of them do.
 test-emulated: prepared host-packages emulator ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
 	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),emulated guarded)

@@ -20,6 +20,10 @@ def prepare(rank: int, size: int) -> None:
             os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(rank % gpus)
         torch.set_default_device("cuda")
+    if KIND == "emulated":
+        from support import batch_norm_kernels
+
+        batch_norm_kernels.install()
 
 
 def keep_busy(seconds: float) -> None:

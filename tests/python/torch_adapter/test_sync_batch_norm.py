@@ -192,7 +192,7 @@ def test_only_the_members_of_a_process_set_join_their_batches():
     process_set = hvd.add_process_set(members)
     synced = hvd.SyncBatchNorm(CHANNELS, process_set=process_set)
     # A checkpoint holds the set as the rank that saved it knew it, and under an id that may be outdated.
-    loaded = hvd.broadcast_object(synced)
+    loaded = hvd.broadcast_object(synced).to(synced.weight.device)
     hvd.remove_process_set(process_set)
     with pytest.raises(ValueError, match="not registered"):
         synced(torch.ones(2, CHANNELS))

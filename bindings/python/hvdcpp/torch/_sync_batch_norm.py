@@ -124,14 +124,17 @@ class SyncBatchNorm(_compat.BatchNormBase):
         if process_set is None:
             return _compat.BatchNormBase.forward(self, input)
         self._check_input_dim(input)
-        running_mean, running_var, momentum = None, None, self.momentum
+        running_mean, running_var = None, None
+        momentum: float | Tensor = self.momentum or 0.0
         if self.training and self.track_running_stats and self.num_batches_tracked is not None:
             running_mean, running_var = self.running_mean, self.running_var
             self.num_batches_tracked.add_(1)
-            if momentum is None:
-                momentum = 1 / int(self.num_batches_tracked)
+            if self.momentum is None:
+                batches = self.num_batches_tracked
+                # Reading it would wait for the GPU.
+                momentum = batches.double().reciprocal() if batches.is_cuda else 1 / int(batches)
         return sync_batch_norm(
-            input, running_mean, running_var, self.weight, self.bias, momentum or 0.0, self.eps, process_set
+            input, running_mean, running_var, self.weight, self.bias, momentum, self.eps, process_set
         )
 
 
