@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <hvdcpp/torch.h>
 #include <torch/nn/module.h>
 #include <torch/nn/utils/clip_grad.h>
@@ -330,7 +331,7 @@ TEST(Digest, DoesNotDependOnTheOtherWeights) {
     std::vector<at::Tensor> sums;
     for (const at::Tensor& part : detail::bits_of(weights[i]).flatten().split(200))
       sums.push_back(part.sum(at::kLong));
-    EXPECT_TRUE(together[i].equal(at::stack(sums))) << "weight " << i;
+    EXPECT_TRUE(together[i].equal(at::stack(sums).cpu())) << "weight " << i;
   }
 }
 
@@ -545,6 +546,23 @@ TEST_F(Training, RanksOutsideTheProcessSetTrainAlone) {
   (weight * rank).backward();
   optimizer.step();
   EXPECT_THAT(values(weight), ElementsAre(rank == 2 ? -2 : -0.5));
+}
+
+TEST_F(Training, ManyWeightsAreComparedWithOneWaitForTheGpu) {
+  torch::OrderedDict<std::string, at::Tensor> weights;
+  for (int i = 0; i < 200; ++i) weights.insert(c10::str("w", i), ones({3}).requires_grad_());
+  DistributedOptimizer optimizer(runtime, SGD(weights.values(), 1), {.named_parameters = weights});
+  if (rank == 2) weights["w150"].detach()[2].add_(1);
+  // Only the emulated GPU has a trace.
+  const auto take_trace = reinterpret_cast<const char* (*)(int)>(dlsym(RTLD_DEFAULT, "take_trace_lines"));
+  const int gpu = weights["w0"].get_device();
+  if (take_trace != nullptr) take_trace(gpu);
+  EXPECT_THAT(message_of<MismatchError>([&] { optimizer.step(); }), HasSubstr("in parameter 'w150'."));
+  if (take_trace == nullptr) return;
+  const std::string trace = take_trace(gpu);
+  EXPECT_THAT(trace, HasSubstr("Synchronize"));
+  EXPECT_EQ(trace.find("Synchronize"), trace.rfind("Synchronize")) << trace;
+  EXPECT_LT(std::count(trace.begin(), trace.end(), '\n'), 20) << trace;
 }
 
 TEST_F(Training, WeightsThatDifferAreNamed) {

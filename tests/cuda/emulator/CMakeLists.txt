@@ -28,7 +28,7 @@ set_target_properties(emulated_cuda emulated_nccl PROPERTIES
 target_link_options(emulated_nccl PRIVATE LINKER:-Bsymbolic-functions)
 
 # The rest gives CUDA tensors to an unchanged torch. Only the Python tests and LibTorch programs need it.
-add_library(emulated_runtime SHARED EXCLUDE_FROM_ALL runtime.cpp)
+add_library(emulated_runtime SHARED EXCLUDE_FROM_ALL runtime.cpp threads.cpp)
 target_link_libraries(emulated_runtime PRIVATE emulated_cuda ${CMAKE_DL_LIBS})
 target_compile_definitions(emulated_runtime PRIVATE TORCH_OPERATORS="${PROJECT_BINARY_DIR}/libtorch_operators.so")
 set_target_properties(emulated_runtime PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET default)

@@ -13,10 +13,14 @@
 namespace hvd::emulator {
 
 inline constexpr int kGpus = 8;
+/// In place of a GPU, it names the trace of "new thread" and "sleep". Only with-emulation keeps that.
+inline constexpr int kHost = kGpus;
 
 /// What a GPU was asked for since the last call: kernels, NCCL calls and blocking waits. A launch of NCCL's
 /// adds "hand-off" if it is made on a communicator's own thread, and "NCCL starts a thread" if it does so.
 std::vector<std::string> take_trace(int gpu);
+/// The same as lines of text, for Python and dlsym. They last until the thread's next call.
+extern "C" const char* take_trace_lines(int gpu);
 
 /// The NVTX calls of this thread since the last call.
 std::vector<std::string> take_ranges();

@@ -64,7 +64,7 @@ struct Block {
 
 struct State {
   std::mutex mutex;
-  std::array<std::vector<std::string>, kGpus> traces;
+  std::array<std::vector<std::string>, kHost + 1> traces;
   std::map<CUdeviceptr, Block> blocks;
   /// Addresses are never used twice, so a stale one is always caught.
   CUdeviceptr next_address = kFirstAddress;
@@ -96,6 +96,13 @@ void trace(int gpu, std::string entry) {
 std::vector<std::string> take_trace(int gpu) {
   const std::scoped_lock lock(state().mutex);
   return std::exchange(state().traces.at(gpu), {});
+}
+
+const char* take_trace_lines(int gpu) {
+  thread_local std::string lines;
+  lines.clear();
+  for (const std::string& entry : take_trace(gpu)) lines += entry + "\n";
+  return lines.c_str();
 }
 
 size_t pooled_bytes(int gpu) {

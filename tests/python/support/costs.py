@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 import hvdcpp.torch as hvd
+from support.devices import DEVICE
 
 FEW, MANY = 8, 400
-_ELEMENTS = 6400
+_ELEMENTS = 8 * 3600
 # The weights fill four buckets.
 ENVIRONMENT = {"HOROVOD_FUSION_THRESHOLD": str(_ELEMENTS)}
 # The replicas are compared in steps 1, 2, 6 and 22.
@@ -39,15 +40,33 @@ class Loop:
         return self.name
 
 
+LOOPS = [
+    Loop("plain"),
+    Loop("fp16", {"compression": hvd.Compression.fp16}),
+    Loop("clipping", clips=True),
+    Loop("passes-per-step", {"backward_passes_per_step": 2}, passes=2),
+    Loop("no-sync", passes=2, uses_no_sync=True),
+    Loop("two-passes", passes=2),
+    Loop("zeroed-in-place", sets_to_none=False, clears_model=True),
+    Loop("frozen", has_frozen_half=True),
+    Loop("groups", has_group_for_each=True),
+    Loop("channels-last", is_channels_last=True),
+    Loop("sum", {"op": hvd.Sum}),
+    Loop("sum-cleared-by-model", {"op": hvd.Sum}, clears_model=True),
+]
+
+
 class Trainer:
-    def __init__(self, loop: Loop, count: int, device: str, is_wrapped: bool = True) -> None:
+    def __init__(self, loop: Loop, count: int, is_wrapped: bool = True) -> None:
         self._loop, self._is_wrapped = loop, is_wrapped
         layout = torch.channels_last if loop.is_channels_last else torch.contiguous_format
-        weight = torch.ones(_ELEMENTS // count // 8, 2, 2, 2, device=device)
+        weight = torch.ones(_ELEMENTS // count // 8, 2, 2, 2, device=DEVICE)
         self.model = nn.ParameterList(weight.clone(memory_format=layout) for _ in range(count))
         self.weights = list(self.model)
         for frozen in self.weights[::2] if loop.has_frozen_half else ():
             frozen.requires_grad_(False)
+        self._trained = [weight for weight in self.weights if weight.requires_grad]
+        self._gradient = weight
         groups = (
             [{"params": [weight]} for weight in self.weights] if loop.has_group_for_each else self.weights
         )
@@ -55,8 +74,9 @@ class Trainer:
         if is_wrapped:
             self.optimizer = hvd.DistributedOptimizer(self.optimizer, **loop.options)
 
-    def _backward(self) -> None:
-        sum(weight.square().sum() for weight in self.weights).backward()
+    def backward(self) -> None:
+        """Autograd copies each gradient, which is the least work that it can do for a parameter."""
+        torch.autograd.backward(self._trained, [self._gradient] * len(self._trained))
 
     def step(self) -> None:
         loop = self._loop
@@ -67,8 +87,8 @@ class Trainer:
                 if loop.uses_no_sync and self._is_wrapped
                 else contextlib.nullcontext()
             ):
-                self._backward()
-        self._backward()
+                self.backward()
+        self.backward()
         if loop.clips:
             if self._is_wrapped:
                 self.optimizer.synchronize()
@@ -107,3 +127,10 @@ def python_events(action: Callable[[], object]) -> int:
     with _traced(count):
         action()
     return events
+
+
+def added_python(loop: Loop, count: int) -> int:
+    """What the wrapper adds to a steady step. A long wait runs Python too, so the least of three counts."""
+    wrapped = Trainer(loop, count).take_steps(STEPS_BEFORE_STEADY)
+    plain = Trainer(loop, count, is_wrapped=False).take_steps(1)
+    return min(python_events(wrapped.step) for _ in range(3)) - python_events(plain.step)

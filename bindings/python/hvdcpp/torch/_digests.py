@@ -145,3 +145,11 @@ def any_nonzero(tensors: Sequence[Tensor]) -> bool:
         return True
     on_gpu = (tensor.detach() for tensor in tensors if tensor.is_cuda)
     return any(_to_host([batch.joined().any(0, keepdim=True) for batch in _batches(on_gpu)]))
+
+
+def items(scalars: Sequence[Tensor]) -> list[object]:
+    """The `item()` of each, with one copy for each device and dtype."""
+    found: dict[int, object] = {}
+    for batch in _batches(scalars):
+        found.update(zip(batch.positions, batch.joined().tolist()))
+    return [found[position] for position in range(len(scalars))]

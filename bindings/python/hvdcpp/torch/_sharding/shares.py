@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdcpp.torch import _digests
 from hvdcpp.torch._optimizer import residuals
 
 _FORMAT = "optimizer state share"
@@ -37,18 +38,23 @@ def make_share(content: Mapping[str, Any], position: int, count: int, stamp: int
 
 def stamp_of(states: Mapping[Tensor, object]) -> int:
     """A stamp for a state that each member has loaded by itself. It reads one element of each tensor."""
-    numbers = [
-        sorted(repr(_first_number(value, parameter)) for value in state.values())
+    firsts = [
+        [_first_number(value, parameter) for value in state.values()]
         for parameter, state in states.items()
         if isinstance(state, Mapping)
+    ]
+    read = iter(_digests.items([first for of_state in firsts for first in of_state if type(first) is Tensor]))
+    numbers = [
+        sorted(repr(next(read) if type(first) is Tensor else first) for first in each) for each in firsts
     ]
     return zlib.crc32(repr(numbers).encode())
 
 
 def _first_number(value: object, parameter: Tensor) -> object:
+    """That of a tensor stays on its device."""
     if type(value) is Tensor and value.layout == torch.strided and value.numel() and not value.is_meta:
         # Loading casts to the parameter's dtype, and the root of a broadcast has not loaded.
-        return None if value.is_complex() else value[(0,) * value.dim()].to(parameter.dtype).item()
+        return None if value.is_complex() else value.detach()[(0,) * value.dim()].to(parameter.dtype)
     return value if isinstance(value, (int, float)) else None
 
 
