@@ -110,7 +110,7 @@ class _Record:
             return False
         return self._versions[index] == _compat.version_of(gradient)
 
-    def has_each(self, gradients: Sequence[Tensor | None]) -> list[bool]:
+    def has_each(self, gradients: Sequence[Any]) -> list[bool]:
         """`gradients` are those at `indices`."""
         is_same = list(map(operator.is_, _identities(gradients), self._identities.values()))
         versions = map(_compat.version_of, compress(gradients, is_same))
