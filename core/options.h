@@ -7,6 +7,7 @@
 #include "core/application.h"
 #include "core/monitor/log.h"
 #include "core/types.h"
+#include "ops/cuda/allocator.h"
 
 namespace hvd::core {
 
@@ -88,6 +89,8 @@ struct Options {
   /// Gives the calling thread's CUDA stream. It is called only on threads that submit or wait. If it is
   /// empty, those threads are taken to use the default stream.
   StreamSource current_stream;
+  /// May be empty.
+  ops::cuda::Allocator gpu_allocator;
   Application application;
 
   /// The defaults, overridden by the variables that are set. Throws if one of them holds a bad value.

@@ -23,6 +23,7 @@ add_library(hvdcpp_ops STATIC
   cpu/tree_reduction.cpp
   cpu/workers.cpp
   cpu/zero_blocks.cpp
+  cuda/allocation.cpp
   cuda/fallback_backends.cpp
   cuda/call_watch.cpp
   cuda/convert.cpp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "ops/reduction.h"
@@ -73,6 +74,10 @@ class Memory {
   virtual Device device() const = 0;
   /// Uninitialised.
   virtual OwnedTensor allocate(DType dtype, Shape shape, Shape strides) const = 0;
+  /// The same, for a row-major tensor that the caller will keep. None if a GPU is full.
+  virtual std::optional<OwnedTensor> allocate_result(DType dtype, Shape shape) const {
+    return allocate(dtype, std::move(shape), {});
+  }
   /// Filled with the value that leaves a reduction unchanged.
   virtual OwnedTensor identity(DType dtype, Shape shape, Combine combine) const = 0;
   /// Between two tensors of one shape and dtype, in any layouts.

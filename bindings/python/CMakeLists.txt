@@ -5,7 +5,8 @@ find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
   native/application.cpp native/buffers.cpp native/capsules.cpp native/direct_access.cpp native/group.cpp
-  native/module.cpp native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp)
+  native/module.cpp native/pending.cpp native/reducer.cpp native/session.cpp native/submit.cpp
+  native/torch_allocator.cpp)
 target_sources(_native PRIVATE
   native/graph/calls.cpp
   native/graph/comparison.cpp

@@ -30,6 +30,7 @@ c_abi::Code code_of(ErrorCode code) {
     case ErrorCode::kNotRunning: return c_abi::Code::kNotRunning;
     case ErrorCode::kDeadlock: return c_abi::Code::kDeadlock;
     case ErrorCode::kTimeout: return c_abi::Code::kTimeout;
+    case ErrorCode::kOutOfMemory: return c_abi::Code::kOutOfMemory;
     case ErrorCode::kStall: return c_abi::Code::kStall;
     case ErrorCode::kSystem: break;
   }

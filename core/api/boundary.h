@@ -32,6 +32,13 @@ inline void pass_on(c_abi::Thrown thrown) {
   if (thrown != nullptr) throw CallbackFailed{thrown};
 }
 
+/// The deleter of a block from the application's allocator.
+struct FreeBlock {
+  c_abi::Block block;
+
+  void operator()(void* /*data*/) const { block.free(block.owner); }
+};
+
 /// Describes the exception in flight. After an interrupt it ends `runtime`, which may be null: what is still
 /// pending would write to memory that the caller is about to free.
 c_abi::Failure* current_failure(c_abi::Runtime* runtime) noexcept;

@@ -1,6 +1,7 @@
 #include <future>
 
 #include "core/api/boundary.h"
+#include "ops/cuda/allocation.h"
 
 namespace hvd::c_abi {
 
@@ -40,7 +41,8 @@ Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** su
                               .prescale = asked.prescale,
                               .postscale = asked.postscale,
                               .root = asked.root,
-                              .tolerates_join = asked.tolerates_join};
+                              .tolerates_join = asked.tolerates_join,
+                              .lacks_memory = asked.lacks_memory};
   if (asked.kind == Kind::kSend || asked.kind == Kind::kReceive) collective.tag = asked.tag;
   if (asked.splits.count > 0) collective.splits.emplace(asked.splits.begin(), asked.splits.end());
   // Allocated first: once it is submitted, the caller must get the means to wait for it.
@@ -96,6 +98,8 @@ Failure* hvdcpp_on_completion(Operation* operation, void (*callback)(void*), voi
 
 Failure* hvdcpp_take_result(Operation* operation, size_t index, Tensor* tensor, Memory** memory) noexcept
     try {
+  // A block of the application's goes back to that stream, which may not be the one that has waited.
+  core::Streams::release_to_producer(*operation->handle);
   *memory = new Memory{std::move(operation->handle->results.at(index))};
   const core::Tensor& view = (*memory)->tensor.view;
   *tensor = {.data = view.data,
@@ -105,6 +109,12 @@ Failure* hvdcpp_take_result(Operation* operation, size_t index, Tensor* tensor, 
   return nullptr;
 } catch (...) {
   return current_failure(operation->runtime);
+}
+
+void* hvdcpp_block_owner(const Memory* memory) noexcept {
+  const std::shared_ptr<ops::cuda::Allocation>& allocation = memory->tensor.device_memory;
+  const auto* deleter = allocation ? std::get_deleter<api::FreeBlock>(allocation->block()) : nullptr;
+  return deleter != nullptr ? deleter->block.owner : nullptr;
 }
 
 void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) noexcept {

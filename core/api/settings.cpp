@@ -60,6 +60,14 @@ core::Options options_for(const c_abi::Start& start, const core::Launch& launch)
       return stream;
     };
   }
+  if (start.allocate_on_gpu != nullptr) {
+    options.gpu_allocator = [start](size_t size, int gpu,
+                                    CudaStream stream) -> std::optional<std::shared_ptr<void>> {
+      c_abi::Block block;
+      if (!start.allocate_on_gpu(start.context, size, gpu, stream, &block)) return std::nullopt;
+      return block.data != nullptr ? std::shared_ptr<void>(block.data, FreeBlock{block}) : nullptr;
+    };
+  }
   if (start.is_helper_thread != nullptr) {
     options.application.is_helper_thread = [start] { return start.is_helper_thread(start.context); };
   }

@@ -208,7 +208,8 @@ Handle prepare(Collective&& collective, const ProcessSet& set, int rank) {
   }
   if (collective.detached && kind == Kind::kAllreduce) operation->state = Operation::State::kDetached;
   operation->inputs = std::move(collective.inputs);
-  operation->only_reads = kind == Kind::kSend || (kind == Kind::kReduce && !is_root);
+  operation->only_reads =
+      kind == Kind::kSend || (kind == Kind::kReduce && !is_root) || collective.lacks_memory;
   if (!operation->only_reads) operation->outputs = std::move(collective.outputs);
   operation->labels = std::move(collective.labels);
   operation->residuals = std::move(collective.residuals);
@@ -228,6 +229,7 @@ Handle prepare(Collective&& collective, const ProcessSet& set, int rank) {
                       (kind == Kind::kAllreduce || (kind == Kind::kAllgather && collective.tolerates_join));
   request->compression = collective.compression;
   request->flat = collective.flat;
+  request->lacks_memory = collective.lacks_memory;
   if (collective.flat) request->members = set.members;
   if (!has_parts) request->tensors.reserve(operation->inputs.size());
   for (size_t i = 0; !has_parts && i < operation->inputs.size(); ++i) {

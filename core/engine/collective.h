@@ -57,6 +57,9 @@ struct Collective {
   bool flat = false;
   /// As `splits`, for the output of a flat alltoall.
   std::optional<std::vector<int64_t>> received_splits;
+  /// The caller's GPU had no room for the outputs, so there are none. The call then fails on all members, who
+  /// would otherwise wait for it.
+  bool lacks_memory = false;
 
   template <class... Parts>
   [[noreturn]] void refuse(ErrorCode code, const Parts&... reason) const {

@@ -6,7 +6,7 @@ Coordinator::Coordinator(std::unique_ptr<Transport> transport, Options options)
     : transport_(std::move(transport)),
       placement_(transport_->placement()),
       options_(std::move(options)),
-      streams_(options_.current_stream, placement_.local_rank),
+      streams_(options_, placement_.local_rank),
       pending_(placement_.rank, placement_.size),
       deadlock_check_(pending_, transport_->waiter().doorbell(), options_),
       seat_(transport_->waiter().doorbell()),

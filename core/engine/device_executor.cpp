@@ -72,12 +72,23 @@ void DeviceExecutor::run(std::span<const Task> tasks, const SetContext& set) {
         all_events.push_back(task.operation->events.get());
     }
     for (const StreamEvents* events : all_events) events->ready->hold_back(gpu->stream());
+    gpu->set_caller(all_events.empty() ? nullptr : all_events[0]->producer);
     execute(tasks, set, ops::cuda::GpuMemory(gpu), backend);
     const auto finished = std::make_shared<const ops::cuda::Event>(gpu, gpu->stream());
     for (StreamEvents* events : all_events) events->finished = finished;
     if (routes_.at(set.id).communicator) queue_.add(tasks, set, finished);
+    if (gpu->has_spilled()) end_spill(*gpu, tasks);
   });
   is_launching_ = false;
+}
+
+void DeviceExecutor::end_spill(const ops::cuda::Gpu& gpu, std::span<const Task> tasks) {
+  if (!std::exchange(has_warned_of_spill_, true)) {
+    options_.warn(cat("rank ", rank_, "'s GPU has no room for the buffers of ",
+                      tasks[0].decision->key.label(),
+                      ", so they are in host memory, which is slow. Leave more of the GPU's memory free."));
+  }
+  gpu.free_spilled(check_);
 }
 
 ops::Backend& DeviceExecutor::backend_for(const Request& request, const SetContext& set) {

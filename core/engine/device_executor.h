@@ -54,6 +54,7 @@ class DeviceExecutor {
     std::unique_ptr<ops::Backend> adasum;
   };
 
+  void end_spill(const ops::cuda::Gpu& gpu, std::span<const Task> tasks);
   ops::Backend& backend_for(const Request& request, const SetContext& set);
   std::unique_ptr<ops::Backend> make_inner_backend(Route& route, const SetContext& set);
   void close(const std::vector<int>& sets);
@@ -84,6 +85,7 @@ class DeviceExecutor {
   std::atomic<bool> needs_watching_ = false;
   bool has_warned_ = false;
   bool has_lost_results_ = false;
+  bool has_warned_of_spill_ = false;
   bool has_given_up_ = false;
   bool is_launching_ = false;
   /// Whether the watch's thread is the one that calls.

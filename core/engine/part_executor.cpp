@@ -7,6 +7,7 @@
 
 #include "core/engine/collective.h"
 #include "core/engine/scratch.h"
+#include "core/negotiation/validation.h"
 #include "ops/footprint.h"
 
 namespace hvd::core {
@@ -138,11 +139,46 @@ std::vector<Span> cut_counts(std::vector<int64_t>& counts, const SetContext& set
   return parts;
 }
 
-/// The memory for a result of `rows` rows: the caller's output, or else a new tensor. If the output does not
-/// fit, the operation fails on this rank alone, and still takes part, since the others rely on it.
-Bytes place_result(Operation& operation, size_t index, int64_t rows, Exchange& exchange,
-                   const Target& target) {
-  const TensorSpec& spec = operation.key.request->tensors[index];
+Shape with_rows(Shape shape, int64_t rows) {
+  shape[0] = rows;
+  return shape;
+}
+
+/// Allocates the operation's results, unless the caller has given outputs. Result i has `rows_of(i)` rows.
+/// `operation` is null on a rank in join().
+///
+/// A GPU may be full, so its members then tell each other before any data moves. If one has no room, the
+/// operation fails on all, and this returns false.
+template <class RowsOf>
+bool allocate_results(Operation* operation, const RowsOf& rows_of, const Target& target) {
+  std::array<int64_t, 1> is_full{};
+  const size_t count = operation != nullptr && operation->outputs.empty() ? operation->inputs.size() : 0;
+  for (size_t i = 0; i < count && is_full[0] == 0; ++i) {
+    const TensorSpec& spec = operation->key.request->tensors[i];
+    auto result = target.memory.allocate_result(spec.dtype, with_rows(spec.shape, rows_of(i)));
+    if (result) operation->results.push_back(std::move(*result));
+    is_full[0] = result ? 0 : 1;
+  }
+  if (target.device == Device::kCpu) return true;
+
+  const SetContext& set = target.set;
+  std::vector<int64_t> answers(set.members.size());
+  set.backend->allgather(std::as_bytes(std::span(is_full)), cut_counts<Bytes>(answers, set));
+  RankSet full;
+  for (const int rank : set.members.to_vector()) {
+    if (answers[set.place_of(rank)] != 0) full.add(rank);
+  }
+  if (full.empty()) return true;
+  if (operation == nullptr) return false;
+  operation->results.clear();
+  operation->error.emplace(ErrorCode::kOutOfMemory, describe_lack_of_memory(operation->key, full));
+  return false;
+}
+
+/// The memory for a result of `rows` rows. A rank in join() drops it. If the caller's output does not fit,
+/// the operation fails on this rank alone, and still takes part, since the others rely on it.
+Bytes place_result(Operation& operation, size_t index, int64_t rows, Exchange& exchange) {
+  if (!operation.results.empty()) return exchange.write(operation.results[index].view);
   if (!operation.outputs.empty()) {
     const Tensor& output = operation.outputs[index];
     if (output.shape[0] == rows) return exchange.write(output);
@@ -150,10 +186,9 @@ Bytes place_result(Operation& operation, size_t index, int64_t rows, Exchange& e
                                                              " rows, but its output has ", output.shape[0],
                                                              ". Pass one that fits, or none."));
   }
-  Shape shape = spec.shape;
-  shape[0] = rows;
-  return exchange.write(
-      operation.results.emplace_back(target.memory.allocate(spec.dtype, std::move(shape), {})).view);
+  const TensorSpec& spec = operation.key.request->tensors[index];
+  const Tensor& dropped = exchange.scratch.allocate(spec.dtype, with_rows(spec.shape, rows));
+  return {dropped.data, dropped.size_bytes()};
 }
 
 int64_t sum_of(std::span<const int64_t> rows) { return std::reduce(rows.begin(), rows.end()); }
@@ -176,16 +211,19 @@ void gather_rows(const Task& task, const Target& target) {
   Operation& operation = joined ? *joined : *task.operation;
   const bool is_gather = request.kind == Kind::kGather;
   const bool receives = !is_gather || request.target == set.rank;
-  const GroupInputs inputs(operation, target);
   std::vector<int64_t> rows(members);
+  const auto count_rows = [&](size_t i) {
+    for (size_t member = 0; receives && member < members; ++member)
+      rows[member] = all_rows[member * tensors + i];
+    return sum_of(rows);
+  };
+  if (!allocate_results(task.operation, count_rows, target)) return;
+  const GroupInputs inputs(operation, target);
   for (size_t i = 0; i < tensors; ++i) {
     Exchange exchange(target);
     if (!joined) exchange.in[set.place_of(is_gather ? request.target : set.rank)] = inputs.read(i, exchange);
-    for (size_t member = 0; receives && member < members; ++member)
-      rows[member] = all_rows[member * tensors + i];
-    if (receives || operation.outputs.empty()) {
-      cut(place_result(operation, i, sum_of(rows), exchange, target), request.tensors[i], rows, exchange.out);
-    }
+    if (receives)
+      cut(place_result(operation, i, count_rows(i), exchange), request.tensors[i], rows, exchange.out);
     exchange.run(request, request.tensors[i].dtype);
   }
 }
@@ -212,21 +250,29 @@ void scatter_rows(Operation& operation, const Target& target) {
   const Request& request = *operation.key.request;
   const TensorSpec& spec = request.tensors[0];
   const std::vector<int64_t>& rows = operation.received_splits = exchange_splits(operation, target.set);
+  const auto count_rows = [&](size_t /*index*/) { return sum_of(rows); };
+  if (!allocate_results(&operation, count_rows, target)) return;
   Exchange exchange(target);
   cut(exchange.read(operation.inputs[0]), spec, operation.splits, exchange.in);
-  cut(place_result(operation, 0, sum_of(rows), exchange, target), spec, rows, exchange.out);
+  cut(place_result(operation, 0, sum_of(rows), exchange), spec, rows, exchange.out);
   exchange.run(request, spec.dtype);
 }
 
 void reducescatter_rows(Operation& operation, const Target& target) {
   const Request& request = *operation.key.request;
+  const SetContext& set = target.set;
+  const auto shares_of = [&](size_t i) {
+    return share_rows(request.tensors[i].shape[0], set.members.size());
+  };
+  const auto count_rows = [&](size_t i) { return shares_of(i)[set.place_of(set.rank)]; };
+  if (!allocate_results(&operation, count_rows, target)) return;
   const GroupInputs inputs(operation, target);
   for (size_t i = 0; i < request.tensors.size(); ++i) {
     const TensorSpec& spec = request.tensors[i];
-    const std::vector<int64_t> rows = share_rows(spec.shape[0], target.set.members.size());
+    const std::vector<int64_t> rows = shares_of(i);
     Exchange exchange(target);
     cut(inputs.read(i, exchange), spec, rows, exchange.in);
-    exchange.out[exchange.self()] = place_result(operation, i, rows[exchange.self()], exchange, target);
+    exchange.out[exchange.self()] = place_result(operation, i, rows[exchange.self()], exchange);
     exchange.run(request, spec.dtype);
   }
 }

@@ -14,6 +14,10 @@ class Scratch {
  public:
   explicit Scratch(const ops::Memory& memory) : memory_(memory) {}
 
+  const Tensor& allocate(DType dtype, const Shape& shape, const Shape& strides = {}) {
+    return tensors_.emplace_back(memory_.allocate(dtype, shape, strides)).view;
+  }
+
   /// The elements of `tensor` in the order of `strides`.
   std::byte* readable(const Tensor& tensor, const Shape& strides = {}) {
     return tensor.strides == strides ? tensor.data : copy(tensor, strides);
@@ -42,10 +46,6 @@ class Scratch {
   }
 
  private:
-  const Tensor& allocate(DType dtype, const Shape& shape, const Shape& strides) {
-    return tensors_.emplace_back(memory_.allocate(dtype, shape, strides)).view;
-  }
-
   const ops::Memory& memory_;
   std::vector<ops::OwnedTensor> tensors_;
   std::vector<std::pair<size_t, const Tensor*>> outputs_;

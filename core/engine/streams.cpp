@@ -1,5 +1,7 @@
 #include "core/engine/streams.h"
 
+#include "ops/cuda/allocation.h"
+
 namespace hvd::core {
 namespace {
 
@@ -22,7 +24,7 @@ bool uses_tensors(const Operation& operation) {
 const ops::cuda::SharedGpu& Streams::open(int index) {
   if (has_gpu()) return gpu_;
   const std::scoped_lock lock(opening_);
-  if (!gpu_) gpu_ = std::make_shared<const ops::cuda::Gpu>(index);
+  if (!gpu_) gpu_ = std::make_shared<const ops::cuda::Gpu>(index, allocator_);
   has_gpu_ = true;
   return gpu_;
 }

@@ -36,7 +36,8 @@ bool uses_tensors(const Operation& operation);
 /// device. Thread-safe.
 class Streams {
  public:
-  Streams(StreamSource source, int local_rank) : source_(std::move(source)), local_rank_(local_rank) {}
+  Streams(const Options& options, int local_rank)
+      : source_(options.current_stream), allocator_(options.gpu_allocator), local_rank_(local_rank) {}
 
   /// Whether this rank has used a GPU yet.
   bool has_gpu() const { return has_gpu_.load(std::memory_order_acquire); }
@@ -52,7 +53,7 @@ class Streams {
   std::shared_ptr<StreamEvents> make_events(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                                             std::optional<Stream> given);
 
-  /// Makes the current stream wait for an operation that is done. The memory of the operation's results will
+  /// Makes the current stream wait for an operation that is done. Results from the runtime's own pool will
   /// later be freed in that stream's order.
   void hand_over(const Operation& operation);
   /// Makes `stream` wait for the operation if that is done, so that it may reuse the tensors' memory.
@@ -65,6 +66,7 @@ class Streams {
   const ops::cuda::SharedGpu& open(int index);
 
   const StreamSource source_;
+  const ops::cuda::Allocator allocator_;
   const int local_rank_;
   std::atomic<int> preferred_ = -1;
   std::mutex opening_;

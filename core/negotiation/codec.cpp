@@ -34,6 +34,7 @@ void write_request(wire::Writer& out, const Request& request) {
   out.number(request.joinable);
   out.number(request.compression);
   out.number(request.flat);
+  out.number(request.lacks_memory);
 }
 
 TensorSpec read_tensor(wire::Reader& in) {
@@ -64,7 +65,8 @@ Request read_request(wire::Reader& in) {
           .fusable = in.number<bool>(),
           .joinable = in.number<bool>(),
           .compression = in.number(Compression::kInt8),
-          .flat = in.number<bool>()};
+          .flat = in.number<bool>(),
+          .lacks_memory = in.number<bool>()};
 }
 
 }  // namespace
@@ -157,7 +159,7 @@ Batch Decoder::decode_decisions(std::string_view message) {
                     .absent = in.ranks(),
                     .same_layout = in.number<bool>(),
                     .value = in.number<int64_t>(),
-                    .code = in.number(ErrorCode::kTimeout),
+                    .code = in.number(ErrorCode::kOutOfMemory),
                     .objection = std::string(in.text())};
   });
   wire::Reader::require(in.at_end());

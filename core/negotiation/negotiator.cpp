@@ -177,6 +177,15 @@ void Negotiator::judge(const Pending& pending, Decision& decision) {
     return object(ErrorCode::kUnsupported, "this is not supported with Join, and ",
                   decision.absent.to_string(), " called join(). Call join() on every rank first.");
   }
+  RankSet full;
+  for (const Announcement& variant : pending.variants) {
+    if (variant.key.request->lacks_memory) full.add(variant.ranks);
+  }
+  if (!full.empty()) {
+    decision.code = ErrorCode::kOutOfMemory;
+    decision.objection = describe_lack_of_memory(decision.key, full);
+    return;
+  }
   if (request.flat) decision.objection = find_count_mismatch(pending.variants, *sets_.find(request.set));
   if (request.kind == Kind::kAgreement) decision.value = ++agreements_;
   if (request.kind == Kind::kAddGroup) decision.value = ++sets_added_;

@@ -117,6 +117,8 @@ struct Request {
   Compression compression = Compression::kNone;
   /// As in Collective.
   bool flat = false;
+  /// As in Collective. Ranks may differ in it.
+  bool lacks_memory = false;
 
   bool uses(Device device) const {
     return std::ranges::find(tensors, device, &TensorSpec::device) != tensors.end();

@@ -163,4 +163,11 @@ std::string find_count_mismatch(std::span<const Announcement> variants, const Pr
   return "";
 }
 
+std::string describe_lack_of_memory(const Key& key, const RankSet& ranks) {
+  // Libraries that retry with a smaller batch look for the first sentence.
+  return cat(key.label(), ": CUDA out of memory. There is no room for the result on ", ranks.to_string(),
+             ". Nothing was sent, and every member gets this error, so the job can go on. Free some of the "
+             "GPU's memory, or send smaller tensors.");
+}
+
 }  // namespace hvd::core

@@ -46,4 +46,7 @@ inline void require_plausible(const Decision& decision, int size) {
                         is_plausible(*decision.key.request, size));
 }
 
+/// The error of a request for whose result the GPUs of `ranks` have no room.
+std::string describe_lack_of_memory(const Key& key, const RankSet& ranks);
+
 }  // namespace hvd::core

@@ -20,6 +20,7 @@ enum class ErrorCode : uint8_t {
   kStall,            ///< A rank was awaited for too long. The runtime has ended.
   kSystem,           ///< The operating system or a library failed.
   kTimeout,          ///< The time limit of a group or of one wait has passed. The runtime stays usable.
+  kOutOfMemory,      ///< A GPU has no room for a result. All members get this, and the runtime stays usable.
 };
 
 class Error : public std::runtime_error {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "ops/cuda/allocation.h"
+
 namespace hvd::ops::cuda {
 namespace {
 

@@ -81,6 +81,8 @@ struct Driver {
   Call<CUmemPoolHandle_st*, int, void*> set_pool_attribute{library, "cuMemPoolSetAttribute"};
   Call<std::byte**, size_t, CUmemPoolHandle_st*, Stream> allocate{library, "cuMemAllocFromPoolAsync"};
   Call<std::byte*, Stream> free{library, "cuMemFreeAsync"};
+  Call<void**, size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
+  Call<void*> free_pinned{library, "cuMemFreeHost"};
   Call<std::byte*, const std::byte*, size_t, Stream> copy_on_device{library, "cuMemcpyDtoDAsync_v2"};
   Call<std::byte*, const std::byte*, size_t, Stream> copy_to_device{library, "cuMemcpyHtoDAsync_v2"};
   Call<std::byte*, const std::byte*, size_t, Stream> copy_to_host{library, "cuMemcpyDtoHAsync_v2"};

@@ -1,6 +1,8 @@
 #include "ops/cuda/gpu.h"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "ops/cuda/polling.h"
 
@@ -13,6 +15,32 @@ constexpr const char* kPtx =
 
 /// What the pool keeps between steps. With less, each step would map its fusion buffers anew.
 constexpr uint64_t kPoolReserve = uint64_t{256} << 20;
+
+/// The streams of runtimes that have ended, each with a reference to its context. torch keeps cached blocks
+/// under their stream, and may synchronise it when it frees them. The next runtime gets them both.
+class KeptStreams {
+ public:
+  static KeptStreams& of_process() {
+    static auto* const kStreams = new KeptStreams;
+    return *kStreams;
+  }
+
+  void keep(int gpu, Stream stream) {
+    const std::scoped_lock lock(mutex_);
+    streams_.emplace(gpu, stream);
+  }
+
+  /// Null if there is none.
+  Stream take(int gpu) {
+    const std::scoped_lock lock(mutex_);
+    const auto entry = streams_.extract(gpu);
+    return entry ? entry.mapped() : nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<int, Stream> streams_;
+};
 
 }  // namespace
 
@@ -27,7 +55,7 @@ Gpu::Scope::~Scope() {
   if (pushed_) driver().pop_context.call(&popped);
 }
 
-Gpu::Gpu(int index) : index_(index) {
+Gpu::Gpu(int index, Allocator allocator) : index_(index), allocator_(std::move(allocator)) {
   if (const int count = count_gpus(); index < 0 || index >= count) {
     fail(ErrorCode::kInvalidArgument, "there is no cuda:", index, ": this process sees ", count,
          " GPUs. Check CUDA_VISIBLE_DEVICES.");
@@ -47,10 +75,16 @@ void Gpu::acquire() {
   cuda.retain_context(&context_, device_);
   const Scope scope(*this);
 
-  int lowest = 0;
-  int highest = 0;
-  cuda.get_priority_range(&lowest, &highest);
-  cuda.create_stream(&stream_, kStreamNonBlocking, highest);
+  stream_ = KeptStreams::of_process().take(index_);
+  keeps_stream_ = stream_ != nullptr;
+  if (keeps_stream_) {
+    cuda.release_context(device_);  // It came with a reference.
+  } else {
+    int lowest = 0;
+    int highest = 0;
+    cuda.get_priority_range(&lowest, &highest);
+    cuda.create_stream(&stream_, kStreamNonBlocking, highest);
+  }
 
   const PoolProperties properties{.device = device_};
   cuda.create_pool(&pool_, &properties);
@@ -74,6 +108,8 @@ void Gpu::release() {
     for (CUevent_st* event : spare_events_) cuda.destroy_event.call(event);
     if (module_ != nullptr) cuda.unload_module.call(module_);
     if (pool_ != nullptr) cuda.destroy_pool.call(pool_);
+    for (void* pinned : spilled_) cuda.free_pinned.call(pinned);
+    if (keeps_stream_) return KeptStreams::of_process().keep(index_, stream_);
     if (stream_ != nullptr) cuda.destroy_stream.call(stream_);
   }
   cuda.release_context.call(device_);
@@ -146,6 +182,12 @@ void Gpu::drain(const Check& check) const {
   poll_until([this] { return is_idle(); }, check);
 }
 
+void Gpu::free_spilled(const Check& check) const {
+  drain(check);
+  const Scope scope(*this);
+  for (void* pinned : std::exchange(spilled_, {})) driver().free_pinned(pinned);
+}
+
 bool Gpu::is_idle() const {
   const Scope scope(*this);
   const Result result = driver().query_stream.call(stream_);
@@ -190,21 +232,6 @@ void Event::hold_back(Stream stream) const {
 bool Event::has_passed() const {
   const Gpu::Scope scope(*gpu_);
   return driver().query_event.call(event_) != kNotReady;  // A device that has failed runs nothing more.
-}
-
-Allocation::Allocation(SharedGpu gpu, size_t size) : gpu_(std::move(gpu)), stream_(gpu_->stream()) {
-  const Gpu::Scope scope(*gpu_);
-  const Result result = driver().allocate.call(&data_, std::max<size_t>(size, 1), gpu_->pool_, stream_);
-  if (result == kOutOfMemory) {
-    fail(ErrorCode::kSystem, "cuda:", gpu_->index(), " is out of memory: could not allocate ", size,
-         " bytes beside the framework's cache. Leave room by limiting the framework's memory fraction");
-  }
-  if (result != kSuccess) fail_call(driver().allocate.name, result);
-}
-
-Allocation::~Allocation() {
-  const Gpu::Scope scope(*gpu_);
-  driver().free.call(data_, stream_);
 }
 
 }  // namespace hvd::ops::cuda

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "ops/base/waiter.h"
+#include "ops/cuda/allocator.h"
 #include "ops/cuda/call_watch.h"
 #include "ops/cuda/driver.h"
 #include "ops/cuda/kernel_arguments.h"
@@ -30,7 +31,8 @@ class Gpu {
     int capture_mode_ = kCaptureModeRelaxed;
   };
 
-  explicit Gpu(int index);
+  /// `allocator` may be empty.
+  Gpu(int index, Allocator allocator);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu() { release(); }  // NOLINT(bugprone-exception-escape): with a context, the driver has loaded.
@@ -56,6 +58,14 @@ class Gpu {
 
   bool is_idle() const;
 
+  /// The stream of the caller whose work is being queued, whose blocks an Allocation may take. Only the
+  /// driver calls this.
+  void set_caller(Stream stream) const { caller_ = stream; }
+  /// Whether an Allocation has spilled to host memory. That cannot be freed in stream order, so
+  /// `free_spilled` drains first. Only the driver calls these.
+  bool has_spilled() const { return !spilled_.empty(); }
+  void free_spilled(const Check& check) const;
+
  private:
   friend class Allocation;
   friend class Event;
@@ -67,6 +77,11 @@ class Gpu {
   void launch(CUfunc_st* kernel, unsigned blocks, const void* arguments) const;
 
   int index_;
+  const Allocator allocator_;
+  /// Whether the framework may know the stream, which must then never be destroyed.
+  mutable bool keeps_stream_ = false;
+  mutable Stream caller_ = nullptr;
+  mutable std::vector<void*> spilled_;
   int device_ = 0;
   CUctx_st* context_ = nullptr;
   Stream stream_ = nullptr;
@@ -98,25 +113,6 @@ class Event {
  private:
   SharedGpu gpu_;
   CUevent_st* event_ = nullptr;
-};
-
-/// Device memory that is allocated and freed in stream order, so neither blocks. It starts on the GPU's own
-/// stream, and may be destroyed as soon as the last work that uses it has been queued.
-class Allocation {
- public:
-  Allocation(SharedGpu gpu, size_t size);
-  Allocation(const Allocation&) = delete;
-  Allocation& operator=(const Allocation&) = delete;
-  ~Allocation();
-
-  std::byte* data() const { return data_; }
-  /// The memory will be freed in the order of `stream`, which must already wait for all earlier uses of it.
-  void move_to(Stream stream) { stream_ = stream; }
-
- private:
-  SharedGpu gpu_;
-  Stream stream_;
-  std::byte* data_ = nullptr;
 };
 
 }  // namespace hvd::ops::cuda

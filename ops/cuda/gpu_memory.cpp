@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "ops/cpu/kernels.h"
+#include "ops/cuda/allocation.h"
 #include "ops/cuda/convert.h"
 
 namespace hvd::ops::cuda {
@@ -12,7 +13,7 @@ namespace {
 
 constexpr size_t kWord = sizeof(uint64_t);
 
-/// Allocations are whole words, so that they can be filled as such.
+/// Buffers are whole words, so that they can be filled as such.
 size_t word_count(const Tensor& tensor) { return (tensor.size_bytes() + kWord - 1) / kWord; }
 
 /// Enough to fill any GPU. The threads loop over the rest.
@@ -31,6 +32,14 @@ OwnedTensor GpuMemory::allocate(DType dtype, Shape shape, Shape strides) const {
   auto allocation = std::make_shared<Allocation>(gpu_, word_count(view) * kWord);
   view.data = allocation->data();
   return {std::move(view), std::move(allocation)};
+}
+
+std::optional<OwnedTensor> GpuMemory::allocate_result(DType dtype, Shape shape) const {
+  Tensor view{.dtype = dtype, .device = Device::kCuda, .gpu = gpu_->index(), .shape = std::move(shape)};
+  auto allocation = std::make_shared<Allocation>(gpu_, view.size_bytes(), Allocation::Use::kResult);
+  view.data = allocation->data();
+  if (view.data == nullptr) return std::nullopt;
+  return OwnedTensor(std::move(view), std::move(allocation));
 }
 
 OwnedTensor GpuMemory::identity(DType dtype, Shape shape, Combine combine) const {

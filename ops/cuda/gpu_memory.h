@@ -11,6 +11,7 @@ class GpuMemory final : public Memory {
 
   Device device() const override { return Device::kCuda; }
   OwnedTensor allocate(DType dtype, Shape shape, Shape strides) const override;
+  std::optional<OwnedTensor> allocate_result(DType dtype, Shape shape) const override;
   OwnedTensor identity(DType dtype, Shape shape, Combine combine) const override;
   void copy(const Tensor& from, const Tensor& to) const override;
   void scale(DType dtype, Piece piece, double factor) const override;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "ops/cpu/piece_stream.h"
+#include "ops/cuda/allocation.h"
 #include "ops/cuda/convert.h"
 
 namespace hvd::ops::cuda {

@@ -11,6 +11,7 @@ add_library(emulated_cases OBJECT
   fusion_test.cpp
   groups_test.cpp
   kernels_test.cpp
+  memory_test.cpp
   reducer_test.cpp
   stall_test.cpp
   streams_test.cpp)

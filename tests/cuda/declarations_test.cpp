@@ -74,6 +74,7 @@ TEST(Declarations, EveryDriverCallMatchesTheHeader) {
       DECLARED(ours.create_pool, cuMemPoolCreate) + DECLARED(ours.destroy_pool, cuMemPoolDestroy) +
       DECLARED(ours.set_pool_attribute, cuMemPoolSetAttribute) +
       DECLARED(ours.allocate, cuMemAllocFromPoolAsync) + DECLARED(ours.free, cuMemFreeAsync) +
+      DECLARED(ours.allocate_pinned, cuMemAllocHost) + DECLARED(ours.free_pinned, cuMemFreeHost) +
       DECLARED(ours.copy_on_device, cuMemcpyDtoDAsync) + DECLARED(ours.copy_to_device, cuMemcpyHtoDAsync) +
       DECLARED(ours.copy_to_host, cuMemcpyDtoHAsync) + DECLARED(ours.load_module, cuModuleLoadData) +
       DECLARED(ours.unload_module, cuModuleUnload) + DECLARED(ours.get_function, cuModuleGetFunction) +

@@ -50,12 +50,12 @@ TEST(GpuFailure, AnAsynchronousErrorAbortsEveryCommunicatorAndNamesTheRankThatSa
   });
 }
 
-TEST(GpuFailure, RunningOutOfDeviceMemoryNamesTheRankAndTheWayOut) {
+TEST(GpuFailure, ABufferThatFitsNeitherTheGpuNorTheHostNamesTheRankAndTheWayOut) {
   GpuRank self({}, 0);
   Tensor expanded = self.upload({1.0F});
   expanded.shape = {int64_t{1} << 40};
   expanded.strides = {0};
-  const auto error = error_of([&] { self.perform({.kind = Kind::kAllgather, .inputs = {expanded}}); });
+  const auto error = error_of([&] { self.perform({.inputs = {expanded}}); });
   EXPECT_TRUE(is_error(error, ErrorCode::kSystem, "on rank 0, cuda:0 is out of memory"));
 }
 

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "bindings/python/native/graph/calls.h"
+#include "bindings/python/native/torch_allocator.h"
 #include "ops/base/thread.h"
 
 namespace hvd::python {
@@ -77,6 +78,7 @@ std::string python_stacks() {
 
 void describe_application(core::Options& options) {
   options.current_stream = current_stream;
+  options.gpu_allocator = allocate_from_torch;
   options.application = {is_helper_thread, graph::is_in_use, locate_caller, python_stacks};
 }
 

@@ -100,4 +100,12 @@ py::object to_capsule(ops::OwnedTensor tensor) {
   return py::capsule(&result->managed, kCapsuleName, delete_if_unused);
 }
 
+const ops::OwnedTensor& exported_by(py::handle capsule) {
+  const bool is_ours = PyCapsule_IsValid(capsule.ptr(), kCapsuleName) != 0 &&
+                       PyCapsule_GetDestructor(capsule.ptr()) == delete_if_unused;
+  if (!is_ours) throw py::type_error("this is not an unused capsule of the runtime's");
+  auto* managed = static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  return static_cast<const Export*>(managed->context)->owned;
+}
+
 }  // namespace hvd::python

@@ -22,4 +22,7 @@ std::vector<ops::Tensor> view_capsules(const py::list& capsules);
 /// A DLPack capsule that owns `tensor`.
 py::object to_capsule(ops::OwnedTensor tensor);
 
+/// What a capsule from `to_capsule` holds, until a framework adopts it.
+const ops::OwnedTensor& exported_by(py::handle capsule);
+
 }  // namespace hvd::python

@@ -7,6 +7,7 @@
 #include "bindings/python/native/graph/tensorflow_ops.h"
 #include "bindings/python/native/graph/xla_handlers.h"
 #include "bindings/python/native/session.h"
+#include "bindings/python/native/torch_allocator.h"
 #include "core/check_build.h"
 #include "ops/ccl/loader.h"
 #include "ops/cpu/checksum.h"
@@ -25,8 +26,10 @@ void bind_errors(py::module_& module) {
     try {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const core::Error& error) {
-      const bool is_misuse = error.code() == core::ErrorCode::kInvalidArgument;
-      py::set_error(is_misuse ? PyExc_ValueError : internal_error, error.what());
+      PyObject* type = nullptr;
+      if (error.code() == core::ErrorCode::kInvalidArgument) type = PyExc_ValueError;
+      if (error.code() == core::ErrorCode::kOutOfMemory) type = torch_out_of_memory_error();
+      py::set_error(type != nullptr ? type : internal_error, error.what());
     }
   });
 }
@@ -59,6 +62,7 @@ PYBIND11_MODULE(_native, module) {
   using hvd::core::Compression;
   hvd::python::bind_errors(module);
   hvd::python::bind_application(module);
+  hvd::python::bind_torch_allocator(module);
   hvd::python::bind_buffers(module);
   hvd::python::bind_session(module);
   hvd::python::bind_submit(module);

@@ -4,6 +4,7 @@
 
 #include "bindings/python/native/buffers.h"
 #include "bindings/python/native/capsules.h"
+#include "bindings/python/native/torch_allocator.h"
 
 namespace hvd::python {
 namespace {
@@ -69,7 +70,7 @@ Pending::Pending(std::shared_ptr<Session> session, py::handle functions, int for
   if (slots_.size() > 1) move_numbers_to_gpu(collective);
   for (Slot& slot : slots_) {
     if (destination_ == Destination::kAllocated) {
-      collective.outputs.push_back(allocate_output(slot));
+      allocate_output(slot, collective);
     } else if (destination_ == Destination::kOut) {
       collective.outputs.push_back(view_output(slot.output, slot.input, collective));
     }
@@ -190,11 +191,18 @@ ops::Tensor Pending::view_output(Operand& output, const Operand& input,
   return view(output, /*is_written=*/true, collective);
 }
 
-ops::Tensor Pending::allocate_output(Slot& slot) const {
+void Pending::allocate_output(Slot& slot, core::Collective& collective) const try {
+  if (collective.lacks_memory) return;
   const py::tuple pair = call(ArrayFunction::kAllocate, slot.input.array().ptr());
   slot.output.given = pair[0];
   slot.output.memory = pair[1];
-  return addressable(view_exported(slot.output.memory, /*is_written=*/true));
+  collective.outputs.push_back(addressable(view_exported(slot.output.memory, /*is_written=*/true)));
+} catch (const py::error_already_set& error) {
+  PyObject* out_of_memory = torch_out_of_memory_error();
+  if (out_of_memory == nullptr || !error.matches(out_of_memory)) throw;
+  collective.lacks_memory = true;
+  collective.outputs.clear();
+  for (Slot& other : slots_) other.output = {};
 }
 
 /// Whether the runtime may still be at work when an asynchronous call has returned.

@@ -95,7 +95,7 @@ class Pending {
   void move_numbers_to_gpu(core::Collective& collective);
   ops::Tensor view_input(Operand& input, const core::Collective& collective) const;
   ops::Tensor view_output(Operand& output, const Operand& input, const core::Collective& collective) const;
-  ops::Tensor allocate_output(Slot& slot) const;
+  void allocate_output(Slot& slot, core::Collective& collective) const;
 
   bool uses_arrays_later(const core::Collective& collective) const;
   void hold(Operand& operand, bool is_written);

@@ -36,5 +36,22 @@ TEST_F(OnGpu, ACollectiveFollowsItsProducerAndAWaitHoldsBackTheCurrentStream) {
   }
 }
 
+TEST_F(OnGpu, AResultIsABlockOfLibTorchsAllocator) {
+  const at::Tensor rows = ones({3, 2});
+  const at::Tensor result = allgather(runtime, rows);
+  EXPECT_EQ(result.storage().data_ptr().get_deleter(), rows.storage().data_ptr().get_deleter());
+  EXPECT_EQ(result.storage().use_count(), 1);
+  EXPECT_FALSE(result.is_view());
+}
+
+TEST_F(OnGpu, NoRoomForAResultIsAnErrorOnAllRanksAfterWhichTheJobGoesOn) {
+  const at::Tensor huge = ones({1}).expand({int64_t{1} << 38});
+  EXPECT_THROW(allreduce(runtime, huge), OutOfMemoryError);
+  // Only the root of these two has a result.
+  EXPECT_THROW(reduce(runtime, huge, 1), OutOfMemoryError);
+  EXPECT_THROW(gather(runtime, huge, 1), OutOfMemoryError);
+  EXPECT_THAT(values(allgather(runtime, ones({1}))), ElementsAre(1, 1, 1));
+}
+
 }  // namespace
 }  // namespace hvd::test

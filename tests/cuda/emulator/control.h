@@ -28,6 +28,10 @@ std::vector<std::string> take_ranges();
 /// The bytes that a GPU's pools have handed out and not got back yet.
 size_t pooled_bytes(int gpu);
 
+/// Leaves a GPU this much memory beyond what is in use now.
+void limit_memory(int gpu, size_t free_bytes);
+inline constexpr size_t kNoLimit = size_t{1} << 50;
+
 /// Has the communicators on a GPU report an error in the background, and stop moving data.
 void break_nccl(int gpu);
 

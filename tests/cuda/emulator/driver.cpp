@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstring>
 #include <future>
+#include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -39,6 +41,45 @@ std::array<CUctx_st, kGpus> contexts;
 thread_local std::vector<CUctx_st*> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::atomic<int> captures = 0;
+/// The streams that were created. `context_mutex` guards it, and it is never destroyed.
+auto* const kStreams = new std::set<CUstream>;
+
+/// Counts what is allocated on each GPU. Memory is free from the call on that frees it, as it is in a pool
+/// for later work of the same stream.
+class MemoryUse {
+ public:
+  void limit(int gpu, size_t free_bytes) {
+    const std::scoped_lock lock(mutex_);
+    limits_[gpu] = used_[gpu] + free_bytes;
+  }
+
+  CUresult allocate(CUdeviceptr* address, int gpu, size_t size, bool pooled) {
+    const std::scoped_lock lock(mutex_);
+    if (limits_.contains(gpu) && used_[gpu] + size > limits_[gpu]) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = reserve(gpu, size, pooled);
+    used_[gpu] += size;
+    blocks_[*address] = {gpu, size};
+    return CUDA_SUCCESS;
+  }
+
+  void free(CUdeviceptr address) {
+    const std::scoped_lock lock(mutex_);
+    const auto block = blocks_.extract(address);
+    require(!block.empty(), "only allocated memory is freed");
+    used_[block.mapped().first] -= block.mapped().second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int, size_t> limits_;
+  std::map<int, size_t> used_;
+  std::map<CUdeviceptr, std::pair<int, size_t>> blocks_;
+};
+
+MemoryUse& memory_use() {
+  static auto* const kUse = new MemoryUse;
+  return *kUse;
+}
 
 const void* as_pointer(CUdeviceptr address) {
   return reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -62,6 +103,8 @@ CUresult destroy(T* object) {
 }
 
 }  // namespace
+
+void limit_memory(int gpu, size_t free_bytes) { memory_use().limit(gpu, free_bytes); }
 
 int current_gpu() {
   require(!context_stack.empty(), "the calling thread has a current context");
@@ -130,10 +173,32 @@ CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   require(flags == CU_STREAM_NON_BLOCKING, "no stream synchronises with the default stream");
-  return give(stream, new CUstream_st(current_gpu(), priority));
+  const std::scoped_lock lock(context_mutex);
+  return give(stream, *kStreams->insert(new CUstream_st(current_gpu(), priority)).first);
 }
 
-CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamDestroy(CUstream stream) {
+  std::unique_lock lock(context_mutex);
+  kStreams->erase(stream);
+  lock.unlock();
+  return destroy(stream);
+}
+
+CUresult cuCtxGetDevice(CUdevice* gpu) {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(gpu, current_gpu());
+}
+
+CUresult cuCtxSynchronize() {
+  std::vector<CUevent_st> ends;
+  std::unique_lock lock(context_mutex);
+  for (CUstream stream : *kStreams) {
+    if (stream->gpu == current_gpu() && !stream->is_idle()) cuEventRecord(&ends.emplace_back(), stream);
+  }
+  lock.unlock();
+  for (const CUevent_st& end : ends) end.passed.wait();
+  return cuStreamSynchronize(nullptr);
+}
+
 CUresult cuStreamQuery(CUstream stream) {
   return stream_of(stream).is_idle() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
@@ -214,20 +279,37 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool /*pool*/, CUmemPool_attribute attrib
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool pool, CUstream stream) {
   if (size > kMemoryPerGpu) return CUDA_ERROR_OUT_OF_MEMORY;
   require(size > 0, "an allocation is not empty");
-  *address = reserve(pool->gpu, size, /*pooled=*/true);
+  if (const CUresult result = memory_use().allocate(address, pool->gpu, size, /*pooled=*/true)) return result;
   return enqueue(stream, [reserved = *address] { commit(reserved); });
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  memory_use().free(address);
   return enqueue(stream, [address] { release(address); });
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
-  commit(*address = reserve(current_gpu(), size, /*pooled=*/false));
+  const CUresult result = memory_use().allocate(address, current_gpu(), size, /*pooled=*/false);
+  if (result == CUDA_SUCCESS) commit(*address);
+  return result;
+}
+
+// The runtime only has the GPU use this memory, so it has a device's address.
+CUresult cuMemAllocHost(void** pointer, size_t size) {
+  if (size > kMemoryPerGpu) return CUDA_ERROR_OUT_OF_MEMORY;
+  trace(current_gpu(), "cuMemAllocHost");
+  const CUdeviceptr address = reserve(current_gpu(), size, /*pooled=*/false);
+  commit(address);
+  return give(pointer, const_cast<void*>(as_pointer(address)));
+}
+
+CUresult cuMemFreeHost(void* pointer) {
+  release(reinterpret_cast<CUdeviceptr>(pointer));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
+  memory_use().free(address);
   release(address);
   return CUDA_SUCCESS;
 }

@@ -21,6 +21,12 @@ constexpr size_t kReportedMemory = size_t{16} << 30;
 thread_local int chosen_gpu = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 
+/// The runtime API follows a context that the driver API has made current.
+int device() {
+  CUdevice gpu = 0;
+  return cuCtxGetDevice(&gpu) == CUDA_SUCCESS ? gpu : chosen_gpu;
+}
+
 /// Makes a driver call in the context of a GPU. No context stays current, so hvdcpp must set its own.
 template <class Call>
 cudaError_t on_gpu(int gpu, Call call) {
@@ -35,7 +41,7 @@ cudaError_t on_gpu(int gpu, Call call) {
 
 template <class Call>
 cudaError_t on_stream(cudaStream_t stream, Call call) {
-  return on_gpu(stream == nullptr ? chosen_gpu : stream->gpu, call);
+  return on_gpu(stream == nullptr ? device() : stream->gpu, call);
 }
 
 template <class T>
@@ -46,10 +52,9 @@ cudaError_t answer(T* place, std::type_identity_t<T> value) {
 
 CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
-/// The pinned blocks, and the streams for cudaDeviceSynchronize. Never destroyed, like the driver's state.
+/// The pinned blocks. Never destroyed, like the driver's state.
 struct Registry {
   std::mutex mutex;
-  std::vector<cudaStream_t> streams;
   std::vector<std::pair<const std::byte*, size_t>> pinned;
 };
 
@@ -83,7 +88,7 @@ cudaError_t cudaGetDevice(int* gpu) {
   // torch asks this before it runs an operator, and after it has registered the kernels that we replace.
   static std::atomic_flag is_loaded;
   if (!is_loaded.test_and_set() && dlopen(TORCH_OPERATORS, RTLD_NOW) == nullptr) require(false, dlerror());
-  return answer(gpu, chosen_gpu);
+  return answer(gpu, device());
 }
 
 cudaError_t cudaSetDevice(int gpu) {
@@ -105,27 +110,19 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   return static_cast<cudaError_t>(cuCtxGetStreamPriorityRange(lowest, highest));
 }
 
-cudaError_t cudaDeviceSynchronize() {
-  std::unique_lock lock(registry().mutex);
-  const std::vector<cudaStream_t> streams = registry().streams;
-  lock.unlock();
-  for (CUstream_st* stream : streams) {
-    if (stream->gpu == chosen_gpu) stream->synchronize();
-  }
-  return cudaStreamSynchronize(nullptr);
-}
+cudaError_t cudaDeviceSynchronize() { return on_gpu(device(), cuCtxSynchronize); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return answer(free, *total = kReportedMemory); }
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   if (size > kReportedMemory) return last_error = cudaErrorMemoryAllocation;
-  return on_gpu(chosen_gpu, [&] { return cuMemAlloc(reinterpret_cast<CUdeviceptr*>(pointer), size); });
+  return on_gpu(device(), [&] { return cuMemAlloc(reinterpret_cast<CUdeviceptr*>(pointer), size); });
 }
 
 cudaError_t cudaFree(void* pointer) {
   if (pointer == nullptr) return cudaSuccess;
   cudaDeviceSynchronize();
-  return on_gpu(chosen_gpu, [&] { return cuMemFree(address_of(pointer)); });
+  return on_gpu(device(), [&] { return cuMemFree(address_of(pointer)); });
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned /*flags*/) {
@@ -145,7 +142,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   const cudaMemoryType on_host = is_pinned(pointer) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
   return answer(attributes,
-                {.type = is_device_address(pointer) ? cudaMemoryTypeDevice : on_host, .device = chosen_gpu});
+                {.type = is_device_address(pointer) ? cudaMemoryTypeDevice : on_host, .device = device()});
 }
 
 /// Only a copy between a GPU and pinned memory, or within a GPU, leaves the host free.
@@ -166,12 +163,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
-  return on_gpu(chosen_gpu, [&] {
-    const CUresult result = cuStreamCreateWithPriority(stream, flags, priority);
-    const std::scoped_lock lock(registry().mutex);
-    registry().streams.push_back(*stream);
-    return result;
-  });
+  return on_gpu(device(), [&] { return cuStreamCreateWithPriority(stream, flags, priority); });
 }
 
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
@@ -208,7 +200,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return on_gpu(chosen_gpu, [&] { return cuEventCreate(event, CU_EVENT_DISABLE_TIMING); });
+  return on_gpu(device(), [&] { return cuEventCreate(event, CU_EVENT_DISABLE_TIMING); });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return static_cast<cudaError_t>(cuEventDestroy(event)); }
@@ -228,7 +220,7 @@ cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t /*start*/, cudaEvent_t
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  trace(chosen_gpu, "cuEventSynchronize");
+  trace(device(), "cuEventSynchronize");
   while (cuEventQuery(event) == CUDA_ERROR_NOT_READY) std::this_thread::yield();
   return cudaSuccess;
 }

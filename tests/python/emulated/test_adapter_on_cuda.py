@@ -11,7 +11,7 @@ import hvdcpp.torch as hvd
 from hvdcpp._core import handles
 from support.emulation import stalled_stream
 from support.job import on_ranks
-from support.tensors import all_ranks, assert_equal, assert_runtime_works, mine, reduced, samples
+from support.tensors import assert_equal, assert_runtime_works, mine, reduced, samples
 
 
 @on_ranks
@@ -50,13 +50,6 @@ def test_built_in_compression_of_gradients_is_left_to_the_kernels(form, rounded)
     with mock.patch.object(compression, "compress", side_effect=AssertionError):
         (weight * 1.0038).sum().backward()
     assert weight.grad.tolist() == [rounded] * 4
-
-
-@on_ranks
-def test_a_result_is_copied_into_memory_of_torchs_own():
-    result = hvd.allgather(torch.tensor([hvd.rank()]))
-    assert result.tolist() == all_ranks()
-    assert result.untyped_storage().resizable()
 
 
 @on_ranks

@@ -30,6 +30,16 @@ def late_on_rank_0():
     return tensor.copy_(ones)
 
 
+@in_world
+def test_the_buffer_for_a_list_of_outputs_comes_from_torchs_allocator():
+    outputs = [torch.zeros(1001)[:1000] for _ in range(dist.get_world_size())]
+    tensor = torch.full([1000], float(dist.get_rank()))
+    before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+    dist.all_gather(outputs, tensor)
+    assert torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - before >= len(outputs) * tensor.nbytes
+    assert [output.unique().item() for output in outputs] == list(range(len(outputs)))
+
+
 @pytest.mark.parametrize("how", ["wait", "future", "callback", "is_completed"])
 @in_world
 def test_each_way_of_waiting_holds_back_the_current_stream(how):

@@ -141,6 +141,12 @@ def _current_stream(gpu: int) -> int:
 
 # Every gradient's hook asks for the stream, and the private function is many times quicker.
 current_stream: Callable[[int], int] = _find("torch:_C._cuda_getCurrentRawStream", _current_stream)
+# Calls a function once torch has initialised CUDA, which it may never do.
+call_with_cuda: Callable[[Callable[[], None]], None] = _find("torch.cuda:_lazy_call", lambda _: None)
+# Takes over tensors that torch's C interface has made. The function for a single one leaks it.
+tensors_from_handles: Callable[[list[Any]], list[Tensor]] | None = _find(
+    "torch:_C._aoti.alloc_tensors_by_stealing_from_void_ptrs", None
+)
 # These threads run backward for a GPU while the thread that called backward() waits for them.
 AUTOGRAD_THREAD_PREFIX = "pt_autograd"
 

@@ -58,6 +58,11 @@ struct TimeoutError : Error {
   using Error::Error;
 };
 
+/// A member's GPU has no room for the result. All members get this error, and the runtime stays usable.
+struct OutOfMemoryError : Error {
+  using Error::Error;
+};
+
 /// The operating system, MPI, CUDA or NCCL failed.
 struct SystemError : Error {
   using Error::Error;

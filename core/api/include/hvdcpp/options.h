@@ -99,6 +99,11 @@ struct Options {
   /// The stream of the calling thread, which CUDA tensors are ready on and which waits for the results. By
   /// default it is the default stream, or LibTorch's current one once <hvdcpp/torch.h> has been used.
   std::function<CudaStream(int gpu)> current_stream{};
+  /// Gives device memory for results and buffers, or throws if there is none. It is called on any thread, and
+  /// must not call the runtime. The memory is for work on `stream`, and the pointer's deleter must free it in
+  /// that stream's order, as cudaFreeAsync does. By default the runtime has a pool of its own, or uses
+  /// LibTorch's allocator once <hvdcpp/torch.h> has been used.
+  std::function<std::shared_ptr<void>(size_t bytes, int gpu, CudaStream stream)> allocate_on_gpu{};
 };
 
 /// Ranks that run collectives among themselves. `Runtime::add_process_set` and `add_group` make one.

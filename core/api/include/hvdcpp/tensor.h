@@ -80,11 +80,15 @@ using TensorView = BasicTensorView<void>;
 using ConstTensorView = BasicTensorView<const void>;
 
 /// A row-major tensor that a collective has made, on its input's device. Copies share the memory, which may
-/// outlive the runtime. On a GPU, it is ready and is freed on the stream that was current in the wait.
+/// outlive the runtime. On a GPU, it is ready on the stream that was current in the wait. It is freed on that
+/// stream too or, if it is from `Options::allocate_on_gpu`, on the one that was current in the call.
 class Tensor : public TensorView {
  public:
   Tensor(TensorView view, std::shared_ptr<void> owner)
       : TensorView(std::move(view)), owner_(std::move(owner)) {}
+
+  /// What keeps the memory alive. With `Options::allocate_on_gpu`, it is the pointer that that has returned.
+  const std::shared_ptr<void>& owner() const { return owner_; }
 
   /// The number of elements.
   size_t size() const {

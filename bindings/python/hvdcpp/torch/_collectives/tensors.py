@@ -28,12 +28,13 @@ _LARGE_RESULT = 1 << 16
 
 _EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
-# The tests' CUDA emulation replaces `from_dlpack`, and leaves the other name for host memory.
-from_dlpack = _adopt_capsule = _compat.from_dlpack
+from_dlpack = _compat.from_dlpack
 
 _native.set_stream_source(_compat.current_stream)
 _native.add_helper_threads(_compat.AUTOGRAD_THREAD_PREFIX)
 call_sites.skip_package(torch)
+if _compat.tensors_from_handles is not None:
+    _compat.call_with_cuda(lambda: _native.use_torch_allocator(torch.cuda.OutOfMemoryError))
 
 
 def kernel_form(compression: Compressor) -> int:
@@ -66,6 +67,20 @@ def _refusal(tensor: Tensor) -> ValueError:
     return ValueError(
         f"cannot send a {tensor.dtype} tensor on {tensor.device}. Cast it or move it to the CPU."
     )
+
+
+def _adopt_on_gpu(capsule: Any) -> Tensor:
+    """A result with a storage of torch's own, since `record_stream` ignores any other in silence."""
+    block = _native.take_torch_block(capsule)
+    if block is None or _compat.tensors_from_handles is None:
+        return from_dlpack(capsule).clone()
+    handle, stream = block
+    storage = _compat.tensors_from_handles([handle])[0].untyped_storage()
+    tensor = from_dlpack(capsule)
+    tensor.set_(storage, 0, tensor.shape, tensor.stride())
+    if _compat.current_stream(tensor.get_device()) != stream:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor
 
 
 class TensorCollectives(Collectives[Tensor]):
@@ -105,18 +120,14 @@ class TensorCollectives(Collectives[Tensor]):
             result = empty_like(like)
             return result, to_dlpack(result.view(torch.uint8))
         if type(like) is Tensor and like.numel() >= _LARGE_RESULT and like.is_cpu and like.is_contiguous():
-            result = _adopt_capsule(_native.allocate_like(to_dlpack(like)))
+            result = from_dlpack(_native.allocate_like(to_dlpack(like)))
         else:
             result = empty_like(like)
         return result, to_dlpack(result)
 
     @staticmethod
     def adopt(memory: Any, like: Tensor) -> Tensor:
-        tensor = from_dlpack(memory)
-        if tensor.is_cuda:
-            # The runtime frees its memory in the order of the current stream. Only memory of torch's own is
-            # safe to use on other streams.
-            tensor = tensor.clone()
+        tensor = _adopt_on_gpu(memory) if like.is_cuda else from_dlpack(memory)
         return tensor.view(like.dtype) if like.dtype in _FLOAT8 else tensor
 
     @staticmethod

@@ -41,6 +41,7 @@ enum class Code : int32_t {
   kStall,
   kSystem,
   kTimeout,
+  kOutOfMemory,
 };
 
 struct Failure {
@@ -67,6 +68,15 @@ struct Setting {
   Text text{};
 };
 
+/// Device memory of the application's.
+struct Block {
+  /// Null if memory has run out.
+  void* data = nullptr;
+  void* owner = nullptr;
+  /// It may be called after the runtime has been freed.
+  void (*free)(void* owner) = nullptr;
+};
+
 struct Start {
   size_t size = sizeof(Start);
   List<Setting> settings{};
@@ -81,6 +91,8 @@ struct Start {
   Thrown (*current_stream)(void*, int32_t gpu, CudaStream*) = nullptr;
   /// Whether the calling thread works for one that waits for it.
   bool (*is_helper_thread)(void*) = nullptr;
+  /// False if the application has no allocator. The block belongs to that stream.
+  bool (*allocate_on_gpu)(void*, size_t size, int32_t gpu, CudaStream, Block*) = nullptr;
 };
 
 struct Placement {
@@ -125,6 +137,8 @@ struct Collective {
   bool is_awaited_at_once = false;
   /// Read only for a send or a receive. In programs that know neither, these bytes are padding.
   int32_t tag = 0;
+  /// The GPU had no room for the outputs, so the call is to fail on all members.
+  bool lacks_memory = false;
 };
 
 /// Something that must be the same on all ranks, in words for an error.
@@ -266,6 +280,8 @@ Failure* hvdcpp_wait_for(Operation*, double seconds) noexcept;
 Failure* hvdcpp_on_completion(Operation*, void (*callback)(void*), void* context) noexcept;
 /// After a wait. `tensor` is valid until the memory is freed, which may be after the runtime.
 Failure* hvdcpp_take_result(Operation*, size_t index, Tensor* tensor, Memory**) noexcept;
+/// The `owner` of the Block that holds a result, or null.
+void* hvdcpp_block_owner(const Memory* memory) noexcept;
 void hvdcpp_received_splits(const Operation* operation, List<int64_t>* splits) noexcept;
 /// After a wait for a receive: the sender's global rank.
 int32_t hvdcpp_sender(const Operation* operation) noexcept;

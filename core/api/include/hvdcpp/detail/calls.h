@@ -63,6 +63,7 @@ inline void check(c_abi::Failure* outcome) {
     case c_abi::Code::kDeadlock: throw DeadlockError(message, failure->peer);
     case c_abi::Code::kStall: throw StallError(message, failure->peer);
     case c_abi::Code::kTimeout: throw TimeoutError(message, failure->peer);
+    case c_abi::Code::kOutOfMemory: throw OutOfMemoryError(message, failure->peer);
     case c_abi::Code::kSystem: throw SystemError(message, failure->peer);
   }
   throw Error(message, failure->peer);  // From a newer library.

@@ -146,8 +146,9 @@ class Operation {
     c_abi::Memory* memory = nullptr;
     check(c_abi::hvdcpp_take_result(operation_, index, &made, &memory));
     std::shared_ptr<void> owner(memory, c_abi::hvdcpp_free_memory);
-    return {TensorView(made.data, made.dtype, Shape(made.shape.begin(), made.shape.end()), {}, made.device),
-            std::move(owner)};
+    TensorView view(made.data, made.dtype, Shape(made.shape.begin(), made.shape.end()), {}, made.device);
+    if (void* block = c_abi::hvdcpp_block_owner(memory)) owner = *static_cast<std::shared_ptr<void>*>(block);
+    return {std::move(view), std::move(owner)};
   }
 
   std::vector<Tensor> take_results() {

@@ -19,6 +19,8 @@ namespace hvd::detail {
 struct Framework {
   CudaStream (*current_stream)(int gpu);
   bool (*is_helper_thread)();
+  /// As Options::allocate_on_gpu. Null if the framework has no GPUs.
+  std::shared_ptr<void> (*allocate_on_gpu)(size_t bytes, int gpu, CudaStream stream);
 };
 
 /// Owns the library's runtime. Every object that was made from the runtime shares this owner, so that the
@@ -36,7 +38,8 @@ class Session : public std::enable_shared_from_this<Session> {
                              .log = options_.log ? log : nullptr,
                              .interrupt = options_.interrupt ? interrupt : nullptr,
                              .current_stream = current_stream,
-                             .is_helper_thread = is_helper_thread};
+                             .is_helper_thread = is_helper_thread,
+                             .allocate_on_gpu = allocate_on_gpu};
     check(c_abi::hvdcpp_start(&start, &runtime_, &placement_));
   }
   Session(const Session&) = delete;
@@ -146,6 +149,21 @@ class Session : public std::enable_shared_from_this<Session> {
   static bool is_helper_thread(void* context) {
     const Framework* framework = self(context).framework_;
     return framework != nullptr && framework->is_helper_thread();
+  }
+
+  /// A block's owner is a std::shared_ptr<void>.
+  static bool allocate_on_gpu(void* context, size_t size, int32_t gpu, CudaStream stream,
+                              c_abi::Block* block) noexcept try {
+    const auto& given = self(context).options_.allocate_on_gpu;
+    const Framework* framework = self(context).framework_;
+    if (!given && (framework == nullptr || framework->allocate_on_gpu == nullptr)) return false;
+    auto memory = given ? given(size, gpu, stream) : framework->allocate_on_gpu(size, gpu, stream);
+    if (!memory) return true;
+    *block = {memory.get(), new std::shared_ptr<void>(memory),
+              [](void* owner) { delete static_cast<std::shared_ptr<void>*>(owner); }};
+    return true;
+  } catch (...) {
+    return true;
   }
 
   const Options options_;

@@ -107,12 +107,18 @@ Pending<Result> start_into(const SharedSession& session, const Call& call, const
 
 /// An all-reduce, a reduce or a broadcast into new tensors. They are undefined on a rank that gets no result.
 template <class Result>
-Pending<Result> start_into_new(const SharedSession& session, const Call& call, const Tensors& tensors) {
+Pending<Result> start_into_new(const SharedSession& session, Call call, const Tensors& tensors) {
   const Tensors inputs = resolved(tensors);
   Tensors outputs;
   outputs.reserve(inputs.size());
   const bool has_result = call.writes_on(session->placement().rank);
-  for (const at::Tensor& input : inputs) outputs.push_back(has_result ? at::empty_like(input) : at::Tensor());
+  try {
+    for (const at::Tensor& input : inputs)
+      outputs.push_back(has_result ? at::empty_like(input) : at::Tensor());
+  } catch (const c10::OutOfMemoryError&) {
+    call.collective.lacks_memory = true;
+    outputs.clear();
+  }
   Holds holds(call, inputs);
   return {submit(session, call, inputs, has_result ? outputs : Tensors()),
           [inputs, outputs, holds = std::move(holds)](Operation& done) {

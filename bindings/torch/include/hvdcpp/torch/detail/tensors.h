@@ -1,7 +1,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -103,12 +105,48 @@ inline std::vector<c_abi::Tensor> describe(const Tensors& tensors, bool is_reduc
   return views;
 }
 
+/// The deleter of a block from LibTorch's allocator, which is a tensor of bytes.
+struct TorchBlock {
+  at::Tensor bytes;
+  c10::Stream stream;
+
+  void operator()(void* /*data*/) { bytes.reset(); }
+};
+
+inline c10::Stream current_stream_on(at::Device device) {
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
 /// A tensor that the runtime made out of `input` and its like on other ranks.
 inline at::Tensor adopt(const Tensor& made, const at::Tensor& input) {
-  const at::Tensor tensor = at::from_blob(
+  if (const auto* block = std::get_deleter<TorchBlock>(made.owner())) {
+    const c10::Stream current = current_stream_on(input.device());
+    if (current != block->stream) block->bytes.record_stream(current);
+    // Autograd restricts what may be done to a view.
+    return at::empty({0}, input.options()).set_(block->bytes.storage(), 0, made.shape());
+  }
+  return at::from_blob(
       made.data(), made.shape(), [made](void* /*data*/) {}, input.options(), input.device());
-  // The runtime frees its memory on the current stream. Only torch's own can be used on others safely.
-  return tensor.is_cuda() ? tensor.clone() : tensor;
+}
+
+/// Makes a CUDA stream LibTorch's current one. These calls are in its C interface, and are null without CUDA.
+struct TorchStreamGuard {
+  using Enter = int32_t (*)(void* stream, int32_t gpu, void** guard);
+  using Leave = int32_t (*)(void* guard);
+
+  Enter enter = reinterpret_cast<Enter>(dlsym(RTLD_DEFAULT, "aoti_torch_create_cuda_stream_guard"));
+  Leave leave = reinterpret_cast<Leave>(dlsym(RTLD_DEFAULT, "aoti_torch_delete_cuda_stream_guard"));
+};
+
+inline std::shared_ptr<void> allocate_from_torch(size_t size, int gpu, CudaStream stream) {
+  static const TorchStreamGuard kGuard;
+  void* entered = nullptr;
+  if (kGuard.enter(stream, gpu, &entered) != 0) return nullptr;
+  const std::unique_ptr<void, TorchStreamGuard::Leave> guard(entered, kGuard.leave);
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(gpu));
+  const at::Tensor bytes =
+      at::empty({static_cast<int64_t>(size)}, at::TensorOptions(device).dtype(at::kByte));
+  return {bytes.data_ptr(), TorchBlock{bytes, current_stream_on(device)}};
 }
 
 /// It is in LibTorch's C interface, so an application needs no CUDA headers.
@@ -125,9 +163,10 @@ inline CudaStream current_torch_stream(int gpu) {
 
 inline bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
-/// The runtime's session, which from now on follows LibTorch's streams and threads.
+/// The runtime's session, which from now on follows LibTorch's streams and threads, and uses its allocator.
 inline const SharedSession& torch_session(const Runtime& runtime) {
-  static constexpr Framework kTorch{current_torch_stream, is_in_backward};
+  static const Framework kTorch{current_torch_stream, is_in_backward,
+                                TorchStreamGuard().enter != nullptr ? allocate_from_torch : nullptr};
   session_of(runtime)->serve(kTorch);
   return session_of(runtime);
 }
