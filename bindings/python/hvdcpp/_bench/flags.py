@@ -113,7 +113,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", type=_model, metavar="MODEL", help=f"{', '.join(MODELS)} (all three)")
     add("--framework", choices=FRAMEWORKS, default="torch", help="whose adapter and peer race (torch)")
-    add("-n", "--iters", type=_at_least(1), default=15, metavar="N", help="timed steps of each (15)")
+    add("-n", "--iters", type=_at_least(1), default=15, metavar="N", help="timed turns of each (15)")
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiplies the number of layers (1)")
     add("--compile", action="store_true", help="run every engine's model under torch.compile")
     add("--compile-backend", metavar="NAME", help="torch.compile's backend (inductor); implies --compile")

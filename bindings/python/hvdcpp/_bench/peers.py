@@ -32,6 +32,21 @@ def _point_mpi4py_at_the_launchers_library() -> None:
             os.environ["MPI4PY_LIBMPI"] = loaded[0]
 
 
+def _nccl_options() -> object:
+    options = dist.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = True
+    options._timeout = _PATIENCE  # torch warns if it differs from the group's.
+    return options
+
+
+def ranks_on_this_gpu(device: torch.device) -> list[int]:
+    """A rank may see only its own GPU, so their number says nothing. torch 2.4 gives no UUID."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", (visible, device.index))
+    places = hvd.allgather_object((host_name(), str(uuid)))
+    return [rank for rank, place in enumerate(places) if place == places[hvd.rank()]]
+
+
 class Peers:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -80,10 +95,14 @@ class Peers:
         if name == "Gloo":
             is_served = HOOK_FOLDER in os.environ.get("PYTHONPATH", "").split(os.pathsep)
             agree("hvdcpp stands in for it. Leave out hvdrun's --as-torchrun." if is_served else None)
+            # It copies CUDA tensors through the host, and its sends would read device addresses there.
+            self._need_cpu_tensors()
         else:
             agree(None if self._device.type == "cuda" else "it moves only CUDA tensors. Use --device cuda.")
-            shared = hvd.local_size() > torch.cuda.device_count()
-            agree("it needs a GPU for each rank. Start fewer ranks." if shared else None)
+            # NCCL lets ranks share a GPU if it takes them for different hosts.
+            hosts = hvd.allgather_object(os.environ.get("NCCL_HOSTID"))
+            own = [hosts[rank] for rank in ranks_on_this_gpu(self._device)]
+            agree("it needs a GPU for each rank. Start fewer ranks." if len(set(own)) < len(own) else None)
         built_in = dist.is_available() and getattr(dist, f"is_{backend}_available")()
         agree(None if built_in else f"this torch was built without {name}.")
         if hvd.local_size() == hvd.size():
@@ -92,15 +111,24 @@ class Peers:
         store = None if dist.is_initialized() else self._open_store()
         with on_all_ranks("it did not start", f"Name the interface in {backend.upper()}_SOCKET_IFNAME."):
             group: object
+            options: dict[str, Any] = {"timeout": _PATIENCE}
+            if name == "NCCL":  # hvdcpp's stream has a high priority too.
+                options["pg_options"] = _nccl_options()
             if store is None:
-                group = dist.new_group(backend=backend, timeout=_PATIENCE)
+                group = dist.new_group(backend=backend, **options)
             else:
                 place: dict[str, Any] = {"rank": hvd.rank(), "world_size": hvd.size()}
-                dist.init_process_group(backend, store=store, timeout=_PATIENCE, **place)
+                dist.init_process_group(backend, store=store, **options, **place)
                 group = dist.group.WORLD
-        assert isinstance(group, dist.ProcessGroup)
-        self.versions[name] = f"of torch {torch.__version__}"
+            assert isinstance(group, dist.ProcessGroup)
+            # NCCL connects only in its first collective.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=group)
+        number = ".".join(map(str, torch.cuda.nccl.version())) + ", " if name == "NCCL" else ""
+        self.versions[name] = f"{number}of torch {torch.__version__}"
         return group
+
+    def _need_cpu_tensors(self) -> None:
+        agree(None if self._device.type == "cpu" else "it is compared on CPU tensors only. Use --device cpu.")
 
     def _open_store(self) -> Any:
         stores: Any = dist  # torch's annotations hide them.
@@ -119,7 +147,7 @@ class Peers:
         return store
 
     def _start_mpi(self) -> Mpi:
-        agree(None if self._device.type == "cpu" else "it is compared on CPU tensors only. Use --device cpu.")
+        self._need_cpu_tensors()
         launched = any(name in os.environ for name in _MPI_LAUNCHER_VARIABLES)
         agree(None if launched else "no MPI launcher started this job. Use mpirun in place of hvdrun.")
         # MPI_Init waits for all ranks, so none may call it before all have the library.
@@ -142,7 +170,7 @@ class Peers:
         return Mpi(MPI, world.Dup())
 
     def _start_ccl(self) -> OneCcl:
-        agree(None if self._device.type == "cpu" else "it is compared on CPU tensors only. Use --device cpu.")
+        self._need_cpu_tensors()
         problem = None
         try:
             path, version = _native.prepare_ccl(

@@ -16,6 +16,8 @@ ALONE = "no communication"
 
 # So many steps let both libraries fix their buckets, and are too few for rounding errors to grow.
 _CHECKED_STEPS = 3
+# On a GPU a turn has several steps, so that the host runs ahead of it, as it does in training.
+STEPS_IN_A_TURN_ON_GPU = 5
 # An engine's weights may differ from the peer's by this part of the distance that those have moved.
 MOST_DEVIATION = 0.01
 
@@ -46,7 +48,8 @@ def check_and_time(
     take_turns(steps, device, max, warm_ups=0, calls=_CHECKED_STEPS, rounds=1)
     checked = [engine for engine in steps if engine not in (peers[0], ALONE)]
     same_weights = {engine: all(hvd.allgather_object(moved_alike(engine))) for engine in checked}
-    seconds = take_turns(steps, device, max, warm_ups=0, calls=1, rounds=rounds)
+    calls = STEPS_IN_A_TURN_ON_GPU if device is not None and device.type == "cuda" else 1
+    seconds = take_turns(steps, device, max, warm_ups=0, calls=calls, rounds=rounds)
     best = min(seconds[peer] for peer in peers)
     return [
         Row(model, sum(sizes), len(sizes), engine, 1e3 * time, best / time, same_weights.get(engine))

@@ -14,7 +14,7 @@ from typing import Any
 import hvdcpp._core as hvd
 from hvdcpp import __version__
 from hvdcpp._bench import files, tables
-from hvdcpp._bench.race import Row
+from hvdcpp._bench.race import STEPS_IN_A_TURN_ON_GPU, Row
 from hvdcpp._bench.together import OURS, RefusalError, host_name, say
 
 
@@ -58,7 +58,10 @@ def train(
     options: Namespace, context: Mapping[str, Any], peer: str, race: Callable[[str], list[Row]]
 ) -> None:
     """Races each model, prints and saves the rows, and fails if an engine's weights were wrong."""
-    say(f"# A time is the slowest rank's, and the median of {options.iters} steps taken in turns.")
+    turns = (
+        f"turns of {STEPS_IN_A_TURN_ON_GPU} steps" if context["device"] == "cuda" else "steps taken in turns"
+    )
+    say(f"# A time is the slowest rank's, and the median of {options.iters} {turns}.")
     if options.compile:
         say(f"# The models are compiled, with the backend {options.compile_backend}.")
     say()

@@ -17,6 +17,7 @@ import hvdcpp.torch as hvd
 from hvdcpp._bench import flags
 from hvdcpp._bench.cases import REDUCING, WITH_IN_PLACE_FORM, Case
 from hvdcpp._bench.libraries import Library, Prepared
+from hvdcpp._bench.peers import ranks_on_this_gpu
 from hvdcpp._bench.together import OURS, OverRanks, RefusalError, agree, first_line, take_turns
 
 # How the ranks' times are combined, indexed by the value of -a.
@@ -106,7 +107,7 @@ def check_memory(options: Namespace, device: torch.device, libraries: int) -> No
     # The input, the right result, the comparison's scratch and each library's output.
     needed = options.maxbytes * (3 + libraries)
     if device.type == "cuda":
-        present = torch.cuda.get_device_properties(device).total_memory
+        present = torch.cuda.get_device_properties(device).total_memory // len(ranks_on_this_gpu(device))
     else:
         present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // hvd.local_size()
     problem = f"a rank would need {needed >> 20} MiB of memory and has {present >> 20} MiB. Lower -e."

@@ -13,7 +13,7 @@ import torch
 import hvdcpp.torch as hvd
 from hvdcpp._bench import files, report, sweep, tables, training
 from hvdcpp._bench.libraries import OUR_BACKEND, Hvdcpp, Library, TorchDistributed
-from hvdcpp._bench.peers import Peers
+from hvdcpp._bench.peers import Peers, ranks_on_this_gpu
 from hvdcpp._bench.together import OURS, RefusalError, agree, say
 
 
@@ -30,7 +30,12 @@ def _choose_device(wanted: str | None) -> torch.device:
 def _introduce(options: Namespace, device: torch.device, peers: Peers) -> dict[str, Any]:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     version, threads = str(torch.__version__), torch.get_num_threads()
-    return report.introduce(options, "torch", version, threads, peers.versions, peers.missing, gpu)
+    context = report.introduce(options, "torch", version, threads, peers.versions, peers.missing, gpu)
+    if gpu is not None:
+        context["shared_gpus"] = any(hvd.allgather_object(len(ranks_on_this_gpu(device)) > 1))
+        if context["shared_gpus"]:
+            say("# Ranks share a GPU and take turns on it, so the times say little about a real job.")
+    return context
 
 
 def _sweep(options: Namespace, device: torch.device, peers: Peers) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,9 +23,9 @@ from hvdcpp._bench.sizes import scaled
 from hvdcpp._bench.together import OURS, RefusalError
 
 SHARDED, DDP, DDP_WITH_VIEWS = "hvdcpp sharded", "DDP", "DDP bucket views"
-DDP_ON_OURS = "DDP on hvdcpp"
+DDP_ON_OURS, DDP_BATCHED = "DDP on hvdcpp", "DDP batched copy"
 INT8, DDP_WITH_FP16 = "hvdcpp int8", "DDP fp16 hook"
-ENGINES = (OURS, SHARDED, INT8, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, DDP_WITH_FP16, ALONE)
+ENGINES = (OURS, SHARDED, INT8, DDP_ON_OURS, DDP, DDP_WITH_VIEWS, DDP_BATCHED, DDP_WITH_FP16, ALONE)
 _COMPRESSING = (INT8, DDP_WITH_FP16)
 
 # Compression changes the weights, but by less than this part of what leaving out the other ranks does.
@@ -41,13 +43,22 @@ def check(options: Namespace, device: torch.device) -> None:
         )
 
 
-def _engines(options: Namespace) -> list[str]:
-    is_wanted = {DDP_ON_OURS: options.torch_distributed, **dict.fromkeys(_COMPRESSING, options.compression)}
+def _engines(options: Namespace, device: torch.device) -> list[str]:
+    # A newer torch can copy a bucket's gradients with one kernel, which saves launches on a GPU.
+    can_batch = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
+    is_wanted = {
+        DDP_ON_OURS: options.torch_distributed,
+        DDP_BATCHED: can_batch and device.type == "cuda",
+        **dict.fromkeys(_COMPRESSING, options.compression),
+    }
     return [engine for engine in ENGINES if is_wanted.get(engine, True)]
 
 
 def _with_ddp(engine: str, model: nn.Module, group: dist.ProcessGroup | None) -> nn.Module:
-    ddp = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=engine != DDP)
+    options: dict[str, Any] = {"batched_grad_copy": True} if engine == DDP_BATCHED else {}
+    ddp = DistributedDataParallel(
+        model, process_group=group, gradient_as_bucket_view=engine != DDP, **options
+    )
     if engine == DDP_WITH_FP16:
         # Imported here, because it fails in a torch that was built without torch.distributed.
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -113,7 +124,7 @@ def race(
     batch = task.batch().to(device)
     start = task.model(scaled(task.layers, options.scale)).to(device)
     hvd.broadcast_parameters(start.state_dict(), root_rank=0)
-    models = {engine: copy.deepcopy(start) for engine in _engines(options)}
+    models = {engine: copy.deepcopy(start) for engine in _engines(options, device)}
     if options.compile:
         torch.compiler.reset()  # The earlier models' graphs would count towards Dynamo's limit.
     steps = {
@@ -124,4 +135,5 @@ def race(
     }
     sizes = [parameter.numel() for parameter in start.parameters()]
     moved_alike = partial(_moved_alike, models=models, start=start)
-    return check_and_time(name, sizes, steps, (DDP, DDP_WITH_VIEWS), moved_alike, options.iters, device)
+    peers = [engine for engine in (DDP, DDP_WITH_VIEWS, DDP_BATCHED) if engine in steps]
+    return check_and_time(name, sizes, steps, peers, moved_alike, options.iters, device)
