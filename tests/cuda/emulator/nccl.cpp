@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "tests/cuda/emulator/arithmetic.h"
+#include "tests/cuda/emulator/caller.h"
 #include "tests/cuda/emulator/control.h"
 #include "tests/cuda/emulator/mesh.h"
 
@@ -158,6 +159,13 @@ bool is_home_thread() {
 
 }  // namespace
 
+[[gnu::weak]] int callers_gpu() { return current_gpu(); }
+
+[[gnu::weak]] CUstream_st& callers_stream(CUstream stream) {
+  require(stream_of(stream).priority == kHighestPriority, "NCCL runs on a stream of the highest priority");
+  return *stream;
+}
+
 void set_nccl_traits(NcclTraits traits) {
   const std::scoped_lock lock(links_mutex);
   chosen_traits = std::move(traits);
@@ -186,7 +194,7 @@ using namespace hvd::emulator;
 struct ncclComm {
   explicit ncclComm(bool is_blocking) : is_blocking(is_blocking) {
     const std::scoped_lock lock(links_mutex);
-    link->gpu = current_gpu();
+    link->gpu = callers_gpu();
     require(is_blocking || !std::exchange(has_communicator, true),
             "a thread serves one non-blocking communicator");
     links.insert(link.get());
@@ -284,11 +292,10 @@ ncclResult_t add(const char* name, const Call& call, ncclComm* comm, cudaStream_
   comm->require_ready();
   require(group.comm == nullptr || group.comm == comm, "a group has one communicator");
   require(call.count > 0 && (call.verb < Verb::kSend || call.other != comm->link->rank), "no call is idle");
-  require(stream_of(stream).priority == kHighestPriority, "NCCL runs on a stream of the highest priority");
   trace(comm->link->gpu, name + (" " + std::to_string(call.size())));
   ncclGroupStart();
   group.comm = comm;
-  group.stream = stream;
+  group.stream = &callers_stream(stream);
   group.calls.push_back(call);
   return ncclGroupEnd();
 }
@@ -343,6 +350,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   *state = comm->link->broken ? ncclSystemError : comm->link->state.load();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm* const comm, int* count) {
+  *count = comm->link->size;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm* const comm, int* rank) {
+  *rank = comm->link->rank;
   return ncclSuccess;
 }
 

@@ -82,7 +82,11 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kGpus); }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  const char* chosen = std::getenv("EMULATED_GPUS");
+  return answer(count, chosen != nullptr ? std::stoi(chosen) : kGpus);
+}
 
 cudaError_t cudaGetDevice(int* gpu) {
   // torch asks this before it runs an operator, and after it has registered the kernels that we replace.
