@@ -101,8 +101,8 @@ test-emulated: prepared host-packages emulator ## The CUDA path on an emulated G
 	$(CTEST) build/address -L emulated
 	tests/cuda/with-emulation $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
 
-test-gpu: ## The checks that need a GPU; installs nothing, and uses the torch of PYTHON
-	PYTHON=$(PYTHON) timeout --verbose 8m tools/test-gpu
+test-gpu: ## The checks that need a GPU; installs nothing, uses the torch of PYTHON, and takes FLAGS
+	PYTHON=$(PYTHON) tools/test-gpu $(FLAGS)
 
 lint: lint-packages build/stamps/dev build/mpi/mpich ## Runs clang-format, clang-tidy, ruff and mypy, and checks generated files
 	$(MAKE) $(SIDE_BY_SIDE) -j2 $(LINTS)

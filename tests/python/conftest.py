@@ -12,6 +12,8 @@ from support.setups import DEVICE_SETUPS, SETUPS
 
 # `make test-emulated` and `make test-gpu` name these folders, and set the device that each needs.
 collect_ignore = {"cpu": ["emulated", "gpu"], "cuda": ["emulated"]}.get(KIND, [])
+# Only tools/test-gpu runs these, which it names. Cheaper tests cover the same on the emulation.
+collect_ignore += ["gpu/test_libtorch.py", "gpu/test_race.py"]
 
 # On emulated GPUs, only the tests that send the most beside NCCL run across hosts too.
 _EMULATED_ACROSS_HOSTS = (

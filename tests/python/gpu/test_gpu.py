@@ -1,18 +1,35 @@
-"""What only a real GPU can show. `make test-gpu` runs these."""
+"""The first checks of `make test-gpu`: NCCL, streams and the training step."""
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import hvdcpp.torch as hvd
-from support.job import on_ranks
+from support.devices import KIND, keep_busy
+from support.distributed import world
+from support.job import on_ranks, with_log
 from support.tensors import all_ranks, assert_equal, digest, mine, reduced, samples
 from support.training import Run, batch_loss, matches_one_process, network, with_both_bucket_sizes
 
 
-def keep_busy(seconds):
-    """Occupies the current stream for about that long."""
-    torch.cuda._sleep(int(seconds * 2e9))
+@on_ranks
+def test_a_first_allreduce_goes_through_nccl():
+    inputs = samples([1000])
+    result, log = with_log(hvd.allreduce, tensor=mine(inputs), op=hvd.Sum)
+    assert_equal(result, reduced(inputs, hvd.Sum))
+    assert "through host memory" not in log
+
+
+@on_ranks
+def test_torchs_own_nccl_works_on_this_machine():
+    """If this fails too, the fault lies with the machine or its NCCL."""
+    inputs = samples([1000])
+    tensor = mine(inputs)
+    # torch.distributed expects its own tensors to start on the CPU.
+    with torch.device("cpu"), world("nccl", device_id=tensor.device):
+        dist.all_reduce(tensor)
+        assert_equal(tensor, reduced(inputs, hvd.Sum))
 
 
 @on_ranks
@@ -53,7 +70,6 @@ def test_an_input_that_is_freed_at_once_is_not_reused_under_nccl():
 @with_both_bucket_sizes
 @on_ranks
 def test_the_host_runs_a_whole_step_ahead_of_the_gpu():
-    """It would not if the tensors went through host memory, so this also shows that NCCL is in use."""
     model, inputs = network(), torch.ones(3, 5)
     optimizer = Run(distributed=True, ranks=[hvd.rank()]).sgd(model)
 
@@ -69,7 +85,8 @@ def test_the_host_runs_a_whole_step_ahead_of_the_gpu():
     keep_busy(2)
     busy_until = torch.cuda.current_stream().record_event()
     step()
-    assert not busy_until.query()
+    # On the emulation, each of torch's operators waits for the stream.
+    assert busy_until.query() == (KIND == "emulated")
 
 
 @matches_one_process

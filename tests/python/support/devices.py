@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 
+from support import gpus
+
 KIND = os.environ.get("HVDCPP_TEST_DEVICE", "cpu")
 DEVICE = "cpu" if KIND == "cpu" else "cuda"
 
@@ -14,11 +16,7 @@ def prepare(rank: int, size: int) -> None:
     if DEVICE == "cuda":
         import torch
 
-        gpus = torch.cuda.device_count()
-        if gpus < size:
-            # NCCL lets ranks share a GPU only if it takes them for hosts, which then talk over loopback.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(rank % gpus)
+        torch.cuda.set_device(gpus.place(rank, size, torch.cuda.device_count()))
         torch.set_default_device("cuda")
     if KIND == "emulated":
         from support import batch_norm_kernels

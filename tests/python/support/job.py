@@ -19,11 +19,13 @@ from typing import NoReturn
 
 import pytest
 
-from support import processes
+from support import gpus, processes
+from support.devices import KIND
 from support.setups import Setup
 
 _START_SECONDS = 120
-_CALL_SECONDS = 90
+# tools/test-gpu has only minutes in all.
+_CALL_SECONDS = 45 if gpus.IDS and KIND == "cuda" else 90
 _STACK_DUMP_SECONDS = 1
 _SECONDS_AFTER_FAILURE = 5
 
@@ -59,10 +61,12 @@ class Job:
     ) -> list:
         """Call `function(**arguments)` on every rank and return the results in rank order.
 
-        The runtime is initialised for this call alone, with `environment` set.
+        The runtime is initialised for this call alone, with `environment` set. Under tools/test-gpu it
+        serves the next call too, if that has the same `environment`.
         """
         request = (processes.pack(function, **(arguments or {})), dict(environment or {}), time_limit)
         results: dict[int, object] = {}
+        failures = []
         try:
             if self._launcher is None or self._launcher.poll() is not None:
                 self._start()
@@ -70,7 +74,8 @@ class Job:
                 connection.send(request)
             failures = self._collect(results, time_limit)
         finally:
-            if len(results) < self.setup.ranks:
+            # After some errors, CUDA fails every later call of the process.
+            if len(results) < self.setup.ranks or (failures and gpus.IDS):
                 self._stop()
         if failures:
             self._fail("\n".join(failures))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from support import mpi
+from support import gpus, mpi
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ DEVICE_SETUPS = {
     "emulated": [Setup("emulated-3", 3), two_hosts("openmpi", 2, 1)],
     "cuda": [Setup("cuda-2", 2)],
 }
+if gpus.IDS:  # tools/test-gpu has as many ranks on the emulation as on GPUs.
+    DEVICE_SETUPS["emulated"] = [Setup("emulated-2", 2)]
 
 needs_rank_order = pytest.mark.parametrize(
     "job", [setup for setup in SETUPS if setup.sums_in_rank_order], ids=str, indirect=True

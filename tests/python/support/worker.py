@@ -10,11 +10,12 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Client, Connection
 from unittest import mock
 
-from support import devices
+from hvdcpp._core import handles, sharing
+from support import devices, gpus
 
 # The ranks of the NumPy adapter's tests must work where torch is not installed.
 USES_TORCH = os.environ.get("HVDCPP_TEST_ADAPTER") != "numpy"
@@ -36,13 +37,50 @@ def watchdog(seconds: int) -> Iterator[None]:
     faulthandler.cancel_dump_traceback_later()
 
 
-def run_call(connection: Connection, call: bytes) -> object:
-    try:
+class KeptRuntime:
+    """Holds a runtime from one call to the next, as torch.distributed would, to spare NCCL's start and end.
+
+    `hvd.shutdown()` still resets all that Python knows, and the next `hvd.init()` joins the runtime.
+    """
+
+    def __init__(self) -> None:
+        self._session = None
+        self._environment: Mapping[str, str] = {}
+
+    def init(self, environment: Mapping[str, str]) -> None:
+        if environment != self._environment:
+            self.release()
+        self._environment = environment
         hvd.init()
+        self.release()  # So that a test's own shutdown is a real one.
+
+    def hold(self) -> None:
+        self._session = sharing.shared()
+        sharing.hold(self._session)
+
+    def release(self) -> None:
+        if self._session is not None:
+            sharing.release(self._session)
+        self._session = None
+
+
+def run_call(
+    connection: Connection, call: bytes, environment: Mapping[str, str], kept: KeptRuntime
+) -> object:
+    try:
+        kept.init(environment)
+        runtime = sharing.shared()
         if USES_TORCH:
             torch.manual_seed(0)
         result = pickle.loads(call)()
+        if gpus.IDS and USES_TORCH and torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # A kernel's fault or hang belongs to this call, and not to the next.
         hvd.barrier()
+        if gpus.IDS:
+            # The test may have started another runtime, with other settings, or left collectives open.
+            is_used_up = sharing.shared() is not runtime or bool(handles._pending)
+            if not hvd.any_rank(is_used_up, name="is the runtime used up"):
+                kept.hold()
         return result
     except BaseException:  # pytest's own failures are not an Exception.
         # Sent at once, so that it is shown even if the shutdown hangs.
@@ -54,13 +92,15 @@ def run_call(connection: Connection, call: bytes) -> object:
 
 
 def serve(connection: Connection) -> None:
+    kept = KeptRuntime()
     while True:
         try:
             call, environment, time_limit = connection.recv()
         except EOFError:
+            kept.release()
             return
         with watchdog(time_limit), mock.patch.dict(os.environ, environment):
-            result = run_call(connection, call)
+            result = run_call(connection, call, environment, kept)
         # Plain pickle, because `send` would pass a tensor as shared memory.
         connection.send(("finished", pickle.dumps(result)))
         # What survives is mostly torch, which later collections need not walk again.
@@ -72,12 +112,15 @@ def main() -> None:
     faulthandler.enable()
     if USES_TORCH:
         torch.set_num_threads(1)
+    else:
+        gpus.hide_other_gpus()
     gc.freeze()
     # The first init() also waits for the slowest rank's imports.
     with watchdog(60):
         hvd.init()
         rank = hvd.rank()
-        devices.prepare(rank, hvd.size())
+        if USES_TORCH:
+            devices.prepare(rank, hvd.size())
         hvd.barrier()
         hvd.shutdown()
     with Client(sys.argv[1], family="AF_UNIX") as connection:

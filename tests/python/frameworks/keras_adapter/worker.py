@@ -4,6 +4,8 @@ import os
 import sys
 from importlib.machinery import PathFinder
 
+from support import gpus
+
 
 def hide(*names):
     """Makes these packages look as if they were not installed."""
@@ -22,6 +24,7 @@ def hide_other_frameworks():
 
 if __name__ == "__main__":
     hide_other_frameworks()
+    gpus.hide_other_gpus()
 
     from frameworks.keras_adapter import training
     from support import worker
