@@ -38,6 +38,7 @@ STAGES = [
         "basics",
         [
             *_files("gpu", "gpu"),
+            *_files("emulated", "memory_on_cuda"),
             *_files("torch_adapter/collectives", "allreduce allgather alltoall broadcast reducescatter"),
         ],
     ),
