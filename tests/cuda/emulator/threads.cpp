@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <array>
 #include <ctime>
 #include <string_view>
 
@@ -24,6 +25,13 @@ bool is_in_hvdcpp(const void* code) {
   return file.starts_with("libhvdcpp") || file.starts_with("_native");
 }
 
+/// The buffer pool's thread sleeps by the clock, whatever the program does.
+bool is_timer_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()) == "hvd-spares";
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -35,7 +43,8 @@ extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* attribute
 }
 
 extern "C" int nanosleep(const timespec* duration, timespec* rest) {
-  if (is_in_hvdcpp(__builtin_return_address(0))) hvd::emulator::trace(hvd::emulator::kHost, "sleep");
+  if (is_in_hvdcpp(__builtin_return_address(0)) && !is_timer_thread())
+    hvd::emulator::trace(hvd::emulator::kHost, "sleep");
   return next_definition<decltype(nanosleep)>("nanosleep")(duration, rest);
 }
 
