@@ -169,6 +169,13 @@ std::shared_ptr<RegisteredOptimizer> register_optimizer(std::shared_ptr<Optimize
       core::OptimizerInfo{options, std::move(class_name), std::move(compression_name), is_sharded});
 }
 
+/// An adapter's `export` that only calls `to_dlpack`, with no Python frame for each array.
+py::object native_export(py::object to_dlpack) {
+  return py::cpp_function([to_dlpack = std::move(to_dlpack)](py::handle array, py::handle /*reduces*/) {
+    return to_dlpack(array);
+  });
+}
+
 /// The fields of core::ParameterInfo, in their order.
 using ParameterRow = std::tuple<uintptr_t, std::string, size_t, std::string, std::string, int>;
 
@@ -189,6 +196,7 @@ void bind_reducer(py::module_& module) {
   using py::arg;
   module.def("check_optimizer_options", &check_optimizer_options);
   module.def("check_compression", &check_compression);
+  module.def("native_export", &native_export);
 
   py::class_<OptimizerRegistry, std::shared_ptr<OptimizerRegistry>>(module, "OptimizerRegistry")
       .def(py::init(&make_registry))

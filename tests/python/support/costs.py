@@ -53,6 +53,7 @@ LOOPS = [
     Loop("channels-last", is_channels_last=True),
     Loop("sum", {"op": hvd.Sum}),
     Loop("sum-cleared-by-model", {"op": hvd.Sum}, clears_model=True),
+    Loop("sharded", {"shard": True}),
 ]
 
 

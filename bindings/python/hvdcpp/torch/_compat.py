@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import pkgutil
 from collections import OrderedDict
@@ -62,10 +63,11 @@ def stored_values(tensor: Tensor) -> Tensor:
     return sparse_values(tensor) if tensor.is_sparse else tensor
 
 
+_mark_one = _find("torch:_C._increment_version", increment_version)
+
+
 def _mark_each_written(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if not tensor.is_inference():
-            increment_version(tensor)
+    list(map(_mark_one, itertools.filterfalse(Tensor.is_inference, tensors)))
 
 
 def _quickest_way_to_mark() -> Callable[[Sequence[Tensor]], None]:

@@ -2,19 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import to_dlpack
 
 from hvdcpp._core import ProcessSet, local_size, size
-from hvdcpp._native import BROADCAST
+from hvdcpp._native import BROADCAST, native_export
+from hvdcpp.torch import _compat
 from hvdcpp.torch._collectives import IN_PLACE, WAIT_NEXT, submit, synchronize
+from hvdcpp.torch._collectives.tensors import TensorCollectives
 from hvdcpp.torch._sharding.partition import alias_groups, size_of
 
 # Between hosts, a share travels in parts, so that the link works while the later ones are being updated.
 _SMALLEST_PART = 2 << 20
 _MOST_PARTS = 8
+_PLAIN_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+
+
+class _PlainCollectives(TensorCollectives):
+    """Runs no Python code for each tensor. It is for plain ones, which the caller marks as written."""
+
+    export = staticmethod(native_export(to_dlpack))  # type: ignore[assignment]
+    mark_written = staticmethod(bool)  # type: ignore[assignment]
+
+
+_submit_plain = _PlainCollectives().submit
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    kinds = set(map(operator.attrgetter("__class__", "dtype", "layout", "is_meta"), tensors))
+    plain = itertools.product([Tensor, nn.Parameter], _PLAIN_DTYPES, [torch.strided], [False])
+    return kinds.issubset(plain) and not any(map(Tensor.is_neg, tensors))
+
+
+def _smallest_first(share: Sequence[Tensor]) -> list[Tensor]:
+    sizes = list(map(operator.mul, map(Tensor.numel, share), map(Tensor.element_size, share)))
+    return list(map(share.__getitem__, sorted(range(len(share)), key=sizes.__getitem__)))
 
 
 class Rows(NamedTuple):
@@ -55,19 +83,21 @@ class WeightExchange:
         self._position, self._process_set = position, process_set
         self._own_share = shares[position]
         self._handles: list[Any] = []
-        if size() == local_size() or not all(parameter.is_cpu for share in shares for parameter in share):
-            count, length = 1, 1
-        else:
-            longest = max(sum(map(size_of, share)) for share in shares)
-            count = max(1, min(longest // _SMALLEST_PART, _MOST_PARTS))
-            length = max(1, longest // count)
         # The smallest go first, so the first part is soon ready, and the link is busy during a long update.
-        self._parts = list(zip(*(cut_share(sorted(share, key=size_of), length, count) for share in shares)))
+        self._shares = list(map(_smallest_first, shares))
+        # Empty if the shares travel whole.
+        self._parts: list[tuple[list[Rows], ...]] = []
+        if size() != local_size() and all(map(operator.attrgetter("is_cpu"), itertools.chain(*shares))):
+            longest = max(sum(map(size_of, share)) for share in shares)
+            if (count := min(longest // _SMALLEST_PART, _MOST_PARTS)) > 1:
+                self._parts = list(
+                    zip(*(cut_share(share, longest // count, count) for share in self._shares))
+                )
 
     def early_updates(self) -> Iterator[set[Tensor]]:
         """For each part but the last, the parameters to update before `start_next`."""
         # The update of an alias would change memory that is being sent.
-        if len(self._parts) == 1 or len(alias_groups(self._own_share)) < len(self._own_share):
+        if not self._parts or len(alias_groups(self._own_share)) < len(self._own_share):
             return
         seen: set[Tensor] = set()
         for part in self._parts[:-1]:
@@ -76,13 +106,15 @@ class WeightExchange:
             yield parameters
 
     def start_next(self) -> None:
-        index = len(self._handles)
-        part = self._parts[index]
-        tensors = [rows.view() for of_member in part for rows in of_member]
-        name, first = f"hvdcpp.shard.{index}", self._process_set.ranks[0]
-        splits = list(map(len, part))
+        self._start([[rows.view() for rows in of_member] for of_member in self._parts[len(self._handles)]])
+
+    def _start(self, by_member: list[list[Tensor]]) -> None:
+        tensors = list(itertools.chain(*by_member))
+        name, first = f"hvdcpp.shard.{len(self._handles)}", self._process_set.ranks[0]
+        splits = list(map(len, by_member))
+        start = _submit_plain if _are_plain(tensors) else submit
         self._handles.append(
-            submit(
+            start(
                 WAIT_NEXT | IN_PLACE, BROADCAST, tensors, name, self._process_set, root=first, splits=splits
             )
             if tensors
@@ -91,8 +123,10 @@ class WeightExchange:
 
     def finish(self) -> None:
         """Call it once all of this member's share is updated."""
+        if not self._parts:
+            self._start(self._shares)
         while len(self._handles) < len(self._parts):
             self.start_next()
         for handle in self._handles:
             if handle is not None:
-                synchronize(handle)
+                _compat.mark_written(synchronize(handle))

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, is_added_attribute
 from hvdcpp.torch._sharding.shards import Shards
 
 
-def hold_only(optimizer: Optimizer, is_kept: Callable[[Tensor], bool], undo: contextlib.ExitStack) -> None:
+def hold_only(optimizer: Optimizer, kept: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
     """Takes the other parameters out of the groups, until `undo` is closed."""
+    ids = set(map(id, kept))
     for group in optimizer.param_groups:
-        are_kept = list(map(is_kept, group["params"]))
+        are_kept = list(map(ids.__contains__, map(id, group["params"])))
         for key in filter(group.__contains__, ("params", "param_names")):
             undo.callback(group.__setitem__, key, group[key])
             group[key] = list(itertools.compress(group[key], are_kept))

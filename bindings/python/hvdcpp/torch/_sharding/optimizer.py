@@ -170,7 +170,8 @@ class ShardedOptimizer(WrappedOptimizer):
         self._hvd_exchange = exchange
         self._hvd_cleanup.callback(setattr, self, "_hvd_exchange", None)
         updated = self._hvd_update_early_parts(exchange)
-        hold_only(self, lambda p: self._shards.is_mine(p) and p not in updated, self._hvd_cleanup)
+        mine = self._shards.mine()
+        hold_only(self, set(mine) - updated if updated else mine, self._hvd_cleanup)
 
     def _hvd_update_early_parts(self, exchange: WeightExchange) -> set[Tensor]:
         """Updates and sends all parts but the last, which the plain step does. Returns their parameters.
@@ -184,7 +185,7 @@ class ShardedOptimizer(WrappedOptimizer):
         for parameters in exchange.early_updates():
             if parameters:
                 with contextlib.ExitStack() as undo:
-                    hold_only(self, parameters.__contains__, undo)
+                    hold_only(self, parameters, undo)
                     step(self)
                 updated |= parameters
             exchange.start_next()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import os
 import weakref
@@ -72,7 +73,23 @@ class Shards:
         return members, members.index(rank())
 
     def _parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys(p for group in self._optimizer.param_groups for p in group["params"]))
+        groups = map(operator.itemgetter("params"), self._optimizer.param_groups)
+        listed = list(itertools.chain.from_iterable(groups))
+        return list(dict(zip(map(id, listed), listed)).values())
+
+    def _owners_of(self, parameters: Iterable[Tensor], default: int) -> Iterator[int]:
+        """Every step asks, so this goes by ids: a tensor's hash is Python code."""
+        by_id = dict(zip(map(id, self._owners), self._owners.values()))
+        return map(by_id.get, map(id, parameters), itertools.repeat(default))
+
+    def _having_owner(self, parameters: Iterable[Tensor]) -> Iterator[bool]:
+        return map(_ABSENT.__ne__, self._owners_of(parameters, _ABSENT))
+
+    def mine(self) -> list[Tensor]:
+        """The parameters that this rank updates."""
+        parameters = self._parameters()
+        is_mine = map(self._position.__eq__, self._owners_of(parameters, self._position))
+        return list(itertools.compress(parameters, is_mine))
 
     def likely_share(self) -> set[Tensor]:
         """This rank's parameters, if all that are trainable and have no owner yet got one now."""
@@ -81,7 +98,7 @@ class Shards:
         ]
         owners = divide(list(map(size_of, newcomers)), self._loads())
         others = {parameter for parameter, owner in zip(newcomers, owners) if owner != self._position}
-        return set(filter(self.is_mine, self._parameters())) - others
+        return set(self.mine()) - others
 
     def is_mine(self, parameter: Tensor) -> bool:
         return self._owners.get(parameter, self._position) == self._position
@@ -230,25 +247,28 @@ class Shards:
         """All members call this once the gradients are final. Returns the parameters that have one."""
         parameters = self._parameters()
         # The stamp does not come from `random`, whose sequence is the user's.
-        flags = [int.from_bytes(os.urandom(7), "little"), *(p.grad is not None for p in parameters)]
+        has_gradient = map(
+            operator.is_not, map(operator.attrgetter("grad"), parameters), itertools.repeat(None)
+        )
+        flags = [int.from_bytes(os.urandom(7), "little"), *has_gradient]
         have_changed, self._stamp, *votes = self._vote("step()", [self._have_changed(parameters), *flags])
         if have_changed:
             self._follow_parameters(parameters)
-        moving = [parameter for parameter, vote in zip(parameters, votes) if vote]
-        if self.is_enabled and (newcomers := [p for p in moving if p not in self._owners]):
-            self._assign(newcomers)
+        moving = list(itertools.compress(parameters, votes))
+        if self.is_enabled and not all(self._having_owner(moving)):
+            self._assign([parameter for parameter in moving if parameter not in self._owners])
         self._host_copies, self._is_loaded, self.is_whole = {}, False, not self._owners
         return moving
 
     def owned(self) -> list[Tensor]:
         """The parameters that only one member updates."""
-        return list(filter(self._owners.__contains__, self._parameters()))
+        parameters = self._parameters()
+        return list(itertools.compress(parameters, self._having_owner(parameters)))
 
-    def plan_exchange(self, moved: Iterable[Tensor]) -> WeightExchange:
+    def plan_exchange(self, moved: Sequence[Tensor]) -> WeightExchange:
         """The weights come from their owners, and those without one from the first member."""
         by_owner: list[list[Tensor]] = [[] for _ in self._members]
-        for parameter in moved:
-            by_owner[self._owners.get(parameter, 0)].append(parameter)
+        list(map(list.append, map(by_owner.__getitem__, self._owners_of(moved, 0)), moved))
         return WeightExchange(by_owner, self._position, self._process_set)
 
     def consolidate(self, to: int | None = None) -> None:

@@ -152,7 +152,7 @@ class _Trial:
 
         def begin_update() -> None:
             if miniature is self._sharded:
-                hold_only(miniature.optimizer, self._small_share.__contains__, cleanup)
+                hold_only(miniature.optimizer, self._small_share, cleanup)
             elif seed == 0:
                 watch = watching_for_global_norm(
                     miniature.parameters.values(), lambda: self._findings.add(Finding.TAKES_GLOBAL_NUMBER)
