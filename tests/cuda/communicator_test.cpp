@@ -68,7 +68,7 @@ TEST(GpuNccl, ASteadySendNeedsNoOtherThread) {
 TEST(GpuNccl, IsCorrectWhateverNcclCommBlockingSays) {
   for (const NcclKind& kind : {kForcedNonBlocking, kOldNccl, NcclKind{"V2_20_Blocking", 22005, "1"}}) {
     SCOPED_TRACE(kind.name);
-    const OfKind nccl(kind);
+    const OfKind nccl(kind, {.teardown = 50ms});
     on_gpus([&](GpuRank& self) {
       EXPECT_EQ(self.sum(1 + self.rank), 3);
       const Tensor tensor = self.upload({5.0F + self.rank});

@@ -74,6 +74,15 @@ TEST(GpuFallback, TwoRanksOnOneGpuGoThroughTheHostWithOneWarning) {
   });
 }
 
+TEST(GpuFallback, AResultThatIsTooLongToGoWithTheCallIsKeptUntilItHasBeenCopied) {
+  on_gpus({.shares_one_gpu = true}, [](GpuRank& self) {
+    const Floats ones(20'000, 1.0F);
+    const Tensor tensor = self.upload(ones);
+    self.perform({.inputs = {tensor}});
+    EXPECT_EQ(self.read(tensor), Floats(ones.size(), 2.0F));
+  });
+}
+
 TEST(GpuFallback, OneRankWithoutNcclSendsAllThroughTheHost) {
   const std::string job = unique_job();
   on_threads(2, [&](int rank) {

@@ -133,6 +133,16 @@ TEST(GpuStall, AGpuThatIsFarBehindButGetsOnRaisesNoAlarm) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
+TEST(GpuStall, ASteadyCollectiveMakesNoEvent) {
+  GpuRank self({}, 0);
+  self.warm_up();
+  self.warm_up();
+  const int made = emulator::created_events();
+  for (int step = 0; step < 10; ++step) self.sum(1);
+  EXPECT_GT(made, 0);
+  EXPECT_EQ(emulator::created_events(), made);
+}
+
 TEST(GpuStall, WatchingLeavesAGraphCaptureAlone) {
   std::atomic<bool> has_warned = false;
   const auto on_warning = [&](const std::string& text) {

@@ -28,6 +28,9 @@ std::vector<std::string> take_ranges();
 /// The bytes that a GPU's pools have handed out and not got back yet.
 size_t pooled_bytes(int gpu);
 
+/// How often this process has called cuEventCreate.
+int created_events();
+
 /// Leaves a GPU this much memory beyond what is in use now.
 void limit_memory(int gpu, size_t free_bytes);
 inline constexpr size_t kNoLimit = size_t{1} << 50;

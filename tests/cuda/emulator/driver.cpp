@@ -41,6 +41,7 @@ std::array<CUctx_st, kGpus> contexts;
 thread_local std::vector<CUctx_st*> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::atomic<int> captures = 0;
+std::atomic<int> event_count = 0;
 /// The streams that were created. `context_mutex` guards it, and it is never destroyed.
 auto* const kStreams = new std::set<CUstream>;
 
@@ -104,6 +105,7 @@ CUresult destroy(T* object) {
 
 }  // namespace
 
+int created_events() { return event_count; }
 void limit_memory(int gpu, size_t free_bytes) { memory_use().limit(gpu, free_bytes); }
 
 int current_gpu() {
@@ -234,6 +236,7 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   require(flags == CU_EVENT_DISABLE_TIMING && current_gpu() >= 0, "events take no time stamps");
+  ++event_count;
   return give(event, new CUevent_st);
 }
 

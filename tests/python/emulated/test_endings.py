@@ -61,8 +61,9 @@ def test_a_slow_teardown_fails_no_job_and_rank_0_may_save_after_the_others_have_
             time.sleep(SLOW_SECONDS)
             say("saved", total)
 
-    [line] = succeeds(STARTS[start](), main)
-    assert line.endswith("saved 6.0")
+    output = "\n".join(succeeds(STARTS[start](), main))
+    assert "saved 6.0" in output
+    assert "hvdcpp:" not in output
 
 
 def test_an_elastic_job_restarts_from_the_commit_before_a_collective_that_hangs():
