@@ -202,7 +202,7 @@ void Pending::allocate_output(Slot& slot, core::Collective& collective) const tr
   if (out_of_memory == nullptr || !error.matches(out_of_memory)) throw;
   collective.lacks_memory = true;
   collective.outputs.clear();
-  for (Slot& other : slots_) other.output = {};
+  for (Slot& other : slots_) other.output.given = other.output.memory = py::object();
 }
 
 /// Whether the runtime may still be at work when an asynchronous call has returned.

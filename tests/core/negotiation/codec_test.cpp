@@ -24,7 +24,8 @@ Request unusual_request() {
                   .order = {7, 0, 1},
                   .fusable = false,
                   .joinable = true,
-                  .flat = true};
+                  .flat = true,
+                  .lacks_memory = true};
   request.compression = Compression::kBFloat16;
   request.tensors.push_back(
       {DType::kComplex128, Device::kCuda, {kAnyRows, int64_t{1} << 40}, {1, 0}, {3, 0}});

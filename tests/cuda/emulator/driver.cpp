@@ -43,7 +43,7 @@ thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::atomic<int> captures = 0;
 std::atomic<int> event_count = 0;
 /// The streams that were created. `context_mutex` guards it, and it is never destroyed.
-auto* const kStreams = new std::set<CUstream>;
+auto* const live_streams = new std::set<CUstream>;
 
 /// Counts what is allocated on each GPU. Memory is free from the call on that frees it, as it is in a pool
 /// for later work of the same stream.
@@ -176,12 +176,12 @@ CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   require(flags == CU_STREAM_NON_BLOCKING, "no stream synchronises with the default stream");
   const std::scoped_lock lock(context_mutex);
-  return give(stream, *kStreams->insert(new CUstream_st(current_gpu(), priority)).first);
+  return give(stream, *live_streams->insert(new CUstream_st(current_gpu(), priority)).first);
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
   std::unique_lock lock(context_mutex);
-  kStreams->erase(stream);
+  live_streams->erase(stream);
   lock.unlock();
   return destroy(stream);
 }
@@ -193,7 +193,7 @@ CUresult cuCtxGetDevice(CUdevice* gpu) {
 CUresult cuCtxSynchronize() {
   std::vector<CUevent_st> ends;
   std::unique_lock lock(context_mutex);
-  for (CUstream stream : *kStreams) {
+  for (CUstream stream : *live_streams) {
     if (stream->gpu == current_gpu() && !stream->is_idle()) cuEventRecord(&ends.emplace_back(), stream);
   }
   lock.unlock();
