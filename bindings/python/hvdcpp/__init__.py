@@ -6,7 +6,7 @@ from hvdcpp import _moved  # noqa: F401  Loading an old pickle may be what first
 from hvdcpp._as_horovod import as_horovod
 
 __all__ = ["as_horovod", "run"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from hvdcpp.runner import run

@@ -18,7 +18,7 @@
 
 namespace hvd {
 
-/// The version of the library that is loaded, such as "0.1.0".
+/// The version of the library that is loaded, such as "0.2.0".
 inline std::string_view version() { return c_abi::hvdcpp_version(); }
 
 /// What an alltoall brought: all rows, in the members' order, and how many came from each.
