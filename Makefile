@@ -99,7 +99,7 @@ EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast redu
 test-emulated: prepared host-packages emulator ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
 	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),emulated guarded)
 	$(CTEST) build/address -L emulated
-	tests/cuda/with-emulation $(PYTEST) tests/python/emulated $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
+	tests/cuda/with-emulation $(PYTEST) tests/python/emulated tests/python/gpu $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
 
 test-gpu: ## The checks that need a GPU; installs nothing, uses the torch of PYTHON, and takes FLAGS
 	PYTHON=$(PYTHON) tools/test-gpu $(FLAGS)
