@@ -23,11 +23,11 @@ FIRST_TIER := -m 'not slow and not root'
 SECOND_TIER := -m 'slow or root'
 FRAMEWORKS := tests/python/frameworks
 # These folders have targets of their own.
-JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks)
+JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks manual)
 
 # The longest first. Tests often wait, so three suites side by side keep two cores busy.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-oldest-torch test-threads test-emulated
+SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-oldest-torch test-threads test-emulated
 LINTS := lint-programs lint-library lint-python lint-format
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
@@ -59,7 +59,7 @@ test-numpy: prepared build/stamps/no-torch ## hvdcpp.numpy, in an environment wi
 test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod's surface, hvdbench
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
 
-test-all: build-packages host-packages java-packages ## Runs all other tests, the next ten targets; needs root for its test hosts
+test-all: build-packages host-packages java-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SECOND_SUITES)
 
@@ -80,6 +80,9 @@ test-frameworks: prepared host-packages build/stamps/frameworks ## TensorFlow, K
 
 test-oldest-frameworks: prepared host-packages build/stamps/oldest-frameworks ## TensorFlow 2.16 and MXNet, likewise
 	tests/hosts/offline build/oldest-frameworks/bin/python -m $(PYTEST) -m oldest $(FRAMEWORKS)/mxnet_adapter $(FRAMEWORKS)/tensorflow_adapter $(FRAMEWORKS)/keras_adapter
+
+test-manual: prepared host-packages java-packages $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
+	$(PYTEST) tests/python/manual
 
 test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers
 	$(PYTEST) tests/python/cpp

@@ -2,10 +2,8 @@
 
 import os
 import pickle
-import re
 import signal
 import sys
-from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -104,14 +102,3 @@ def test_pickles_name_only_public_modules(pickler):
     assert b"._" not in data.replace(b"_own_rank", b"")
     process_set, *others = pickle.loads(data)
     assert (type(process_set), process_set.ranks, others) == (hvd.ProcessSet, [0, 2], kept)
-
-
-def run_the_examples(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)) + "print(state.weights.round(3))", {})
-
-
-def test_the_examples_of_the_manual_find_the_weights():
-    page = (Path(__file__).resolve().parents[3] / "docs" / "numpy.md").read_text()
-    finished = run_script([*HVDRUN, sys.executable], run_the_examples, page)
-    assert finished.exit_code == 0
-    assert finished.output.count("[1. 2. 3.]") == 3
