@@ -81,7 +81,7 @@ test-frameworks: prepared host-packages build/stamps/frameworks ## TensorFlow, K
 test-oldest-frameworks: prepared host-packages build/stamps/oldest-frameworks ## TensorFlow 2.16 and MXNet, likewise
 	tests/hosts/offline build/oldest-frameworks/bin/python -m $(PYTEST) -m oldest $(FRAMEWORKS)/mxnet_adapter $(FRAMEWORKS)/tensorflow_adapter $(FRAMEWORKS)/keras_adapter
 
-test-manual: prepared host-packages java-packages $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
+test-manual: prepared host-packages java-packages emulator $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
 	$(PYTEST) tests/python/manual
 
 test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers

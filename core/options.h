@@ -30,14 +30,16 @@ std::string_view name_of(ReplicaCheck check);
 struct Options {
   // Start of what tools/settings.py writes.
   /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
-  /// `shm` and `mpi` use one alone. `ccl` uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is
-  /// `CCL`.
+  /// `shm` uses only shared memory, so the job must be on one host. `mpi` uses MPI within a host too. `ccl`
+  /// uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is `CCL`.
   BackendChoice backend = BackendChoice::kAuto;
-  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
-  /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
+  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Tensor
+  /// fusion combines small tensors that are ready at the same time into one operation. A value below 25 MiB
+  /// also limits the buckets in which an optimizer sends its gradients. It must be the same on all ranks.
   size_t fusion_threshold = 134217728;
-  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. A rank announces a
-  /// remembered request by a number, in place of its whole description.
+  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. Before a collective
+  /// runs, each rank announces its name, shape and dtype to the others. If the same request is in the cache,
+  /// the rank sends only a number.
   size_t cache_capacity = 1024;
   /// HVDCPP_REDUCE_THREADS: how many cores one large reduction may use; 0 is the rank's share of the host. At
   /// most 8 are used, and more than one needs oneTBB.
@@ -45,39 +47,45 @@ struct Options {
   /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
   /// loaded, such as torch's, or else the system's.
   std::string nccl_library;
-  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The default grows by a second for
-  /// each further host, up to 600. A value of 0 does not lift the limit, so the flag refuses it.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The ranks meet in `hvd.init()`, so
+  /// raise it if some take long to get there. The default grows by a second for each further host, up to 600.
+  /// A value of 0 does not lift the limit, so the flag refuses it.
   Duration start_timeout = std::chrono::milliseconds(30'000);
-  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
-  /// warning repeats at that interval.
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. A stall
+  /// is a collective that some ranks have called and others have not. The warning names the missing ranks,
+  /// and repeats at this interval.
   Duration stall_warning = std::chrono::milliseconds(60'000);
-  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. A C++
-  /// program then gets a `StallError`.
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. Raise
+  /// it if one rank works alone for longer, as in a long evaluation. In C++, the error is a `StallError`.
   Duration stall_shutdown = std::chrono::milliseconds(1'800'000);
-  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. A C++ program then gets a
-  /// `DeadlockError`.
+  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. Such ranks have called
+  /// different collectives, and none of them could go on. In C++, the error is a `DeadlockError`.
   bool check_deadlock = true;
-  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. Under `--as-horovod` the default is
-  /// `warn`.
+  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. In data-parallel training all ranks
+  /// must hold the same weights, so a wrapped optimizer compares checksums of them from time to time. Under
+  /// `--as-horovod` the default is `warn`.
   ReplicaCheck replica_check = ReplicaCheck::kError;
-  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes the trace, from the start of
-  /// the job.
+  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes a timeline of all ranks'
+  /// collectives there, from the start of the job.
   std::string timeline;
   /// HVDCPP_REPORT: end with a table of the time spent in communication. Each rank sends hvdrun its figures
-  /// for the table when it shuts down.
+  /// when it shuts down. The guide to profiling explains the table.
   bool report = false;
   /// HOROVOD_LOG_LEVEL: the lowest level that is logged.
   LogLevel log_level = LogLevel::kWarning;
-  /// HOROVOD_TIMELINE_MARK_CYCLES: mark each round of negotiation in the trace.
+  /// HOROVOD_TIMELINE_MARK_CYCLES: mark each round of negotiation in the trace. In a round of negotiation,
+  /// the ranks agree on which collectives to run next.
   bool timeline_marks_cycles = false;
-  /// HOROVOD_MPI_THREADS_DISABLE: start MPI without `MPI_THREAD_MULTIPLE`. Some libraries are faster so. The
-  /// application must not call MPI while the job runs.
+  /// HOROVOD_MPI_THREADS_DISABLE: start MPI without `MPI_THREAD_MULTIPLE`. Some MPI libraries are faster
+  /// without it. Your own code, such as mpi4py, must then not call MPI while the job runs.
   bool mpi_threads_disable = false;
-  /// HVDCPP_MPI_COLLECTIVES: when the MPI library's own collectives are used. `auto` uses them from 8 hosts
-  /// on. It must be the same on all ranks.
+  /// HVDCPP_MPI_COLLECTIVES: when the MPI library's own collectives are used. Otherwise hvdcpp runs its own
+  /// algorithms over MPI's point-to-point messages. `auto` uses the library's collectives from 8 hosts on. It
+  /// must be the same on all ranks.
   MpiCollectives mpi_collectives = MpiCollectives::kAuto;
-  /// HVDCPP_MPI_MESSAGE_SIZE, in bytes: the size of the messages that a long transfer is cut into; 0 suits it
-  /// to the network. At least 4 KiB are used. It must be the same on all ranks.
+  /// HVDCPP_MPI_MESSAGE_SIZE, in bytes: the size of the messages that a long transfer is cut into. With 0,
+  /// hvdcpp chooses the size for the kind of network. A message has at least 4 KiB. It must be the same on
+  /// all ranks.
   size_t mpi_message_size = 0;
   // End of what tools/settings.py writes.
 

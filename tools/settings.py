@@ -22,10 +22,18 @@ from hvdcpp._settings import IGNORED_VARIABLES, SETTINGS, Number, OneOf, Setting
 
 BEGIN, END = "Start of what tools/settings.py writes.", "End of what tools/settings.py writes."
 COLUMNS = 110
-NO_EFFECT = "These flags of horovodrun are accepted, and hvdrun names those that you gave in one line."
-TORCHRUN = "These flags need `--as-torchrun`. They may be written with underscores, or abbreviated."
+PAGE_COLUMNS = 120
+TITLES = {"torchrun": "Flags of torchrun", "no effect": "Horovod's options that have no effect"}
+INTRODUCTIONS = {
+    "elastic limits": "These flags apply to [elastic jobs](elastic.md).",
+    "torchrun": "These flags need `--as-torchrun`. They may be written with underscores, or abbreviated.",
+    "no effect": "hvdrun accepts these options, so that the command lines and config files of horovodrun "
+    "keep working. It prints one line that names those that you gave. "
+    "They are listed under the reason why they change nothing here.",
+}
 NO_EFFECT_VARIABLES = "These variables tune Gloo or Horovod's internals, and have no effect either"
-EXCEPTION = "Only `HOROVOD_CPU_OPERATIONS=CCL` has one: it chooses [oneCCL](oneccl.md)."
+EXCEPTION = "The one exception is `HOROVOD_CPU_OPERATIONS=CCL`, which chooses [oneCCL](oneccl.md)."
+REFUSED = "These flags of horovodrun, mpirun and torchrun cannot be followed, so hvdrun stops with an error."
 
 
 def rows(*uses: str) -> list[Setting]:
@@ -122,47 +130,62 @@ def code(words: Iterable[str | None]) -> str:
     return ", ".join(f"`{word}`" for word in words if word)
 
 
-def docs_row(flag: Flag, group: str) -> dict[str, str]:
-    names = [*flag.names, *flag.negations]
-    if names and flag.metavar:
-        names[-1] += f" {flag.metavar}"
-    meaning = [sentence(flag.help), flag.details]
-    variable = key = ""
-    if setting := flag.setting:
-        kind, variable, key = setting.kind, code([setting.variable]), code([setting.key])
-        if setting.inverts:
-            variable += " (the opposite)"
-        if isinstance(kind, Number) and group != "no effect" and math.isfinite(kind.highest):
-            variable += f" (up to {highest(kind)}{'' if kind.unit == 'count' else f' {kind.unit}'})"
-    return {
-        "flag": code(names),
-        "variable": variable,
-        "config key": key,
-        "default": flag.default,
-        "why it has no effect" if group == "no effect" else "meaning": " ".join(meaning).strip(),
+def paragraph(text: str, bullet: str = "") -> list[str]:
+    indent = " " * len(bullet)
+    return textwrap.wrap(bullet + text, PAGE_COLUMNS, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def variable_of(setting: Setting) -> str:
+    kind, text = setting.kind, code([setting.variable])
+    if setting.inverts:
+        return f"{text}, which says the opposite"
+    if isinstance(kind, Number) and math.isfinite(kind.highest):
+        return f"{text}, up to {highest(kind)}{'' if kind.unit == 'count' else f' {kind.unit}'}"
+    return text
+
+
+def entry(flag: Flag) -> Iterator[str]:
+    """Its heading is the flag, or else the variable."""
+    setting, names = flag.setting, flag.names
+    title = f"{names[0]} {flag.metavar or ''}".strip() if names else setting.variable if setting else ""
+    values = {
+        "Default": flag.default,
+        "Also accepted": code(names[1:]),
+        "To turn it off": code(flag.negations),
+        "Variable": variable_of(setting) if setting else "",
+        "Config key": code([setting.key]) if setting else "",
     }
+    if values["Variable"] == code([title]):
+        del values["Variable"]
+    yield from ("", f"### `{title}`", "", *paragraph(f"{sentence(flag.help)} {flag.details}"))
+    if lines := [f"- {label}: {value}" for label, value in values.items() if value]:
+        yield from ("", *lines)
 
 
-def markdown_table(cells: Sequence[dict[str, str]]) -> Iterator[str]:
-    columns = [column for column in cells[0] if any(row[column] for row in cells)]
-    for row in (columns, ["---"] * len(columns), *([row[column] for column in columns] for row in cells)):
-        yield "|" + "".join(f" {cell} |" if cell else " |" for cell in row)
+def ignored(flags: Sequence[Flag]) -> Iterator[str]:
+    yield ""
+    for reason in dict.fromkeys(flag.help for flag in flags):
+        yield f"- {sentence(reason)}"
+        for flag in (flag for flag in flags if flag.help == reason):
+            text = code([*flag.names, *flag.negations])
+            if setting := flag.setting:
+                text += f" (variable `{setting.variable}`, config key `{setting.key}`)"
+            yield from paragraph(f"{text}. {flag.details}" if flag.details else text, "  - ")
+    yield from ("", *paragraph(f"{NO_EFFECT_VARIABLES}: {code(IGNORED_VARIABLES)}. {EXCEPTION}"))
 
 
 def docs() -> Iterator[str]:
     for group, flags in FLAGS_BY_GROUP.items():
-        yield from ("", f"## {'Flags of torchrun' if group == 'torchrun' else sentence(group)[:-1]}", "")
-        if group == "no effect":
-            yield from (NO_EFFECT, "")
-        elif group == "torchrun":
-            yield from (TORCHRUN, "")
-        yield from markdown_table([docs_row(flag, group) for flag in flags])
-    yield ""
-    yield from textwrap.wrap(f"{NO_EFFECT_VARIABLES}: {code(IGNORED_VARIABLES)}. {EXCEPTION}", COLUMNS)
-    yield from ("", "## Refused", "")
-    yield from markdown_table(
-        [{"flag": code([name]), "why": f"{why}."} for name, why in REFUSED_FLAGS.items()]
-    )
+        yield from ("", f"## {TITLES.get(group, sentence(group)[:-1])}")
+        if group in INTRODUCTIONS:
+            yield from ("", *paragraph(INTRODUCTIONS[group]))
+        yield from (
+            ignored(flags) if group == "no effect" else (line for flag in flags for line in entry(flag))
+        )
+    yield from ("", "## Flags that hvdrun refuses", "", REFUSED, "")
+    for reason in dict.fromkeys(REFUSED_FLAGS.values()):
+        names = code(name for name, why in REFUSED_FLAGS.items() if why == reason)
+        yield from paragraph(f"{names}: {reason}.", "- ")
     yield ""
 
 

@@ -135,20 +135,24 @@ _TIMEOUT = _SECONDS._replace(allows_zero=False)
 _ROWS = (
     Setting("backend", "HVDCPP_BACKEND", OneOf(("auto", "shm", "mpi", "ccl"), "BackendChoice", "Backend"),
             "auto", "job", "what carries CPU tensors",
-            "`auto` uses shared memory within a host and MPI between hosts. `shm` and `mpi` use one alone. "
-            "`ccl` uses [oneCCL](oneccl.md), and is the default if `HOROVOD_CPU_OPERATIONS` is `CCL`.",
+            "`auto` uses shared memory within a host and MPI between hosts. `shm` uses only shared memory, "
+            "so the job must be on one host. `mpi` uses MPI within a host too. `ccl` uses "
+            "[oneCCL](oneccl.md), and is the default if `HOROVOD_CPU_OPERATIONS` is `CCL`.",
             cpp="public", flags=("--backend",)),
     Setting("fusion_threshold", "HOROVOD_FUSION_THRESHOLD", Number("bytes", 1e14), 128 << 20,
             "tuning", "the size of the largest fused operation; 0 turns fusion off",
-            "Below 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.",
+            "Tensor fusion combines small tensors that are ready at the same time into one operation. A "
+            "value below 25 MiB also limits the buckets in which an optimizer sends its gradients. It must "
+            "be the same on all ranks.",
             cpp="public", flags=("--fusion-threshold-mb",), key="params.fusion_threshold_mb"),
     Setting("cache_capacity", "HOROVOD_CACHE_CAPACITY", Number("count", 1e9), 1024,
             "tuning", "how many requests a rank remembers; 0 turns the cache off",
-            "A rank announces a remembered request by a number, in place of its whole description.",
+            "Before a collective runs, each rank announces its name, shape and dtype to the others. If the "
+            "same request is in the cache, the rank sends only a number.",
             cpp="public", flags=("--cache-capacity",), key="params.cache_capacity"),
     Setting("bind", "HVDCPP_BIND", Switch(), True,
             "tuning", "bind ranks to cores and NUMA nodes, where each can have its own",
-            "See [Binding ranks to cores](hvdrun.md#binding-ranks-to-cores).",
+            "[The guide to hvdrun](hvdrun.md) says how the cores are divided.",
             flags=("--bind",), negations=("--no-bind",), key="params.bind"),
     Setting("reduce_threads", "HVDCPP_REDUCE_THREADS", Number("count", 1024, "int"), 0,
             "tuning", "how many cores one large reduction may use; 0 is the rank's share of the host",
@@ -161,40 +165,48 @@ _ROWS = (
             cpp="public"),
     Setting("start_timeout", "HOROVOD_START_TIMEOUT", _SECONDS, 30,
             "time limits and checks", "how long the ranks may take to start and meet",
-            "The default grows by a second for each further host, up to 600. A value of 0 does not lift the "
-            "limit, so the flag refuses it.",
+            "The ranks meet in `hvd.init()`, so raise it if some take long to get there. The default grows "
+            "by a second for each further host, up to 600. A value of 0 does not lift the limit, so the "
+            "flag refuses it.",
             cpp="public", flags=("--start-timeout",), flag_kind=_TIMEOUT),
     Setting("stall_warning", "HOROVOD_STALL_CHECK_TIME_SECONDS", _SECONDS, 60,
             "time limits and checks", "warn when a rank keeps others waiting this long; 0 is never",
-            "The warning repeats at that interval.",
+            "A stall is a collective that some ranks have called and others have not. The warning names "
+            "the missing ranks, and repeats at this interval.",
             cpp="public", flags=("--stall-check-warning-time-seconds",),
             key="stall_check.warning_time_seconds"),
     Setting("stall_shutdown", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", _SECONDS, 1800,
             "time limits and checks", "fail when a rank keeps others waiting this long; 0 is never",
-            "A C++ program then gets a `StallError`.",
+            "Raise it if one rank works alone for longer, as in a long evaluation. In C++, the error is a "
+            "`StallError`.",
             cpp="public", flags=("--stall-check-shutdown-time-seconds",),
             key="stall_check.shutdown_time_seconds"),
     Setting("disables_stall_check", "HOROVOD_STALL_CHECK_DISABLE", Switch(), False,
             "time limits and checks", "watch for ranks that keep the others waiting",
-            "Turning it off sets both limits on a stall to 0.",
+            "Turning it off sets the times for the warning and for the failure to 0, so ranks wait for "
+            "ever.",
             cpp="local", flags=("--stall-check",), negations=("--no-stall-check",), inverts=True,
             key="stall_check.enabled"),
     Setting("check_deadlock", "HVDCPP_CHECK_DEADLOCK", Switch(), True,
             "time limits and checks", "fail at once when all ranks wait for different things",
-            "A C++ program then gets a `DeadlockError`.",
+            "Such ranks have called different collectives, and none of them could go on. In C++, the error "
+            "is a `DeadlockError`.",
             cpp="public"),
     Setting("replica_check", "HVDCPP_CHECK_REPLICAS",
             OneOf(("error", "warn", "off"), "ReplicaCheck", "ReplicaCheck"), "error",
             "time limits and checks", "what happens when the ranks' weights differ",
-            "Under `--as-horovod` the default is `warn`.",
+            "In data-parallel training all ranks must hold the same weights, so a wrapped optimizer "
+            "compares checksums of them from time to time. Under `--as-horovod` the default is `warn`.",
             cpp="public"),
     Setting("timeline", "HOROVOD_TIMELINE", FilePath(), "",
             "output", "the file for a trace that Perfetto opens",
-            "Rank 0 writes [the trace](timeline.md), from the start of the job.",
+            "Rank 0 writes [a timeline](timeline.md) of all ranks' collectives there, from the start of "
+            "the job.",
             cpp="public", flags=("--timeline-filename",), key="timeline.filename"),
     Setting("report", "HVDCPP_REPORT", Switch(), False,
             "output", "end with a table of the time spent in communication",
-            "Each rank sends hvdrun its figures for [the table](timeline.md#the-report) when it shuts down.",
+            "Each rank sends hvdrun its figures when it shuts down. [The guide to profiling](timeline.md) "
+            "explains the table.",
             cpp="core", flags=("--report",)),
     Setting("log_level", "HOROVOD_LOG_LEVEL",
             OneOf(("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"), "LogLevel", "LogLevel"), "WARNING",
@@ -207,38 +219,43 @@ _ROWS = (
             key="logging.with_timestamp"),
     Setting("timeline_marks_cycles", "HOROVOD_TIMELINE_MARK_CYCLES", Switch(), False,
             "logging", "mark each round of negotiation in the trace",
+            "In a round of negotiation, the ranks agree on which collectives to run next.",
             cpp="core", flags=("--timeline-mark-cycles",), negations=("--no-timeline-mark-cycles",),
             key="timeline.mark_cycles"),
     Setting("mpi_library", "HVDCPP_MPI_LIBRARY", FilePath(), "",
             "MPI", "the path of the MPI library",
-            "By default it is [searched for](mpi.md#which-library)."),
+            "By default hvdcpp [searches for one](mpi.md)."),
     Setting("job_secret", "HVDCPP_JOB_SECRET", Text(), "",
-            "MPI", "the secret that admits a rank where no mpirun or srun starts the job",
-            "Give all ranks the same one. See [who may join](launchers.md#who-may-join)."),
+            "MPI", "the secret that a process must know to join the job",
+            "It applies where neither mpirun nor srun starts the job, as under [torchrun or "
+            "Kubernetes](launchers.md). Give all ranks the same one."),
     Setting("pmi_port", "HVDCPP_PMI_PORT", Number("count", 65535), 0,
-            "MPI", "the port at which rank 0 awaits the others where no mpirun or srun starts the job",
-            "With 0 it [follows from `MASTER_PORT`](launchers.md#how-the-ranks-meet)."),
+            "MPI", "the TCP port at which rank 0 waits for the other ranks",
+            "It applies where neither mpirun nor srun starts the job. With 0, the port is [derived from "
+            "`MASTER_PORT`](launchers.md)."),
     Setting("mpi_threads_disable", "HOROVOD_MPI_THREADS_DISABLE", Switch(), False,
             "MPI", "start MPI without `MPI_THREAD_MULTIPLE`",
-            "Some libraries are faster so. The application [must not call MPI](mpi.md#which-library) while "
-            "the job runs.",
+            "Some MPI libraries are faster without it. Your own code, such as mpi4py, must then not call "
+            "MPI while the job runs.",
             cpp="core", flags=("--mpi-threads-disable",), negations=("--no-mpi-threads-disable",),
             key="library_options.mpi_threads_disable"),
     Setting("ccl_library", "HVDCPP_CCL_LIBRARY", FilePath(), "",
             "tuning", "the path of oneCCL's `libccl.so.2`",
-            "By default it is [searched for](oneccl.md#which-library)."),
+            "By default hvdcpp [searches for it](oneccl.md)."),
     Setting("mpi_collectives", "HVDCPP_MPI_COLLECTIVES",
             OneOf(("auto", "always", "never"), "MpiCollectives", ""), "auto",
             "MPI", "when the MPI library's own collectives are used",
-            "`auto` uses them [from 8 hosts on](scaling.md#which-algorithm-runs). It must be the same on all "
-            "ranks.",
+            "Otherwise hvdcpp runs [its own algorithms](scaling.md) over MPI's point-to-point messages. "
+            "`auto` uses the library's collectives from 8 hosts on. It must be the same on all ranks.",
             cpp="core", flags=("--mpi-collectives",)),
     Setting("mpi_message_size", "HVDCPP_MPI_MESSAGE_SIZE", Number("bytes", 4e6), 0,
-            "MPI", "the size of the messages that a long transfer is cut into; 0 suits it to the network",
-            "[At least 4 KiB](scaling.md#message-sizes) are used. It must be the same on all ranks.",
+            "MPI", "the size of the messages that a long transfer is cut into",
+            "With 0, hvdcpp [chooses the size for the kind of network](scaling.md). A message has at least "
+            "4 KiB. It must be the same on all ranks.",
             cpp="core"),
     Setting("elastic_timeout", "HOROVOD_ELASTIC_TIMEOUT", _TIMEOUT, 600,
             "elastic limits", "how long to wait for enough slots",
+            "The job fails if its hosts offer fewer slots than it needs for this long.",
             flags=("--elastic-timeout",)),
 )
 # fmt: on

@@ -90,7 +90,8 @@ def test_one_new_row_reaches_every_place(tmp_path):
         "std::optional<Seconds> nap{};",
         'add("nap", options_.nap);',
         'if (name == "nap") return seconds(options.nap, 1e9);',
-        "| `--nap SECONDS` | `HVDCPP_NAP` (up to 1e9 seconds) | `params.nap` | 2.5 | How long to nap. |",
+        "### `--nap SECONDS`\n\nHow long to nap.\n\n- Default: 2.5\n"
+        "- Variable: `HVDCPP_NAP`, up to 1e9 seconds\n- Config key: `params.nap`\n",
     ]
     for name, line in zip(WRITTEN, expected):
         assert line in (tmp_path / name).read_text()

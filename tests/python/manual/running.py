@@ -24,7 +24,9 @@ _ENVIRONMENTS = {
 }
 
 
-def run(examples: Examples, scratch: Path, time_limit: float = TIME_LIMIT) -> None:
+def run(
+    examples: Examples, scratch: Path, time_limit: float = TIME_LIMIT, emulates_gpus: bool = False
+) -> None:
     """Fail the test unless all commands succeed in time. Their output becomes the test's."""
     folder, script, log = scratch / "page", scratch / "commands.sh", scratch / "log"
     shutil.copytree(ROOT / "examples", folder / "examples")
@@ -43,7 +45,8 @@ def run(examples: Examples, scratch: Path, time_limit: float = TIME_LIMIT) -> No
             mpi.prefix("intel" if re.search(r"(\b|one)ccl\b", examples.commands) else "mpich") / "bin"
         )
 
-    command = [mpi.WITH_HOSTS, hosts, "--", "env", "-C", folder, "bash", "-ex", script]
+    emulation = [ROOT / "tests/cuda/with-emulation"] if emulates_gpus else []
+    command = [mpi.WITH_HOSTS, hosts, "--", "env", "-C", folder, *emulation, "bash", "-ex", script]
     variables = {"PATH": os.pathsep.join(map(str, [*path, os.environ["PATH"]]))}
     process = processes.start(list(map(str, command)), log, variables)
     try:

@@ -13,4 +13,4 @@ PAGES = [running.ROOT / "README.md", *sorted(running.ROOT.glob("docs/*.md"))]
 def test_page(page, tmp_path):
     examples = pages.examples_of(page.read_text())
     if examples.commands:
-        running.run(examples, tmp_path)
+        running.run(examples, tmp_path, emulates_gpus=page.name == "gpu.md")

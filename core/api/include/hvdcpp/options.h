@@ -53,14 +53,16 @@ struct Options {
 
   // Start of what tools/settings.py writes.
   /// HVDCPP_BACKEND: what carries CPU tensors. `auto` uses shared memory within a host and MPI between hosts.
-  /// `shm` and `mpi` use one alone. `ccl` uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is
-  /// `CCL`.
+  /// `shm` uses only shared memory, so the job must be on one host. `mpi` uses MPI within a host too. `ccl`
+  /// uses oneCCL, and is the default if `HOROVOD_CPU_OPERATIONS` is `CCL`.
   std::optional<Backend> backend{};
-  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Below
-  /// 25 MiB it also limits a bucket of gradients. It must be the same on all ranks.
+  /// HOROVOD_FUSION_THRESHOLD, in bytes: the size of the largest fused operation; 0 turns fusion off. Tensor
+  /// fusion combines small tensors that are ready at the same time into one operation. A value below 25 MiB
+  /// also limits the buckets in which an optimizer sends its gradients. It must be the same on all ranks.
   std::optional<size_t> fusion_threshold{};
-  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. A rank announces a
-  /// remembered request by a number, in place of its whole description.
+  /// HOROVOD_CACHE_CAPACITY: how many requests a rank remembers; 0 turns the cache off. Before a collective
+  /// runs, each rank announces its name, shape and dtype to the others. If the same request is in the cache,
+  /// the rank sends only a number.
   std::optional<size_t> cache_capacity{};
   /// HVDCPP_REDUCE_THREADS: how many cores one large reduction may use; 0 is the rank's share of the host. At
   /// most 8 are used, and more than one needs oneTBB.
@@ -68,23 +70,26 @@ struct Options {
   /// HVDCPP_NCCL_LIBRARY: the path of the NCCL library. By default it is the copy that the process has
   /// loaded, such as torch's, or else the system's.
   std::optional<std::string> nccl_library{};
-  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The default grows by a second for
-  /// each further host, up to 600. A value of 0 does not lift the limit, so the flag refuses it.
+  /// HOROVOD_START_TIMEOUT: how long the ranks may take to start and meet. The ranks meet in `hvd.init()`, so
+  /// raise it if some take long to get there. The default grows by a second for each further host, up to 600.
+  /// A value of 0 does not lift the limit, so the flag refuses it.
   std::optional<Seconds> start_timeout{};
-  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. The
-  /// warning repeats at that interval.
+  /// HOROVOD_STALL_CHECK_TIME_SECONDS: warn when a rank keeps others waiting this long; 0 is never. A stall
+  /// is a collective that some ranks have called and others have not. The warning names the missing ranks,
+  /// and repeats at this interval.
   std::optional<Seconds> stall_warning{};
-  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. A C++
-  /// program then gets a `StallError`.
+  /// HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: fail when a rank keeps others waiting this long; 0 is never. Raise
+  /// it if one rank works alone for longer, as in a long evaluation. In C++, the error is a `StallError`.
   std::optional<Seconds> stall_shutdown{};
-  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. A C++ program then gets a
-  /// `DeadlockError`.
+  /// HVDCPP_CHECK_DEADLOCK: fail at once when all ranks wait for different things. Such ranks have called
+  /// different collectives, and none of them could go on. In C++, the error is a `DeadlockError`.
   std::optional<bool> check_deadlock{};
-  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. Under `--as-horovod` the default is
-  /// `warn`.
+  /// HVDCPP_CHECK_REPLICAS: what happens when the ranks' weights differ. In data-parallel training all ranks
+  /// must hold the same weights, so a wrapped optimizer compares checksums of them from time to time. Under
+  /// `--as-horovod` the default is `warn`.
   std::optional<ReplicaCheck> replica_check{};
-  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes the trace, from the start of
-  /// the job.
+  /// HOROVOD_TIMELINE: the file for a trace that Perfetto opens. Rank 0 writes a timeline of all ranks'
+  /// collectives there, from the start of the job.
   std::optional<std::string> timeline{};
   /// HOROVOD_LOG_LEVEL: the lowest level that is logged.
   std::optional<LogLevel> log_level{};

@@ -86,48 +86,64 @@ GLOO = Flag(("--gloo",), "shared memory and MPI carry CPU tensors", field="wants
 _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
     "job": (
         Flag(("-np", "-n", "--num-proc"), "the number of ranks",
-             "N", _parse_size, "one for each slot of the hosts", field="size"),
+             "N", _parse_size, "one for each slot of the hosts", field="size",
+             details="A rank is one process of the job, and their number is the world size. A slot is room "
+                     "for one rank on a host."),
         Flag(("-m", "--module"), "run a module, as `python -m` does; its arguments follow",
              "MODULE", values.parse_module, field="module"),
         Flag(("--stdin-rank",), "the rank that reads standard input, as a debugger does",
              "RANK", values.whole_number(0, 1 << 20), "0", field="stdin_rank",
-             details="See [Debugging a rank](hvdrun.md#debugging-a-rank)."),
-        Flag(("-x",), "give every rank this variable; may be repeated",
-             "NAME[=VALUE]", values.parse_export, field="exports", repeats=True),
-        Flag(("--as-horovod",), "make `import horovod.torch` give hvdcpp", field="as_horovod",
-             details="See [Coming from Horovod](from-horovod.md)."),
+             details="With this flag, `breakpoint()` and `input()` work on that rank. See "
+                     "[hvdrun](hvdrun.md)."),
+        Flag(("-x",), "set an environment variable on every rank; may be repeated",
+             "NAME[=VALUE]", values.parse_export, field="exports", repeats=True,
+             details="With no value, it forwards the value that hvdrun has."),
+        Flag(("--as-horovod",), "run a Horovod script unchanged, on hvdcpp",
+             field="as_horovod",
+             details="In the ranks, `import horovod.torch` and its like then give hvdcpp's modules. See "
+                     "[coming from Horovod](from-horovod.md)."),
         Flag(("--as-torchrun",), "run a torch.distributed script, with hvdcpp in place of Gloo",
-             field="as_torchrun", details="See [In place of torchrun](hvdrun.md#in-place-of-torchrun)."),
+             field="as_torchrun",
+             details="The ranks get the variables that torchrun would set, so a DDP script runs unchanged. "
+                     "See [coming from DDP](from-ddp.md)."),
         Flag(("--real-gloo",), "with `--as-torchrun`, keep torch's own Gloo", field="real_gloo"),
     ),
     "hosts": (
-        Flag(("-H", "--hosts"), "the hosts and their slots, filled in order",
+        Flag(("-H", "--hosts"), "the hosts, and the most ranks (slots) on each",
              "HOST:N,...", parse_host_list, "this host", field="hosts",
-             details="See [Many hosts](hvdrun.md#many-hosts)."),
+             details="`-H a:4,b:4` puts ranks 0 to 3 on host a, and ranks 4 to 7 on host b. Hosts are "
+                     "filled in the order of the list. A job on several hosts needs ssh and [MPI](mpi.md)."),
         Flag(("-hostfile", "--hostfile"), "read the hosts from a file, with lines such as `a slots=2`",
              "FILE", read_hostfile, field="hostfile_hosts"),
         Flag(("-p", "--ssh-port"), "the ssh port of the hosts",
              "PORT", values.whole_number(1, 65535), field="ssh_port"),
-        Flag(("-i", "--ssh-identity-file"), "the ssh key for the hosts",
+        Flag(("-i", "--ssh-identity-file"), "the private ssh key for the hosts",
              "FILE", values.parse_existing_file, field="ssh_identity_file",
              details="A path with spaces or quotes needs OpenSSH 8.4."),
         Flag(("--network-interface", "--network-interfaces"), "the interfaces for traffic between hosts",
              "NAME,...", values.parse_interfaces, field="interfaces", repeats=True,
-             details="They hold for hvdrun, MPI and `NCCL_SOCKET_IFNAME`, though Hydra takes only the first. "
-                     "The flag may be repeated."),
+             details="Use it if the hosts have several networks. It applies to hvdrun's own connections "
+                     "and to MPI, and NCCL gets it as `NCCL_SOCKET_IFNAME`. Hydra, the launcher of MPICH "
+                     "and Intel MPI, takes only the first name. The flag may be repeated."),
     ),
     "elastic training": (
         Flag(("--min-np", "--min-num-proc"), "restart after a failure, on at least N ranks",
              "N", _parse_size, field="elastic.min_size",
-             details="With a discovery script it defaults to `-np`. See [Elastic training](elastic.md)."),
-        Flag(("--host-discovery-script",), "follow the hosts that it prints, as HOST:N lines",
-             "COMMAND", values.parse_command, field="elastic.discovery_script"),
-        Flag(("--state-dir",), "keep commits on disk, and resume from them",
-             "DIR", values.parse_path, field="elastic.state_directory"),
+             details="This makes the job [elastic](elastic.md). With a discovery script, it defaults to "
+                     "the value of `-np`."),
+        Flag(("--host-discovery-script",), "a command that prints the available hosts, as HOST:N lines",
+             "COMMAND", values.parse_command, field="elastic.discovery_script",
+             details="hvdrun runs it every second, and the job grows and shrinks with its answer. This "
+                     "also makes the job elastic."),
+        Flag(("--state-dir",), "save each commit of the training state there, and resume from it",
+             "DIR", values.parse_path, field="elastic.state_directory",
+             details="A commit is the checkpoint that `state.commit()` makes. The directory is on hvdrun's "
+                     "host. This flag alone restarts nothing."),
     ),
     "output": (
         Flag(("--output-filename",), "also keep each rank's output in DIR/rank.N/",
-             "DIR", values.parse_path, field="log_directory", details="See [Output](hvdrun.md#output)."),
+             "DIR", values.parse_path, field="log_directory",
+             details="Each rank gets the files `stdout` and `stderr` there, on hvdrun's host."),
         Flag(("--verbose",), "print where the ranks run, and mpirun's command line", field="verbose"),
     ),
     "information": (
@@ -138,23 +154,29 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
     ),
     "time limits and checks": (
         Flag(("--grace-period",), "how long the ranks get to end after SIGTERM",
-             "SECONDS", values.parse_seconds, str(DEFAULT_GRACE_SECONDS), field="grace_seconds"),
+             "SECONDS", values.parse_seconds, str(DEFAULT_GRACE_SECONDS), field="grace_seconds",
+             details="When hvdrun gets SIGTERM, it passes the signal on, and kills the ranks that still "
+                     "run after this time."),
     ),
     "elastic limits": (
-        Flag(("--max-np", "--max-num-proc"), "use at most N slots",
+        Flag(("--max-np", "--max-num-proc"), "the most ranks that the job grows to",
              "N", _parse_size, "no limit", field="elastic.max_size"),
-        Flag(("--slots-per-host",), "the slots of a discovered host that names none",
+        Flag(("--slots-per-host",), "the slots of a host that the discovery script prints without :N",
              "N", values.whole_number(1, MAX_SLOTS), str(DEFAULT_SLOTS_PER_HOST),
              field="elastic.slots_per_host"),
-        Flag(("--reset-limit",), "the most restarts, for failures and changes of hosts",
-             "N", values.whole_number(0), "no limit", field="elastic.reset_limit"),
+        Flag(("--reset-limit",), "give up after N restarts",
+             "N", values.whole_number(0), "no limit", field="elastic.reset_limit",
+             details="Restarts count whether a failure or a change of hosts has caused them."),
         Flag(("--blacklist-cooldown-range",), "the seconds until a failed host is used again",
-             "MIN MAX", values.parse_cooldown_range, "never", words=2, field="elastic.cooldown_range"),
+             "MIN MAX", values.parse_cooldown_range, "never", words=2, field="elastic.cooldown_range",
+             details="A host on which a rank has failed is blacklisted. The wait doubles with each of its "
+                     "failures, and stays between MIN and MAX seconds."),
     ),
     "torchrun": (
         Flag(("--nproc-per-node",), "the ranks on each host: a number, cpu, gpu or auto",
              "N", values.parse_ranks_per_host, field="torchrun.nproc_per_node",
-             details="The words count the cores or GPUs of hvdrun's host; `auto` prefers GPUs."),
+             details="`cpu` is the number of cores of hvdrun's host, and `gpu` the number of its GPUs. "
+                     "`auto` is `gpu` if the host has any, and otherwise `cpu`."),
         Flag(("--nnodes",), "use the first N of the listed hosts",
              "N", values.parse_host_count, "all", field="torchrun.nnodes"),
         Flag(("--node-rank",), "must be 0, since one hvdrun starts all hosts",
@@ -163,7 +185,9 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
         Flag(("--master-addr", "--local-addr"), "the address of rank 0's host",
              "ADDRESS", values.parse_word, "one that the other hosts reach", field="torchrun.master_addr"),
         Flag(("--master-port",), "the port of torch's store",
-             "PORT", values.whole_number(0, 65535), "a free one", field="torchrun.master_port"),
+             "PORT", values.whole_number(0, 65535), "a free one", field="torchrun.master_port",
+             details="The store is the key-value server through which torch.distributed's ranks find each "
+                     "other."),
         Flag(("--max-restarts",), "start all ranks again after a failure, up to N times",
              "N", values.whole_number(0), "0", field="torchrun.max_restarts"),
         Flag(("--rdzv-id",), "the value of TORCHELASTIC_RUN_ID",
@@ -196,11 +220,13 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
         Flag(("--binding-args",), "arguments for mpirun that bind ranks to cores, as one string",
              "ARGS", values.parse_words, field="mpi_arguments", repeats=True,
              details="It works as `--mpi-args` does, and turns off hvdrun's own binding."),
-        Flag(("--tcp",), "keep MPI and NCCL off InfiniBand and its like", field="wants_tcp",
-             details="It keeps MPI on TCP, and sets `NCCL_IB_DISABLE=1`."),
+        Flag(("--tcp",), "use TCP between hosts, even if they have InfiniBand",
+             field="wants_tcp",
+             details="It keeps MPI on TCP, and sets `NCCL_IB_DISABLE=1` for NCCL."),
     ),
     "logging": (
-        Flag(("-prefix-timestamp", "--prefix-output-with-timestamp"), "start each line with the time",
+        Flag(("-prefix-timestamp", "--prefix-output-with-timestamp"),
+             "start each line of output with the time",
              field="shows_time"),
     ),
     "no effect": (
