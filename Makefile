@@ -3,6 +3,10 @@
 PYTHON ?= python3
 RANKS ?= 4
 JOBS ?= $(shell nproc)
+# The version of Python that `make dist` builds its wheel for.
+DIST_PYTHON := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+# With TESTED_WHEEL=dist the tests install the wheel of `make dist`, and not one from this machine's compiler.
+TESTED_WHEEL ?= local
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Every rank imports torch, which takes twice as long without cached bytecode.
@@ -23,17 +27,17 @@ FIRST_TIER := -m 'not slow and not root'
 SECOND_TIER := -m 'slow or root'
 FRAMEWORKS := tests/python/frameworks
 # These folders have targets of their own.
-JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks manual)
+JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks manual packages)
 
 # The longest first. Tests often wait, so three suites side by side keep two cores busy.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-oldest-torch test-threads test-emulated
-LINTS := lint-programs lint-library lint-python lint-format
+SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-dist test-oldest-torch test-threads test-emulated
+LINTS := lint-programs lint-library lint-python lint-format lint-workflows
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
 LLVM := 14
 
-.PHONY: help demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format clean
+.PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format clean
 .PHONY: prepared emulator build-packages host-packages java-packages lint-packages
 
 help: ## Lists these targets
@@ -41,6 +45,10 @@ help: ## Lists these targets
 
 demo: build/stamps/demo build/stamps/installed ## Trains on scikit-learn's digits with RANKS ranks
 	hvdrun -np $(RANKS) examples/digits.py
+
+dist: ## Builds the sdist and a manylinux wheel for DIST_PYTHON into dist/; needs micromamba
+	rm -f build/stamps/dist-*
+	$(MAKE) --no-print-directory build/stamps/dist-$(DIST_PYTHON)
 
 test: build-packages ## Runs the first tier of tests, the next four targets; needs no root
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
@@ -87,6 +95,9 @@ test-manual: prepared host-packages java-packages emulator $(addprefix build/sta
 test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers
 	$(PYTEST) tests/python/cpp
 
+test-dist: prepared build/stamps/dist-$(DIST_PYTHON) build/conda/bubblewrap build/conda/python-3.9 ## The wheel on glibc 2.28, and the sdist on Python 3.9; needs micromamba
+	$(PYTEST) tests/python/packages
+
 test-oldest-torch: prepared ## The same wheel under torch 2.4 and NumPy 1
 	$(UV) venv --allow-existing --python '>=3.9,<3.13' build/oldest-torch
 	$(UV) pip install --python build/oldest-torch --group test 'torch==2.4.0' 'numpy<2' --reinstall-package hvdcpp $(WHEEL)
@@ -119,6 +130,9 @@ lint-format:
 lint-python:
 	ruff check
 	mypy
+
+lint-workflows: build/conda/actionlint
+	$</bin/actionlint -shellcheck= -pyflakes= .github/workflows/*.yml
 
 lint-library:
 	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
@@ -179,12 +193,25 @@ build/stamps/demo build/stamps/dev: build/stamps/%: pyproject.toml | .venv/bin/u
 	$(UV) pip install --python .venv --group $*
 	mkdir -p $(@D) && touch $@
 
+build/stamps/dist-$(DIST_PYTHON): $(SOURCES) tools/build-dist | build/conda/compiler build/conda/python-$(DIST_PYTHON) .venv/bin/uv
+	@echo "Building the sdist and the manylinux wheel, which takes about a minute"
+	rm -f build/stamps/dist-*
+	tools/build-dist build/conda/compiler build/conda/python-$(DIST_PYTHON) dist
+	mkdir -p $(@D) && touch $@
+
+ifeq ($(TESTED_WHEEL),dist)
+build/stamps/wheel: build/stamps/dist-$(DIST_PYTHON)
+	rm -rf build/dist
+	cp -r dist build/dist
+	touch $@
+else
 # The wheel is built from the sdist, in a bare environment, so the tests run what users get.
 build/stamps/wheel: $(SOURCES) | .venv/bin/uv
 	@echo "Building the wheel, which takes about a minute"
 	rm -rf build/dist
 	$(UV) build --python .venv --out-dir build/dist
 	mkdir -p $(@D) && touch $@
+endif
 
 build/stamps/installed: build/stamps/wheel
 	$(UV) pip install --python .venv --reinstall-package hvdcpp $(WHEEL)
@@ -221,3 +248,12 @@ build/mpi/mpich: MPI := mpich
 build/mpi/intel: MPI := impi-rt==2021.19.3 oneccl==2022.1.2
 build/mpi/%: | .venv/bin/uv
 	.venv/bin/pip install --quiet --ignore-installed --prefix $@ $(MPI)
+
+# Environments from conda-forge, each with its PACKAGES.
+CONDA_PLATFORM := $(subst x86_64,64,linux-$(shell uname -m))
+build/conda/compiler: PACKAGES := gxx_impl_$(CONDA_PLATFORM)=12.4 sysroot_$(CONDA_PLATFORM)=2.28
+build/conda/actionlint: PACKAGES := actionlint=1.7.12
+build/conda/bubblewrap: PACKAGES := bubblewrap
+build/conda/python-%: PACKAGES = $(subst -,=,$(@F))
+build/conda/%:
+	tools/conda-environment $@ $(PACKAGES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import subprocess
 import sys
 from importlib import metadata
@@ -36,6 +37,8 @@ class CMakeBuild(build_ext):
             "-DHVDCPP_PYTHON=ON",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DCMAKE_PREFIX_PATH={';'.join(tbb_prefixes())}",
+            # conda's compilers and cross-compiling tools pass their settings in this variable.
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         cmake("-S", str(Path(__file__).resolve().parent), "-B", str(build), "-G", "Ninja", *settings)
         cmake("--build", str(build), "--parallel", jobs)

@@ -12,10 +12,10 @@ from hvdcpp.ray.runner import Coordinator, MiniSettings
 
 
 @pytest.mark.parametrize(("module", "package"), [("ray", "ray"), ("spark", "pyspark")])
-def test_a_missing_package_gets_one_line_with_the_extra(module, package):
+def test_a_missing_package_gets_one_line_with_the_way_to_get_it(module, package):
     script = f"import sys; sys.modules[{package!r}] = None; import hvdcpp.{module}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert done.stderr.splitlines()[-1].endswith(f"Install it with: pip install 'hvdcpp[{module}]'")
+    assert done.stderr.splitlines()[-1].endswith(f"Install it with: pip install {package}")
     assert done.stderr.count("Traceback") == 1
 
 

@@ -124,7 +124,7 @@ def test_quotas_of_all_enclosing_cgroups_count(tmp_path):
 def test_check_build_names_torch_and_the_mpi_launcher(workspace):
     report = workspace.run("--check-build", env=mpi.environment("openmpi")).stdout
     assert "[X] PyTorch" in report
-    assert "pip install 'hvdcpp[jax]'" in report
+    assert "pip install 'jax>=0.7.2'" in report
     assert "[X] MPI launcher" in report
     assert str(mpi.prefix("openmpi") / "bin" / "mpirun") in report
 

@@ -89,7 +89,7 @@ def test_check_build_finds_the_mpi_beside_a_python_that_is_not_on_path(tmp_path)
 
 
 def test_check_build_finds_the_mpi_of_the_prefix_that_hvdcpp_is_installed_in(tmp_path):
-    """As after `pip install --user 'hvdcpp[mpi]'`: neither PATH nor the interpreter leads there."""
+    """As after `pip install --user . mpich`: neither PATH nor the interpreter leads there."""
     prefix = tmp_path / "user"
     packages = prefix / "lib" / "python3.11" / "site-packages"
     packages.mkdir(parents=True)
@@ -112,5 +112,5 @@ def test_check_build_says_how_to_get_a_missing_mpi(tmp_path):
     assert rows["shared memory"][0]
     for name in ("MPI", "MPI launcher"):
         assert not rows[name][0]
-        assert "pip install 'hvdcpp[mpi]'" in rows[name][1]
+        assert "pip install mpich" in rows[name][1]
     assert "libmpi.so.40" in rows["MPI"][1]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import importlib.metadata
 import json
+import shlex
+import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from packaging.version import InvalidVersion, Version
 
 from hvdcpp import __version__
 from hvdcpp._as_horovod import HOROVOD_VERSION
@@ -15,14 +19,36 @@ from hvdcpp._launcher.starters.mpi_flavors import find_mpirun
 
 Row = tuple[str, bool, str]  # name, available, what was found or else why not
 
-# The distributions that provide each. The first is also the name of hvdcpp's extra.
-_FRAMEWORKS = {
-    "PyTorch": ("torch",),
-    "TensorFlow": ("tensorflow", "tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
-    "Keras": ("keras", "tf-keras"),
-    "JAX": ("jax",),
-    "MXNet": ("mxnet", "mxnet-cu112", "mxnet-cu117"),
-}
+
+@dataclass(frozen=True)
+class Package:
+    """A Python package that some part of hvdcpp uses. One of hvdcpp's extras requires the same versions."""
+
+    name: str
+    distribution: str
+    oldest: str | None = None
+    variants: tuple[str, ...] = ()  # Other distributions of the same code.
+    also: tuple[str, ...] = ()  # What else pip must be given.
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.distribution}>={self.oldest}" if self.oldest else self.distribution
+
+
+PACKAGES = (
+    Package("PyTorch", "torch", "2.4"),
+    Package("TensorFlow", "tensorflow", "2.16", ("tensorflow-cpu", "tensorflow-aarch64", "tf-nightly")),
+    Package("Keras", "keras", "3.3", ("keras-nightly",)),
+    Package("tf_keras", "tf-keras", "2.16"),
+    Package("JAX", "jax", "0.7.2"),
+    Package("optax", "optax", "0.2"),
+    Package("MXNet", "mxnet", "1.9.1", ("mxnet-cu112", "mxnet-cu117"), also=("numpy<1.24",)),
+    Package("NumPy", "numpy"),
+    Package("Ray", "ray", "2.10"),
+    Package("Spark", "pyspark", "3.5"),
+    Package("mpi4py", "mpi4py"),
+    Package("matplotlib", "matplotlib", "3.6"),
+)
 _HOROVOD_SECTIONS = {
     "Frameworks": ("TensorFlow", "PyTorch", "MXNet"),
     "Controllers": ("MPI", "Gloo"),
@@ -31,13 +57,13 @@ _HOROVOD_SECTIONS = {
 
 
 def build_report() -> str:
-    return f"hvdcpp {__version__}\n\n" + format_rows([*_frameworks(), *_backends(), _mpi_launcher()])
+    return f"hvdcpp {__version__}\n\n" + format_rows([*_packages(), *_backends(), _mpi_launcher(), _ssh()])
 
 
 def horovod_report() -> str:
     """The same findings under the headings of `horovodrun --check-build`."""
     found = {
-        name.removeprefix("one") for name, is_available, _ in (*_frameworks(), *_backends()) if is_available
+        name.removeprefix("one") for name, is_available, _ in (*_packages(), *_backends()) if is_available
     }
     lines = [f"Horovod v{HOROVOD_VERSION}:"]
     for heading, names in _HOROVOD_SECTIONS.items():
@@ -59,15 +85,33 @@ def format_rows(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def _frameworks() -> list[Row]:
-    return [_framework(name, distributions) for name, distributions in _FRAMEWORKS.items()]
+def _packages() -> list[Row]:
+    return [_package(package) for package in PACKAGES]
 
 
-def _framework(name: str, distributions: Sequence[str]) -> Row:
-    for distribution in distributions:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return name, True, importlib.metadata.version(distribution)
-    return name, False, f"not installed; run `pip install 'hvdcpp[{distributions[0]}]'`"
+def _package(package: Package) -> Row:
+    """It reads only metadata, since importing every framework would take many seconds."""
+    for distribution in (package.distribution, *package.variants):
+        try:
+            version = importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        if _is_older(version, package.oldest):
+            upgrade = _pip_install(replace(package, distribution=distribution))
+            return package.name, False, f"{version} is too old; run `{upgrade}`"
+        return package.name, True, version
+    return package.name, False, f"not installed; run `{_pip_install(package)}`"
+
+
+def _is_older(version: str, oldest: str | None) -> bool:
+    try:
+        return oldest is not None and Version(version) < Version(f"{oldest}.dev0")
+    except InvalidVersion:  # Some vendors' builds have such versions.
+        return False
+
+
+def _pip_install(package: Package) -> str:
+    return shlex.join(["pip", "install", package.requirement, *package.also])
 
 
 def _backends() -> list[Row]:
@@ -84,3 +128,9 @@ def _mpi_launcher() -> Row:
     except LaunchError as error:
         return "MPI launcher", False, str(error)
     return "MPI launcher", True, f"{mpirun.description} ({mpirun.path})"
+
+
+def _ssh() -> Row:
+    if path := shutil.which("ssh"):
+        return "ssh", True, path
+    return "ssh", False, "not on PATH; to start ranks on other hosts, run `apt install openssh-client`"

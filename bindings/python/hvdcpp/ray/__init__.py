@@ -5,9 +5,7 @@ try:
 except ModuleNotFoundError as _error:
     if _error.name != "ray":
         raise
-    raise ModuleNotFoundError(
-        "hvdcpp.ray needs Ray. Install it with: pip install 'hvdcpp[ray]'", name="ray"
-    ) from None
+    raise ModuleNotFoundError("hvdcpp.ray needs Ray. Install it with: pip install ray", name="ray") from None
 
 from hvdcpp.ray.elastic import ElasticRayExecutor
 from hvdcpp.ray.runner import RayExecutor

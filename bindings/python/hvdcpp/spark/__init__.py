@@ -6,7 +6,7 @@ except ModuleNotFoundError as _error:
     if _error.name != "pyspark":
         raise
     raise ModuleNotFoundError(
-        "hvdcpp.spark needs PySpark. Install it with: pip install 'hvdcpp[spark]'", name="pyspark"
+        "hvdcpp.spark needs PySpark. Install it with: pip install pyspark", name="pyspark"
     ) from None
 
 from hvdcpp.spark.runner import run, run_elastic

@@ -16,7 +16,7 @@ from hvdcpp._launcher.base.errors import LaunchError
 from hvdcpp._launcher.base.hosts import Host
 from hvdcpp._launcher.starters.shield import shielded
 
-_HOW_TO_INSTALL = "install an MPI (`pip install 'hvdcpp[mpi]'`, or `apt install openmpi-bin`)"
+_HOW_TO_INSTALL = "install an MPI (`pip install mpich`, or `apt install openmpi-bin`)"
 _VERSION_SECONDS = 5
 
 
