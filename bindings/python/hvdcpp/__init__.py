@@ -1,4 +1,4 @@
-"""An embeddable runtime for data-parallel training. Its APIs are `hvdcpp.torch` and `hvdcpp.numpy`."""
+"""Data-parallel training with Horovod's API. Import the adapter of your framework, such as `hvdcpp.torch`."""
 
 from typing import TYPE_CHECKING
 

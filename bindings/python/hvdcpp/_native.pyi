@@ -25,8 +25,14 @@ SEND: int
 RECEIVE: int
 ANY_SOURCE: int
 
-class HorovodInternalError(RuntimeError): ...
-class HorovodTimeoutError(TimeoutError, HorovodInternalError): ...
+class HorovodInternalError(RuntimeError):
+    """A collective has failed, because the ranks disagreed or one of them is gone.
+
+    After a disagreement, such as one on a shape, the job can go on. After the loss of a rank it cannot.
+    """
+
+class HorovodTimeoutError(TimeoutError, HorovodInternalError):
+    """The `timeout` of `synchronize` has passed. The call is still pending."""
 
 class Pending:
     def poll(self) -> bool: ...

@@ -37,10 +37,10 @@ def put_first(folder: str, search_path: str | None) -> str:
 
 
 def as_horovod() -> None:
-    """From now on `import horovod.torch` gives hvdcpp, here and in child processes.
+    """Make `import horovod.torch` and its like give hvdcpp's modules, here and in child processes.
 
-    Call it before anything imports Horovod. Replicas that differ then get a warning instead of an error,
-    unless HVDCPP_CHECK_REPLICAS is set.
+    Call it before anything imports Horovod. If the ranks' weights differ, you then get a warning instead of
+    an error, unless `HVDCPP_CHECK_REPLICAS` is set. See docs/from-horovod.md.
     """
     imported = sys.modules.get("horovod")
     origin = getattr(imported, "__file__", None) or "elsewhere"

@@ -42,12 +42,15 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """Whether this is an MPI job: MPI's launcher started it, or it needs MPI to carry tensors."""
+    """Whether the job uses MPI: an MPI launcher started it, or it has several hosts or asks for MPI."""
     return global_process_set.mpi_comm is not None or _native.is_mpi_job()
 
 
 def mpi_threads_supported() -> bool:
-    """Whether the application may call MPI too, as it runs, or will run, with MPI_THREAD_MULTIPLE."""
+    """Whether your own code may call MPI too, because MPI runs, or will run, with `MPI_THREAD_MULTIPLE`.
+
+    It raises `ValueError` unless `mpi_enabled()`.
+    """
     if not mpi_enabled():
         raise ValueError("MPI is not enabled in this job. Start it with `hvdrun --mpi`, or with mpirun.")
     mpi = sys.modules.get("mpi4py.MPI")
@@ -68,12 +71,12 @@ def cuda_built() -> bool:
 
 
 def gloo_built() -> bool:
-    """False: shared memory and MPI do Gloo's work."""
+    """Always False. Shared memory and MPI do the work that Gloo does in Horovod."""
     return False
 
 
 def gloo_enabled() -> bool:
-    """False: shared memory and MPI do Gloo's work."""
+    """Always False. Shared memory and MPI do the work that Gloo does in Horovod."""
     return False
 
 
@@ -83,7 +86,7 @@ def ddl_built() -> bool:
 
 
 def ccl_built() -> bool:
-    """Whether oneCCL can be loaded on this host, for HVDCPP_BACKEND=ccl."""
+    """Whether oneCCL can be loaded on this host. See docs/oneccl.md."""
     return "oneCCL" in _findings()
 
 

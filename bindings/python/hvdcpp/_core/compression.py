@@ -14,11 +14,13 @@ _ONLY_IN_ALLREDUCE = (
 
 
 class Compressor(Protocol):
-    """What `compression=` takes. The compressed arrays are what is reduced."""
+    """The interface of what `compression=` takes. Any object with these two methods will do."""
 
-    def compress(self, tensor: Any, /) -> tuple[Any, Any]: ...
+    def compress(self, tensor: Any, /) -> tuple[Any, Any]:
+        """Return the array to reduce in place of `tensor`, and a context for `decompress`."""
 
-    def decompress(self, tensor: Any, ctx: Any, /) -> Any: ...
+    def decompress(self, tensor: Any, ctx: Any, /) -> Any:
+        """Turn the reduced `tensor` back. `ctx` is the context that `compress` has returned."""
 
 
 class NoneCompressor:
@@ -36,9 +38,11 @@ class NoneCompressor:
 
 
 class Int8Compressor:
-    """Sends floats between hosts as int8, with a scale for each block. It is exact on one host.
+    """Sends floats between hosts as int8, with a scale for each block. On one host it changes nothing.
 
-    The runtime does the work inside an all-reduce, since bytes with different scales cannot be added.
+    It works only as the `compression=` of an all-reduce or of an optimizer, and its two methods raise
+    `ValueError`. Bytes with different scales cannot be added, so the runtime compresses inside the
+    all-reduce. See docs/compression.md.
     """
 
     __module__ = "hvdcpp.common.compression"

@@ -8,7 +8,7 @@ from hvdcpp._core.process_sets import ProcessSet, global_process_set
 
 
 def any_rank(flag: object, name: str | None = None, process_set: ProcessSet = global_process_set) -> bool:
-    """Whether `flag` is true on any member. All members call this, and all get the same answer.
+    """Return whether `flag` is true on any rank of `process_set`. All of them call it, and get one answer.
 
     To skip a bad batch on all ranks, call it before `backward()`. A rank in `join()` counts as false.
     """

@@ -34,7 +34,10 @@ def with_finish(handle: int, finish: Callable[[Any], Any]) -> int:
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once. Never blocks."""
+    """Return whether the asynchronous call of `handle` has finished. It never blocks.
+
+    If it returns True, `synchronize` returns at once.
+    """
     pending = _pending.get(handle)
     return pending is None or pending.poll()
 
@@ -47,10 +50,13 @@ def _seconds_in(timeout: object) -> float:
 
 
 def synchronize(handle: int, timeout: float | datetime.timedelta | None = None) -> Any:
-    """Wait for an asynchronous call and return its result; None if the handle is unknown or spent.
+    """Wait for the asynchronous call that returned `handle`, and return its result.
 
-    After `timeout` seconds it raises HorovodTimeoutError. The call then stays pending, and its handle valid.
-    With CUDA tensors the current stream waits for the GPU's work, and the host does not.
+    It returns None if the handle is unknown or has been synchronized already. With CUDA tensors, the current
+    stream waits for the GPU's work, and the host does not.
+
+    `timeout` is a number of seconds or a `timedelta`. When it has passed, `HorovodTimeoutError` is raised.
+    The call then stays pending, and you can wait for the same handle again.
     """
     seconds = None if timeout is None else _seconds_in(timeout)
     pending = _pending.get(handle)

@@ -66,12 +66,16 @@ def init(
     comm: Iterable[int] | object | None = None,
     process_sets: Iterable[ProcessSet | Iterable[int]] | Literal["dynamic"] | None = None,
 ) -> None:
-    """Meet the job's other ranks. With no launcher the job has one rank. A second call does nothing.
+    """Connect this process to the other ranks of its job. Every rank calls it before any collective.
 
-    `comm` shrinks the job to a list of ranks, or to an mpi4py communicator, that holds this rank.
-    Where the job uses MPI, the other ranks must start it too: by mpi4py, or with a `comm` of their own.
-    Without `comm`, it joins the runtime that torch.distributed has started, if there is one.
-    `process_sets` are added as by `add_process_set`, which works at any time, so "dynamic" changes nothing.
+    Without a launcher, the job has one rank. A second call does nothing.
+
+    - `comm` restricts the job to some of the launched ranks. It is a list of ranks or an mpi4py communicator,
+      and must include this rank. If the job uses MPI, the other ranks must start MPI too, either through
+      mpi4py or with a `comm` of their own. Without `comm`, `init` shares the runtime that `torch.distributed`
+      has started, if there is one.
+    - `process_sets` are registered as by `add_process_set`. That function works at any time, so Horovod's
+      value `"dynamic"` changes nothing.
     """
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"init: process_sets is {process_sets!r}. Pass a list of ProcessSet, or 'dynamic'.")
@@ -107,10 +111,11 @@ def _mention_ignored_variables() -> None:
 
 
 def shutdown() -> None:
-    """Leave the job, failing what is still pending. It runs at exit too, and `init` may follow it.
+    """Leave the job. Collectives that are still pending fail.
 
-    If torch.distributed uses the same runtime, that runs on until `destroy_process_group`, and pending
-    calls stay pending.
+    It runs by itself when the process exits, and `init` may be called again after it. If `torch.distributed`
+    uses the same runtime, the runtime goes on until `destroy_process_group`, and pending collectives stay
+    pending.
     """
     _leave(sharing.release)
 

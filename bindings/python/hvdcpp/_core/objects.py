@@ -118,14 +118,21 @@ def broadcast_object(
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    """Return the root's `obj`, of up to 16 GiB when pickled. What the other ranks pass is ignored."""
+    """Return the Python object `obj` of `root_rank` on every rank. What the others pass is ignored.
+
+    The object is sent by cloudpickle, and may have 16 GiB when pickled. A larger one is an error on all
+    ranks.
+    """
     label = name or "broadcast_object"
     data = broadcast_bytes(lambda: _pickled(obj, label), root_rank, label, process_set)
     return obj if session().rank == root_rank else pickle.loads(data)
 
 
 def allgather_object(obj: _T, name: str | None = None) -> list[_T]:
-    """Return every rank's `obj`, in rank order. Each may have up to 16 GiB when pickled."""
+    """Return a list of every rank's Python object `obj`, in rank order.
+
+    Each object may have 16 GiB when pickled. A larger one is an error on all ranks.
+    """
     return gather_objects(obj, name, global_process_set)
 
 

@@ -22,8 +22,24 @@ class Op(int):
         return self
 
 
-Average, Sum, Adasum, Min, Max, Product = tuple[int, ...](map(Op, range(6)))
-BitwiseAnd, BitwiseOr, BitwiseXor = tuple[int, ...](map(Op, range(6, 9)))
+Average: int = Op(0)
+"""The sum over the ranks, divided by their number."""
+Sum: int = Op(1)
+"""The sum over the ranks."""
+Adasum: int = Op(2)
+"""Adaptive summation, which adds vectors that are orthogonal and averages those that are parallel."""
+Min: int = Op(3)
+"""The smallest of the ranks' values, for each element."""
+Max: int = Op(4)
+"""The largest of the ranks' values, for each element."""
+Product: int = Op(5)
+"""The product of the ranks' values, for each element."""
+BitwiseAnd: int = Op(6)
+"""The bitwise AND of the ranks' integers or bools."""
+BitwiseOr: int = Op(7)
+"""The bitwise OR of the ranks' integers or bools."""
+BitwiseXor: int = Op(8)
+"""The bitwise exclusive OR of the ranks' integers or bools."""
 
 _BY_NAME = {
     "AVERAGE": Average, "AVG": Average, "MEAN": Average, "SUM": Sum, "ADASUM": Adasum,

@@ -17,10 +17,16 @@ def is_communicator(candidate: object) -> bool:
 
 
 class ProcessSet:
-    """Ranks that run collectives among themselves. Register it with `init` or `add_process_set`.
+    """A subset of the ranks that runs collectives among itself, like a process group in torch.
 
-    Given an mpi4py communicator, it learns its ranks when it is registered. Each rank may then pass its own
+    `ranks_or_comm` is a list of ranks, or an mpi4py communicator. Register the set with `add_process_set` or
+    `init`, and then pass it to collectives as `process_set=`. Its ranks are called its members.
+
+    A set that is made from a communicator learns its ranks when it is registered. Each rank may pass its own
     part of a split communicator, and every part becomes a set.
+
+    The attribute `ranks` lists the members, and `mpi_comm` is the communicator, if there is one.
+    `process_set_id` is None until the set is registered.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
@@ -41,7 +47,10 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This process's position among the members; None until the set is registered."""
+        """This process's position among the members; None until the set is registered.
+
+        It raises `ValueError` on a rank outside the set.
+        """
         if self.process_set_id is None:
             return None
         if not self.included():
@@ -84,6 +93,7 @@ class _GlobalProcessSet(ProcessSet):
 ProcessSet.__module__ = _GlobalProcessSet.__module__ = "hvdcpp.common.process_sets"
 
 global_process_set: ProcessSet = _GlobalProcessSet()
+"""The process set of all ranks, which collectives use by default."""
 
 _registered: list[ProcessSet] = []
 _parts: dict[ProcessSet, list[int]] = {}  # The ids of all the sets that a split communicator has made.
@@ -111,7 +121,7 @@ def _register(process_set: ProcessSet, number: int) -> None:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set of ranks and return it. Every rank calls this, member or not."""
+    """Register a `ProcessSet` or a list of ranks, and return the set. Every rank calls it, member or not."""
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if process_set.mpi_comm is None:
@@ -141,7 +151,10 @@ def _add_parts(process_set: ProcessSet) -> None:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Unregister a set; every rank calls this. False for the global set and for an unregistered one."""
+    """Unregister a process set. Every rank calls it.
+
+    It returns False for the global set, and for a set that is not registered.
+    """
     if not process_set.process_set_id:
         return False
     for number in _parts.pop(process_set, [process_set.process_set_id]):
@@ -178,5 +191,5 @@ def registered_twin(process_set: ProcessSet) -> ProcessSet:
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Wait until every member has called this. It does not wait for earlier asynchronous calls."""
+    """Wait until every rank of `process_set` has called this. Earlier asynchronous calls may still run."""
     session().barrier(id_of(process_set))

@@ -45,32 +45,35 @@ def is_child_of_rank() -> bool:
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """Return this process's rank: its number in the job, from 0 to `size() - 1`."""
     return session_for_query().rank
 
 
 def size() -> int:
-    """The number of ranks in the job."""
+    """Return the world size: the number of ranks in the job."""
     return session_for_query().size
 
 
 def local_rank() -> int:
-    """This process's number on its host."""
+    """Return this process's number among the ranks of its host, from 0. It usually chooses the GPU."""
     return session_for_query().local_rank
 
 
 def local_size() -> int:
-    """The number of ranks on this host."""
+    """Return the number of ranks on this host."""
     return session_for_query().local_size
 
 
 def cross_rank() -> int:
-    """This process's number among the ranks with its local rank, one on each host."""
+    """Return this process's number among the ranks that have its local rank, one on each host.
+
+    If all hosts have equally many ranks, that is the index of this host.
+    """
     return session_for_query().cross_rank
 
 
 def cross_size() -> int:
-    """The number of ranks with this local rank."""
+    """Return the number of ranks that have this local rank, which is usually the number of hosts."""
     return session_for_query().cross_size
 
 
@@ -80,19 +83,23 @@ def is_homogeneous() -> bool:
 
 
 def join(device: int = -1) -> int:
-    """Declare that this rank has no more data, and wait until all have. Returns the last rank to join.
+    """Declare that this rank has no more data, and wait until all ranks have done so.
 
-    Meanwhile this rank adds nothing to the others' all-reduces, and Average still divides by the full size.
-    CUDA tensors are served on the GPU that this rank has used. If it has used none, that is `device`, or by
-    default the GPU with its local rank.
+    Use it when ranks have different numbers of batches. It returns the rank that joined last. While this rank
+    waits, it adds nothing to the other ranks' all-reduces, and `Average` still divides by the full world
+    size.
+
+    If the others reduce CUDA tensors, this rank takes part on the GPU that it has used before. If it has used
+    none, that is `device`, or by default the GPU whose index is its local rank.
     """
     return session().join(device)
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Trace all ranks into one file that Perfetto opens, ending an earlier trace.
+    """Start to record all ranks' collectives in `file_path`, a trace that Perfetto opens.
 
-    Rank 0's call starts the trace, and rank 0 writes it. `mark_cycles` marks each round of negotiation.
+    Only rank 0's call counts, and rank 0 writes the file. An earlier trace is ended. `mark_cycles` also marks
+    each round in which the ranks agree on what to run next. See docs/timeline.md.
     """
     session_for_query().start_timeline(os.fsencode(file_path), bool(mark_cycles))
 

@@ -31,9 +31,12 @@ def broadcast_packed(value: Any) -> Any:
 
 
 class State(Restorable):
-    """What survives a restart. Subclasses define `save`, `restore` and `sync`, and may define `reset`.
+    """The base class of the training state that survives a restart.
 
-    Whatever `save` puts into attributes of the state is there again when the next process calls `restore`.
+    Most scripts use a subclass, such as `TorchState`. A subclass of your own defines three methods. `save`
+    copies the training state into attributes of this object. `restore` puts that copy back, and finds those
+    attributes again even in a new process. `sync` makes all ranks agree on the state. It may also define
+    `reset`.
     """
 
     _kept_commits: Commits | None = None  # Set by the first run, if hvdrun keeps this job's commits.
@@ -53,7 +56,7 @@ class State(Restorable):
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Have `on_reset` call these. Scripts rescale the learning rate to the new size there."""
+        """Have these functions called after each restart, for example to rescale the learning rate."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
@@ -63,14 +66,17 @@ class State(Restorable):
             callback()
 
     def reset(self) -> None:
-        """A subclass's own reaction to a restart."""
+        """Override it to react to a restart."""
 
     def commit(self, *, wait: bool = False) -> None:
-        """Save the state, and make it the one to restart from. All ranks call it together.
+        """Save the state, and make it the checkpoint to restart from. All ranks call it together.
 
-        It travels to hvdrun and to the state directory while training goes on; `wait` waits for that, and
-        raises OSError if it cannot be written. Raises HostsUpdatedInterrupt if the hosts have changed.
-        If saving raises, the commit before stays whole.
+        The copy is sent to hvdrun and written to `--state-dir` while training goes on. With `wait=True` the
+        call waits for that, and raises `OSError` if the commit cannot be written. If saving raises, the
+        previous commit stays intact.
+
+        If hosts have been added or removed, it raises `HostsUpdatedInterrupt`, which the `run` decorator
+        handles.
         """
         if self._kept_commits is None:
             with rollback.all_or_nothing():
@@ -151,7 +157,11 @@ class State(Restorable):
 
 
 class ObjectState(State):
-    """Keywords become attributes. Only they are saved, as deep copies, and `sync` takes rank 0's."""
+    """A training state of plain Python values, such as `ObjectState(step=0)`.
+
+    Each keyword becomes an attribute. Only those attributes are saved, as deep copies. When training starts
+    or resumes, all ranks take the values of rank 0.
+    """
 
     def __init__(
         self,
@@ -260,10 +270,11 @@ def _inherited_generators(own_parts: list[memoryview]) -> dict[str, Any]:
 
 
 def run(func: _Function) -> _Function:
-    """Decorate `func(state, ...)`, the training loop, so that it goes on from the last commit.
+    """Decorate the training function `func(state, ...)`, so that it resumes from the last commit.
 
-    All ranks call it together. It restores the last commit, if there is one, and syncs the state. After a
-    failure or a change of hosts, hvdrun starts the whole script again, so only the state survives.
+    All ranks call the decorated function together. It restores the last commit, if there is one, gives all
+    ranks the same state, and then calls `func`. After a failure or a change of hosts, hvdrun starts the whole
+    script again, so only the state survives. See docs/elastic.md.
     """
 
     @functools.wraps(func)

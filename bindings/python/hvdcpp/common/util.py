@@ -1,6 +1,7 @@
-"""Helpers that need no framework, where Horovod's scripts look for them.
+"""Horovod's helper functions, which need no framework.
 
 Horovod compiles an extension for each framework. Here an extension is an adapter, such as `hvdcpp.torch`.
+With `verbose=True`, a function also prints its answer.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ _T = TypeVar("_T")
 
 # The frameworks that Horovod knows. `extension_available` tells which of them work here.
 EXTENSIONS = ["tensorflow", "torch", "mxnet"]
+"""The names of Horovod's extensions, for `extension_available`."""
 _BUILT_WITH_CUDA: dict[str, Callable[[Any], object]] = {
     "tensorflow": lambda tf: tf.test.is_built_with_cuda(),
     "torch": lambda torch: torch.backends.cuda.is_built(),
@@ -57,7 +59,7 @@ def _told(subject: str, answer: _T, verbose: bool) -> _T:
 
 
 def mpi_built(verbose: bool = False) -> bool:
-    """Whether an MPI library can be loaded on this host. `verbose` prints the answer, here and below."""
+    """Whether an MPI library can be loaded on this host."""
     return _told("MPI", _core.mpi_built(), verbose)
 
 
@@ -154,7 +156,7 @@ def get_average_backwards_compatibility_fun(reduce_ops: Any) -> Callable[[Any, b
 
 
 def num_rank_is_power_2(num_rank: int) -> bool:
-    """Whether Adasum works on this many ranks."""
+    """Whether `num_rank` is a power of two, as Adasum needs."""
     return num_rank > 0 and bin(num_rank).count("1") == 1
 
 

@@ -125,7 +125,10 @@ def _counts_of_members(call: Call, counts: Sequence[int], title: str) -> list[li
 
 
 def allgather(tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> Any:
-    """Join the ranks' leaves along dimension 0, in which they may differ outside jit. A scalar is one row."""
+    """Concatenate the ranks' arrays along dimension 0, for each leaf of the pytree `tensor`.
+
+    Outside `jit`, the arrays may differ in that dimension. A scalar counts as one row.
+    """
     leaves = Leaves(tensor, "allgather")
     call = _call_for(ALLGATHER, leaves, name, process_set)
     arrays = [array if rank else array[None] for array, rank in zip(leaves.arrays, leaves.ranks())]

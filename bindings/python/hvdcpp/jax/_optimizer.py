@@ -70,11 +70,19 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     name: str = "DistributedOptimizer",
 ) -> Any:
-    """An optax transformation that all-reduces the gradients, and then applies `transformation`.
+    """Return an optax transformation that all-reduces the gradients, and then applies `transformation`.
 
-    Its state is that of `transformation`. If `update` is given the parameters, it checks now and then that
-    all members have the same. With Adasum, each rank applies `transformation` first, and the updates are
-    combined. A rank outside `process_set` keeps its own gradients.
+    Its state is that of `transformation`. If you pass the parameters to `update`, it checks from time to time
+    that all ranks have the same.
+
+    - `op` is `Average`, `Sum` or `Adasum`. With `Adasum`, each rank applies `transformation` first, and the
+      updates are combined.
+    - `compression` is a value of `Compression`. Here `int8` does not carry its rounding errors to the next
+      step.
+    - `gradient_predivide_factor` divides the gradients before they are summed, and makes up for it
+      afterwards.
+    - `process_set` has the ranks that train together. Any other rank keeps its own gradients.
+    - `name` names the collectives in errors and in the timeline.
     """
     optax = require("hvdcpp.jax.DistributedOptimizer", "optax", "0.2", "optax")
     if not all(callable(getattr(transformation, method, None)) for method in ("init", "update")):

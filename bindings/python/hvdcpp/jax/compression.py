@@ -45,7 +45,7 @@ class BF16Compressor(_CastCompressor):
 
 
 class Compression:
-    """The built-in compressors."""
+    """The values for `compression=`: `none`, `fp16`, `bf16` and `int8`. See docs/compression.md."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -48,6 +48,7 @@ from hvdcpp.keras._framework import backend as _backend
 from hvdcpp.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 
 Compression = _backend.adapter.Compression
+"""The values for `compression=`: `none`, `fp16`, `bf16` and `int8`. See docs/compression.md."""
 
 __all__ = [
     "Adasum",

@@ -34,9 +34,24 @@ def DistributedOptimizer(
 ) -> Any:
     """Make `optimizer` data-parallel, in place, and return it. Call this before `model.compile()`.
 
-    From now on it averages the gradients over the ranks before it unscales, clips or applies them. With
-    `backward_passes_per_step=k` it sums them on each rank, and reduces and applies them on every k-th call.
-    The devices are accepted and ignored: a gradient is reduced where it lies.
+    From now on it averages the gradients over the ranks before it unscales, clips or applies them.
+
+    - `name` starts the names of its collectives, in errors and in the timeline. It defaults to
+      `"DistributedOptimizer"`.
+    - `compression` is a value of `Compression`, and `op` is `Average` or `Sum`.
+    - `gradient_predivide_factor` divides the gradients before they are summed, and multiplies the average
+      afterwards.
+    - `backward_passes_per_step` is for gradient accumulation. With N, each rank sums the gradients of N
+      calls, and the last of them reduces and applies the sum. `average_aggregated_gradients` divides that sum
+      by N.
+    - `process_set` has the ranks that train together. Any other rank trains on its own gradients.
+    - `scale_local_gradients` divides the gradients of local weights, which are not reduced, by the number of
+      ranks.
+    - `sparse_as_dense` sends an embedding's gradient as a dense tensor on TensorFlow. The other backends
+      always do.
+    - `groups` and `num_groups` choose which gradients travel together on TensorFlow. The other backends send
+      all in one group.
+    - `device_dense` and `device_sparse` are ignored: a gradient is reduced on the device that has it.
     """
     if isinstance(optimizer, (str, dict)):
         optimizer = keras.optimizers.get(optimizer)
@@ -108,9 +123,10 @@ def load_model(
     compression: Compressor = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Load a model, and make its optimizer distributed. The optimizer keeps its saved state.
+    """Load a saved model, and make its optimizer data-parallel. The optimizer keeps its saved state.
 
-    `custom_optimizers` are classes. `legacy_opts` is ignored, since the file tells which kind it holds.
+    `custom_optimizers` lists optimizer classes of your own. `legacy_opts` is ignored, since the file says
+    which kind of optimizer it holds.
     """
     classes = {optimizer.__name__: optimizer for optimizer in custom_optimizers or ()}
     model = keras.models.load_model(filepath, custom_objects={**classes, **(custom_objects or {})})

@@ -21,7 +21,7 @@ _Groups = dict[str, list[Any]]
 
 
 class KerasState(ObjectState):
-    """The weights of `model`, the variables of `optimizer`, and any other values given by keyword.
+    """A training state of a model's weights, its optimizer's variables, and any values given by keyword.
 
     The model must be built. The optimizer is by default the model's, and is built if it is not yet.
     """

@@ -1,4 +1,4 @@
-"""Callbacks for `model.fit`. Every rank passes the first two, since they communicate."""
+"""Callbacks for `model.fit`. Those that broadcast or average communicate, so every rank must have them."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ __all__ = [
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives all ranks the weights and the optimizers' state of `root_rank`, apart from `local_variables`.
+    """Gives all ranks the weights and the optimizer state of `root_rank` at the start of training.
 
-    It does so after the first batch, by when all variables exist. Those that exist earlier are also
-    sent before that batch, so that its gradients already belong together. `device` is ignored.
+    It broadcasts after the first batch, when all variables exist. Variables that exist earlier are also
+    broadcast before that batch, so that all ranks compute its gradients from the same weights. It covers
+    every optimizer among the model's attributes. `local_variables` are left as they are, and `device` is
+    ignored.
     """
 
     def __init__(
@@ -136,11 +138,12 @@ def _as_numbers(value: Any) -> Any:
 
 
 class LearningRateScheduleCallback(Callback):
-    """From `start_epoch` to before `end_epoch`, sets the learning rate to `initial_lr * multiplier(epoch)`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)`, and logs it as `lr`.
 
-    A number m as the multiplier means `m ** (epoch - start_epoch)`. Without `staircase`, the rate is set for
-    each batch and the epoch has a fraction. `momentum_correction` scales the momentum of SGD and RMSprop by
-    the ratio of the new rate to the old one, for one batch.
+    It acts from `start_epoch` up to, but not including, `end_epoch`. If `multiplier` is a number m, it stands
+    for `m ** (epoch - start_epoch)`. With `staircase=False`, the rate is set for each batch, and `epoch` has
+    a fraction. `momentum_correction` scales the momentum of SGD and RMSprop by the ratio of the new rate to
+    the old one, for one batch.
     """
 
     def __init__(

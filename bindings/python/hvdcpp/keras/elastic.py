@@ -19,6 +19,10 @@ __all__ = [
 ]
 
 run = backend.run
+"""Decorate the training function `func(state, ...)`, so that it resumes from the last commit.
+
+It is the `run` of the adapter for Keras's backend. See docs/elastic.md.
+"""
 
 
 class CommitStateCallback(Callback):

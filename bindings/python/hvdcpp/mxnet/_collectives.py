@@ -15,7 +15,9 @@ from hvdcpp.mxnet._errors import mxnet_errors
 from hvdcpp.numpy._arrays import Array
 
 allgather_object = mxnet_errors()(host.allgather_object)
+"""Return a list of every rank's Python object, in rank order: `allgather_object(obj, name=None)`."""
 broadcast_object = mxnet_errors()(host.broadcast_object)
+"""Return the root's Python object on every rank. It takes the arguments of the shared function."""
 
 
 def _group(tensors: Iterable[Any]) -> list[Any]:

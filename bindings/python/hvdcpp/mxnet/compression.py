@@ -26,7 +26,7 @@ class FP16Compressor:
 
 
 class Compression:
-    """The built-in compressors."""
+    """The values for the `compression=` of `DistributedTrainer`: `none` and `fp16`."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -28,7 +28,7 @@ class FP16Compressor:
 
 
 class Compression:
-    """The built-in compressors. There is no `bf16`, because NumPy has no such dtype."""
+    """The values for `compression=`: `none`, `fp16` and `int8`. There is no `bf16`, which NumPy lacks."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -1,4 +1,4 @@
-"""Runs the ranks of a job as Ray actors. Start reading at `runner`."""
+"""Runs the ranks of a job as Ray actors."""
 
 try:
     import ray  # noqa: F401

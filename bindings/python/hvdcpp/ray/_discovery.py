@@ -12,7 +12,11 @@ _ROUNDING = 1e-6  # 1 / 0.1 must give ten slots.
 
 
 class RayHostDiscovery(HostDiscovery):
-    """Counts the workers that fit on each living node, by its address, whatever else runs there."""
+    """The default `HostDiscovery` on Ray. It counts the workers that fit on each living node.
+
+    It does not subtract what other work uses there. `cpus_per_slot` and `gpus_per_slot` are older names of
+    `cpus_per_worker` and `gpus_per_worker`.
+    """
 
     def __init__(
         self,

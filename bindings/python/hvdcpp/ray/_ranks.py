@@ -36,6 +36,7 @@ class Coordinator:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that have been registered."""
         return sum(map(len, self.node_id_by_rank.values()))
 
     @property
@@ -44,6 +45,7 @@ class Coordinator:
         return ",".join(f"{name}:{slots}" for name, slots in self._hosts())
 
     def register(self, hostname: str, node_id: str, world_rank: int) -> None:
+        """Note that the rank `world_rank` runs on this node."""
         self.hostnames.add(hostname)
         self.node_id_by_rank.setdefault(node_id, []).append(world_rank)
 

@@ -27,6 +27,11 @@ class _ElasticSettings(MiniSettings):
 
 
 class ElasticRayExecutor:
+    """Horovod's older form of an elastic `RayExecutor`. A slot is one worker.
+
+    The ranks get the variables in `env_vars`. The limits of the job are in `settings`.
+    """
+
     @staticmethod
     def create_settings(
         min_num_proc: int = 1,
@@ -40,7 +45,11 @@ class ElasticRayExecutor:
         max_np: int | None = None,
         **kwargs: Any,
     ) -> _ElasticSettings:
-        """`kwargs` may have `cooldown_range`, `discovery` and the other fields of `MiniSettings`."""
+        """Return the `settings` for an `ElasticRayExecutor`. The arguments are as for `RayExecutor`.
+
+        `kwargs` may have `cooldown_range`, `discovery` and the other fields of `MiniSettings`. `min_np` and
+        `max_np` are deprecated names of `min_num_proc` and `max_num_proc`.
+        """
         if min_np is not None or max_np is not None:
             advice = "min_np and max_np are deprecated. Pass min_num_proc and max_num_proc."
             warnings.warn(advice, DeprecationWarning, stacklevel=2)

@@ -1,4 +1,4 @@
-"""`RayExecutor`. It checks its arguments, and leaves the work to a `FixedJob` or an `ElasticJob`."""
+"""`RayExecutor`, and the classes that Horovod keeps beside it."""
 
 from __future__ import annotations
 
@@ -26,9 +26,26 @@ _Result = TypeVar("_Result")
 class RayExecutor:
     """Runs functions on a job whose ranks are Ray actors.
 
-    Pass `num_workers`, or `num_hosts` with `num_workers_per_host`, for actors that keep their state between
-    calls. Pass `min_workers` for an elastic job, which calls the function again in new actors after a
-    failure or a change of nodes.
+    `settings` is the result of `create_settings`. Pass exactly one of these for the size of the job:
+
+    - `num_workers` is a fixed number of actors, which keep their state between calls.
+    - `num_hosts` is the same, with `num_workers_per_host` actors on each of that many nodes.
+    - `min_workers` makes an elastic job of up to `max_workers` actors. After a failure or a change of nodes,
+      it calls the function again in new actors.
+
+    Each actor takes `cpus_per_worker` CPUs. With `use_gpu` it also takes `gpus_per_worker` GPUs, by default
+    one. With `use_current_placement_group`, a job of `num_workers` actors uses the placement group that the
+    caller runs in, if there is one.
+
+    These arguments are for elastic jobs:
+
+    - `reset_limit` is the most restarts.
+    - `cooldown_range` has the least and the most seconds that a failed node stays blacklisted. By default it
+      stays so for good.
+    - `elastic_timeout` is the seconds to wait for `min_workers` slots, after which `start` or `run` raises
+      `TimeoutError`.
+    - `override_discovery=False` takes the nodes from `settings.discovery`, a `HostDiscovery`, instead of
+      using all of the cluster.
     """
 
     @classmethod
@@ -40,7 +57,15 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> MiniSettings:
-        """`timeout_s` limits the ranks' meeting in `init()`. No ssh is used, so its arguments are unused."""
+        """Return the `settings` for a `RayExecutor`.
+
+        - `timeout_s` is the seconds that the ranks get to meet in `hvd.init()`.
+        - `placement_group_timeout_s` is the seconds that `start` waits for room in the cluster, after which
+          it raises `TimeoutError`.
+        - `nics` names the network interfaces between ranks. The ranks meet on the first that rank 0's host
+          has, and NCCL gets them as `NCCL_SOCKET_IFNAME`.
+        - `ssh_identity_file` and `ssh_str` have no effect, since no ssh is used.
+        """
         return MiniSettings(
             nics=nics,
             ssh_identity_file=ssh_identity_file,
@@ -97,9 +122,10 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, object] | None = None,
     ) -> None:
-        """Make the actors, each with an instance of `executable_cls`. Raises TimeoutError if they do not fit.
+        """Make the actors, each with an instance of `executable_cls` and with `extra_env_vars` set.
 
-        An elastic job only waits for its slots here, and does the rest at each start of its ranks.
+        It raises `TimeoutError` if they do not fit into the cluster. An elastic job only waits for its slots
+        here, and makes the actors at each start of its ranks.
         """
         self.shutdown()
         variables = {SETTINGS["start_timeout"].variable: f"{self.settings.timeout_s:f}"}
@@ -116,9 +142,11 @@ class RayExecutor:
     def execute(
         self, fn: Callable[[Any], _Result], callbacks: Sequence[Callback] | None = None
     ) -> list[_Result]:
-        """Call `fn` on each rank with its instance of the class, or None. Returns the results in rank order.
+        """Call `fn(instance)` on each rank, and return the results in rank order.
 
-        The callbacks get what the ranks pass to `ray_logger.log`.
+        `instance` is that rank's instance of `executable_cls`, or None. The `callbacks` run on a thread of
+        the driver, and get what the ranks pass to `ray_logger.log`. If one raises, this call raises that
+        error when it ends.
         """
         self._check_call("execute", fn)
         return self.adapter.execute(fn, callbacks)
@@ -140,11 +168,11 @@ class RayExecutor:
         args: Iterable[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Like `run`, but it returns at once, with an object reference for each rank."""
+        """Like `run`, but it returns an object reference for each rank at once. Not for elastic jobs."""
         return self._fixed_job("run_remote", fn).submit(_bound(fn, args, kwargs))
 
     def execute_single(self, fn: Callable[[Any], _Result]) -> _Result:
-        """Like `execute`, but on rank 0 alone."""
+        """Like `execute`, but on rank 0 alone. Not for elastic jobs."""
         result: _Result = self._fixed_job("execute_single", fn).execute(fn, None, count=1)[0]
         return result
 

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 
 class BaseHorovodWorker:
-    """Runs functions in its process, and keeps an instance of the user's class between them."""
+    """The base class of the actors. It runs functions, and keeps an instance of your class between them."""
 
     executable: Any = None
 
@@ -27,9 +27,11 @@ class BaseHorovodWorker:
         )
 
     def node_id(self) -> str:
+        """Ray's id of this actor's node."""
         return str(ray.get_runtime_context().get_node_id())
 
     def hostname(self) -> str:
+        """The name of this actor's host."""
         return socket.gethostname()
 
     def get_gpu_ids(self) -> list[int | str]:
@@ -37,9 +39,11 @@ class BaseHorovodWorker:
         return list(ray.get_gpu_ids())
 
     def update_env_vars(self, env_vars: Mapping[str, object]) -> None:
+        """Set environment variables in this actor."""
         os.environ.update({name: str(value) for name, value in env_vars.items()})
 
     def env_vars(self) -> dict[str, str]:
+        """A copy of this actor's environment."""
         return dict(os.environ)
 
     def start_executable(
@@ -53,6 +57,7 @@ class BaseHorovodWorker:
             self.executable = executable_cls(*(executable_args or ()), **(executable_kwargs or {}))
 
     def execute(self, func: Callable[[Any], _Result]) -> _Result:
+        """Call `func` with the instance that `start_executable` has made, or with None."""
         return func(self.executable)
 
     def set_queue(self, queue: Any) -> None:

@@ -49,9 +49,14 @@ def run(
 ) -> list[_Result]:
     """Call `func(*args, **kwargs)` in `np` new processes, and return the results in rank order.
 
-    `func` calls `init()` itself. It travels by cloudpickle, so it may be defined in a notebook. The other
-    arguments are hvdrun's flags; `np`, `min_np` and `max_np` are short for the three `num_proc` ones.
-    Raises RuntimeError, with the rank's traceback, if a rank fails, and ValueError for bad arguments.
+    This is hvdrun as a function. `func` calls `hvd.init()` itself. It is sent by cloudpickle, so it may be
+    defined in a notebook. `executable` is the Python that the ranks run, by default this one.
+
+    The other arguments are hvdrun's flags of the same names; see docs/options.md. `np`, `min_np` and `max_np`
+    are short for `num_proc`, `min_num_proc` and `max_num_proc`. `slots` is `--slots-per-host`,
+    `cooldown_range` is `--blacklist-cooldown-range`, `use_mpi` is `--mpi`, and `use_gloo` is `--gloo`.
+
+    If a rank fails, it raises `RuntimeError` with that rank's traceback. Bad arguments raise `ValueError`.
     """
     if not callable(func):
         raise ValueError(f"run: func is {func!r:.80}. Pass the function itself, and its arguments in args=.")

@@ -45,8 +45,21 @@ def run(
 ) -> list[_Result]:
     """Call `fn(*args, **kwargs)` in `num_proc` Spark tasks at once, and return the results in rank order.
 
-    `fn` calls `init()` itself. It runs in a new process, which gets the task's environment and `env`.
-    Raises RuntimeError, which names the rank and has its traceback, if a rank fails.
+    `fn` runs in a new process, and calls `hvd.init()` itself. If a rank fails, it raises `RuntimeError`,
+    which names the rank and has its traceback. It needs an active `SparkContext`, which a session of Spark
+    Connect lacks.
+
+    - `num_proc` defaults to the context's `defaultParallelism`.
+    - `start_timeout` is the seconds to wait for the tasks, and again for the ranks to meet. It defaults to
+      `HOROVOD_SPARK_START_TIMEOUT`, or 600.
+    - `env` has variables that the ranks get in addition to their task's, such as hvdcpp's settings.
+    - `stdout` and `stderr` are text files for the ranks' output, by default the driver's.
+      `prefix_output_with_timestamp` starts each line with the time.
+    - `nics` names the network interfaces between ranks. The ranks meet on the first that rank 0's host has,
+      and NCCL gets them as `NCCL_SOCKET_IFNAME`.
+    - `executable` is the Python that the ranks run, by default the task's.
+    - `use_mpi` makes the job use MPI on one host too.
+    - `use_gloo`, `extra_mpi_args` and `verbose` have no effect.
     """
     if use_gloo and use_mpi:
         raise ValueError("run: pass either use_gloo or use_mpi, not both.")
@@ -82,8 +95,14 @@ def run_elastic(
 ) -> list[_Result]:
     """Like `run`, but after a failure or a change of tasks all ranks call `fn` again, in new processes.
 
-    A function under `hvd.elastic.run` then goes on from its last commit. The job starts with `num_proc`
-    ranks, and keeps between `min_num_proc` and `max_num_proc`. The results are those of its last ranks.
+    A function that is decorated with `hvd.elastic.run` then resumes from its last commit. The results are
+    those of the job's last ranks.
+
+    - The job starts with `num_proc` ranks, and keeps between `min_num_proc` and `max_num_proc`. Both default
+      to `num_proc`. `min_np` and `max_np` are their deprecated names.
+    - `elastic_timeout` is the seconds to wait for `min_num_proc` slots before a restart. It defaults to the
+      setting `HOROVOD_ELASTIC_TIMEOUT`.
+    - `reset_limit` is the most restarts. By default there is no limit.
     """
     if min_np is not None or max_np is not None:
         advice = "min_np and max_np are deprecated. Pass min_num_proc and max_num_proc."

@@ -10,5 +10,5 @@ _GPUS_VARIABLE = "HVDCPP_SPARK_GPUS"
 
 
 def get_available_devices() -> list[str]:
-    """The addresses of the GPUs that Spark has assigned to this rank's task."""
+    """Return the addresses of the GPUs that Spark has assigned to this rank's task, as strings."""
     return [address for address in os.environ.get(_GPUS_VARIABLE, "").split(",") if address]

@@ -93,10 +93,19 @@ def DistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """A tape with what `gradtape` has recorded, whose `gradient` reduces over the ranks.
+    """Wrap the `tf.GradientTape` `gradtape`, so that its `gradient` averages over the ranks.
 
-    In a graph the gradients leave in buckets while backward still computes. `groups` chooses the buckets: it
-    is their number, or lists of variables. A rank outside `process_set` keeps its own gradients.
+    In a graph, gradients are sent in buckets while the backward pass still runs.
+
+    - `op` and `compression` are as for `allreduce`.
+    - `sparse_as_dense` makes `tf.IndexedSlices` dense before they are sent.
+    - `gradient_predivide_factor` divides the gradients before they are summed, and multiplies the average
+      afterwards. That keeps a sum in float16 from overflowing.
+    - `groups` chooses the buckets. It is their number, or a list of variables for each. `num_groups` is its
+      old name.
+    - `process_set` has the ranks that train together. Any other rank keeps its own gradients.
+    - `scale_local_gradients` divides the gradients of local variables, which are not reduced, by the number
+      of ranks.
     """
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"gradtape is {type(gradtape).__name__}. Pass a tf.GradientTape.")

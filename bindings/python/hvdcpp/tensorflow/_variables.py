@@ -54,9 +54,10 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Overwrite the variables with the root's. In a graph it returns the op that does so.
+    """Overwrite `variables` with the values of `root_rank`. In a graph it returns the op that does so.
 
-    `inplace` changes nothing: a variable always takes over the memory that its value has arrived in.
+    `inplace` is accepted because Horovod has it. It changes nothing, since a variable always takes over the
+    memory that its value has arrived in.
     """
     assigned = _assign_from_root(_as_variables(variables), root_rank, "broadcast_variables", process_set)
     return None if tf.executing_eagerly() else tf.group(*assigned)

@@ -41,7 +41,7 @@ class BF16Compressor(FP16Compressor):
 
 
 class Compression:
-    """The built-in compressors."""
+    """The values for `compression=`: `none`, `fp16`, `bf16` and `int8`. See docs/compression.md."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

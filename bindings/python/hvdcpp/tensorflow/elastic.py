@@ -26,7 +26,10 @@ _FORMAT = 1
 
 
 class TensorFlowState(ObjectState):
-    """Variables, and other values by keyword. In a v1 graph they default to the global variables."""
+    """A training state of TensorFlow variables, and of any other values that you pass by keyword.
+
+    In a v1 graph, `variables` defaults to the global variables, and `session` to the default session.
+    """
 
     def __init__(self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any) -> None:
         is_eager = tf.executing_eagerly()
@@ -114,10 +117,11 @@ def _with_lost_ranks(func: _Function) -> _Function:
 
 
 def run(func: _Function) -> _Function:
-    """Decorate `func(state, ...)`, the training loop, so that it goes on from the last commit.
+    """Decorate the training function `func(state, ...)`, so that it resumes from the last commit.
 
-    All ranks call it together. It restores the last commit, if there is one, and syncs the state. After a
-    failure or a change of hosts, hvdrun starts the whole script again, so only the state survives.
+    All ranks call the decorated function together. It restores the last commit, if there is one, gives all
+    ranks the same state, and then calls `func`. After a failure or a change of hosts, hvdrun starts the whole
+    script again, so only the state survives. See docs/elastic.md.
     """
     return _state.run(_with_lost_ranks(func))
 

@@ -14,10 +14,11 @@ from hvdcpp.torch._collectives import Sum, allreduce_
 
 
 class EvaluationSampler(Sampler[int]):
-    """Gives each sample of `dataset` to exactly one member of `process_set`, in order.
+    """Divides a test set among the ranks, in order, so that exactly one rank gets each sample.
 
-    Unlike `DistributedSampler` it neither pads nor drops, so ranks may differ by one sample, and some may
-    have none. The loop over it must therefore hold no collective.
+    Unlike `DistributedSampler`, it neither repeats nor drops samples. Ranks may therefore differ by one
+    sample, and some may have none, so the loop over it must not call a collective. Use `WeightedAverage` to
+    combine the results afterwards.
     """
 
     def __init__(self, dataset: Sized, process_set: ProcessSet = global_process_set) -> None:
@@ -73,10 +74,11 @@ class WeightedAverage:
         self._total = self._weight = self._bad_weights = torch.zeros((), dtype=torch.float64, device="cpu")
 
     def update(self, values: Tensor | float, weight: Tensor | float = 1) -> None:
-        """Count each element of `values` with `weight`, on this rank alone.
+        """Add each element of `values` with `weight`, on this rank alone.
 
-        Pass a value for each sample; or a batch's mean and its size; or values and a mask of their shape.
-        A value of weight 0 is left out, even if it is NaN.
+        There are three usual forms: `update(losses)` with a value for each sample,
+        `update(mean_loss, batch_size)`, and `update(losses, mask)` with a mask of the same shape. A value of
+        weight 0 is left out, even if it is NaN.
         """
         values, weights = _as_numbers("values", values), _as_numbers("weight", weight)
         if weights.dim() > 0 and weights.shape != values.shape:

@@ -26,10 +26,13 @@ _NAME = "broadcast_parameters"
 def broadcast_parameters(
     params: nn.Module | Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int = 0
 ) -> None:
-    """Overwrite a model's parameters, buffers and extra state with the root's, in place.
+    """Overwrite a model's parameters, buffers and extra state with those of `root_rank`, in place.
 
-    Pass the model, its `state_dict()`, or any tensors or `(name, tensor)` pairs. A `state_dict()` has no
-    way back to its model, so extra state arrives only in that dict.
+    Call it before training, so that all ranks start with the same weights. `params` is the model, its
+    `state_dict()`, or any iterable of tensors or of `(name, tensor)` pairs.
+
+    Extra state is what a module returns from `get_extra_state`. If you pass a `state_dict()`, it reaches only
+    that dict, and not the model.
     """
     if isinstance(params, nn.Module):
         _broadcast_module(params, root_rank)

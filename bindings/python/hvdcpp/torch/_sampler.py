@@ -12,10 +12,11 @@ from hvdcpp._core.session import session_for_query
 
 
 class DistributedSampler(data.DistributedSampler[int]):
-    """torch's `DistributedSampler`, with the size of `process_set` and this rank's place in it as defaults.
+    """Divides a training set among the ranks. It is torch's `DistributedSampler`, with the ranks filled in.
 
-    All members get equally many samples: a few are repeated, or left out with `drop_last`. Call `set_epoch`
-    before each epoch to get a new order, and pass the same `seed` on every rank.
+    `num_replicas` and `rank` default to the size of `process_set` and this rank's place in it. All ranks get
+    equally many samples, so a few are repeated, or left out with `drop_last`. Call `set_epoch` before each
+    epoch to get a new order, and pass the same `seed` on every rank.
     """
 
     def __init__(

@@ -19,9 +19,10 @@ __all__ = ["broadcast_optimizer_state", "broadcast_parameters"]
 def broadcast_optimizer_state(
     optimizer: Optimizer, root_rank: int = 0, model: nn.Module | None = None
 ) -> None:
-    """Give every rank the root's optimizer state, empty or partial as it may be, and its groups' options.
+    """Give every rank the optimizer state and the hyperparameters of `root_rank`, as after a checkpoint.
 
-    It takes no step, and gathers a sharded state first. `model` is accepted for Horovod's sake.
+    It works on wrapped and plain optimizers, and on a state that is empty or covers only some parameters. It
+    takes no step. A sharded state is gathered first. `model` is unused, and accepted because Horovod has it.
     """
     name = "broadcast_optimizer_state"
     sizes = [len(group["params"]) for group in optimizer.param_groups]

@@ -45,10 +45,12 @@ def _checked(process_set: ProcessSet | None) -> ProcessSet:
 
 
 class SyncBatchNorm(_compat.BatchNormBase):
-    """BatchNorm of any dimension, with the statistics of all members' batches, which may differ in size.
+    """Batch normalization of any dimension, with the mean and the variance of all ranks' batches.
 
-    Weight and bias gradients stay local, for the optimizer to average. Evaluation with running statistics
-    does not communicate, and neither does a rank outside `process_set`.
+    The batches may differ in size. The arguments are those of torch's BatchNorm; `bias=False` needs a torch
+    whose BatchNorm has that argument. The gradients of weight and bias stay local, and the wrapped optimizer
+    averages them like any others. The layer does not communicate when it evaluates with running statistics,
+    nor on a rank outside `process_set`.
     """
 
     process_set = global_process_set

@@ -20,11 +20,13 @@ __all__ = [
 
 
 class Compressor(Protocol):
-    """What `compression=` takes. The compressed tensors are what is reduced."""
+    """The interface of what `compression=` takes. Any object with these two methods will do."""
 
-    def compress(self, tensor: Tensor, /) -> tuple[Tensor, Any]: ...
+    def compress(self, tensor: Tensor, /) -> tuple[Tensor, Any]:
+        """Return the tensor to reduce in place of `tensor`, and a context for `decompress`."""
 
-    def decompress(self, tensor: Tensor, ctx: Any, /) -> Tensor: ...
+    def decompress(self, tensor: Tensor, ctx: Any, /) -> Tensor:
+        """Turn the reduced `tensor` back. `ctx` is the context that `compress` has returned."""
 
 
 class _CastingCompressor:
@@ -52,7 +54,7 @@ class BF16Compressor(_CastingCompressor):
 
 
 class Compression:
-    """The built-in compressors."""
+    """The values for `compression=`: `none`, `fp16`, `bf16` and `int8`. See docs/compression.md."""
 
     none = NoneCompressor
     fp16 = FP16Compressor

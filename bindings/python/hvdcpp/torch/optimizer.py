@@ -6,5 +6,6 @@ from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer
 
 # Horovod's names for the classes. Libraries import them for annotations and for isinstance().
 _DistributedOptimizer = WrappedOptimizer
+"""Horovod's name for `WrappedOptimizer`."""
 
 __all__ = ["DistributedOptimizer", "WrappedOptimizer", "_DistributedAdasumOptimizer", "_DistributedOptimizer"]

@@ -19,7 +19,10 @@ class Gather(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> Array:
-        """Join the ranks' tensors along dimension 0, in which they may differ. A scalar is one row."""
+        """Concatenate all ranks' tensors along dimension 0, and return the result on every rank.
+
+        The tensors may differ in that dimension. A number or a scalar counts as one row.
+        """
         result: Array = self.submit(WAIT | SINGLE, ALLGATHER, tensor, name, process_set, out=out)
         return result
 
@@ -68,7 +71,10 @@ class Gather(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> Array:
-        """`allgather` for the root alone. The other ranks get a result with no rows, and ignore `out`."""
+        """Like `allgather`, but only `root_rank` gets the result.
+
+        The other ranks get a result with no rows, and ignore `out`.
+        """
         result: Array = self.submit(WAIT | SINGLE, GATHER, tensor, name, process_set, out=out, root=root_rank)
         return result
 

@@ -33,9 +33,10 @@ class PointToPoint(Adapter[Array]):
         tag: int = 0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Fill `tensor` with what `source_rank`, or any member, sends with this tag. Returns who sent it.
+        """Fill `tensor` with what `source_rank` sends with this `tag`, and return the sender's rank.
 
-        Ranks are global, in a process set too. The two tensors must have the same dtype and shape.
+        With `source_rank=None` it takes any sender. Ranks are global, in a process set too. The two tensors
+        must have the same dtype and shape.
         """
         sender: int = self.submit(
             WAIT | IN_PLACE | SINGLE, RECEIVE, tensor, None, process_set, root=source_rank, tag=tag

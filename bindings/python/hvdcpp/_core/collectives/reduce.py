@@ -27,7 +27,10 @@ class Reduce(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> Array | None:
-        """`allreduce` for the root alone. The other ranks get None, and ignore `out`."""
+        """Like `allreduce`, but only `root_rank` gets the result. It takes any `op` but `Adasum`.
+
+        The other ranks get None, and ignore `out`.
+        """
 
         def collective(inputs: Iterable[Any], outputs: Iterable[Array] | None) -> Any:
             return self._submit_reduce(
@@ -48,7 +51,7 @@ class Reduce(Adapter[Array]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> Array:
-        """Overwrite the root's `tensor` with the reduction. Every rank gets its own `tensor` back."""
+        """Like `reduce`, but in place. It changes only the root's `tensor`; each rank gets its own back."""
         result: Array = self._submit_reduce(
             WAIT | IN_PLACE | SINGLE,
             tensor,
@@ -135,7 +138,10 @@ class Reduce(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> Array:
-        """Return this rank's rows of the Average or Sum. The first ranks get any rows that are left over."""
+        """Combine `tensor` over the ranks with `Average` or `Sum`, and return this rank's rows.
+
+        If the rows do not divide evenly, the first ranks get one more.
+        """
         op = read_op(op)
         if compression is not NoneCompressor:
             outputs = None if out is None else [out]

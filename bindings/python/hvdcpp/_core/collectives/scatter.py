@@ -101,9 +101,11 @@ class Scatter(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> Array | tuple[Array, Array]:
-        """Send `splits[m]` rows to member m, or equal parts, and join what arrives.
+        """Send each rank its own rows of `tensor`, and return the rows that arrive, in rank order.
 
-        With `splits`, it also returns how many rows came from each member.
+        Member m of `process_set` gets `splits[m]` rows, or an equal part if there are no `splits`. With
+        `splits`, it returns `(output, received_splits)`, where the second says how many rows came from each
+        member.
         """
         counts = None if splits is None else self.splits_to_list(splits)
         output: Array
@@ -121,7 +123,7 @@ class Scatter(Adapter[Array]):
         *,
         out: Array | None = None,
     ) -> int:
-        """Start `alltoall`. `synchronize` gives the output and the received splits, even with no `splits`."""
+        """Start `alltoall`. `synchronize` then gives `(output, received_splits)`, even with no `splits`."""
         counts = None if splits is None else self.splits_to_list(splits)
         handle = self.submit(ASYNC | SINGLE, ALLTOALL, tensor, name, process_set, out=out, splits=counts)
         return with_finish(handle, lambda result: (result[0], self.splits_from_list(result[1], splits)))

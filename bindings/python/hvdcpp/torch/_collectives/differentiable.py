@@ -70,10 +70,10 @@ def allreduce(
     *,
     out: Tensor | None = None,
 ) -> Value:
-    """Return the reduction of `tensor` over the ranks; by default the average. Differentiable.
+    """Combine `tensor` over the ranks with `op`, by default `Average`, and return the result on every rank.
 
     Each rank's input is multiplied by `prescale_factor`, and the result by `postscale_factor`. A plain number
-    gives a number, and the average of ints is a float.
+    gives a number, and the average of ints is a float. The call is differentiable.
     """
     if average is not None or type(op) is not Op:
         op = op_from(average, op, depth=1)
@@ -144,9 +144,9 @@ def broadcast(
     *,
     out: Tensor | None = None,
 ) -> Value:
-    """Return the root's `tensor`, or number. `root_rank` is a global rank, in a process set too.
+    """Return the `tensor` of `root_rank` on every rank. It may be a plain number.
 
-    The gradient is the ranks' average on the root, and zeros elsewhere.
+    The gradient is the average of the ranks' gradients on the root, and zeros elsewhere.
     """
     if is_dynamo_compiling() or is_transforming():
         return cast(Value, traced.broadcast(tensor, root_rank, name, process_set, out))
@@ -167,10 +167,13 @@ def allgather(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Join the ranks' tensors along dimension 0, in which they may differ. A number or a scalar is one row.
+    """Concatenate all ranks' tensors along dimension 0, and return the result on every rank.
 
-    The gradient is this rank's rows of the ranks' average, as in Horovod. A loss over the gathered rows, such
-    as a contrastive one, needs `gradient_op=Sum` to train as one process does.
+    The tensors may differ in that dimension. A number or a 0-d tensor counts as one row.
+
+    In the backward pass, the ranks' gradients are combined with `gradient_op`, and each rank gets its own
+    rows. The default is Horovod's rule. A loss over the gathered rows, such as a contrastive loss, needs
+    `gradient_op=Sum` to train as one process does.
     """
     if is_dynamo_compiling() or is_transforming():
         return grouped_allgather(
@@ -230,9 +233,10 @@ def reducescatter(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return this rank's rows of the Average or Sum. Where they do not divide, the first ranks get one more.
+    """Combine `tensor` over the ranks with `Average` or `Sum`, and return this rank's rows of the result.
 
-    The gradient is the allgather of the ranks' gradients times both factors, and times the size for Sum.
+    If the rows do not divide evenly, the first ranks get one more. The gradient is the all-gather of the
+    ranks' gradients, multiplied by both scale factors, and for `Sum` also by the number of ranks.
     """
     is_traced = is_dynamo_compiling() or is_transforming()
     if is_traced or compression is not NoneCompressor or getattr(tensor, "requires_grad", False):
@@ -333,9 +337,11 @@ def alltoall(
     *,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Send `splits[m]` rows to member m, or equal parts, and join what arrives. Differentiable.
+    """Send each rank its own rows of `tensor`, and return the rows that arrive, in rank order.
 
-    With `splits`, it also returns how many rows came from each member.
+    Member m of `process_set` gets `splits[m]` rows, or an equal part if there are no `splits`. With `splits`,
+    it returns `(output, received_splits)`, where the second says how many rows came from each member. The
+    call is differentiable.
     """
     if is_dynamo_compiling() or is_transforming():
         return traced.alltoall(tensor, splits, name, process_set, out)

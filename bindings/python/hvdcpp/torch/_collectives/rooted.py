@@ -30,9 +30,10 @@ def gather(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`allgather` for the root alone. The other ranks get a result with no rows, and ignore `out`.
+    """Like `allgather`, but only `root_rank` gets the result.
 
-    The gradient is this rank's rows of the root's. Every member must run backward through its result.
+    The other ranks get a tensor with no rows, and ignore `out`. In the backward pass, each rank gets its own
+    rows of the root's gradient, so every rank must run `backward()` through its result.
     """
     if out is not None:
         refuse_gradient([tensor])
@@ -109,9 +110,10 @@ def reduce(
     *,
     out: Tensor | None = None,
 ) -> Value | None:
-    """`allreduce` for the root alone. The other ranks get None, and ignore `out`.
+    """Like `allreduce`, but only `root_rank` gets the result. It takes any `op` but `Adasum`.
 
-    They therefore cannot take part in a backward pass through the result, which raises an error.
+    The other ranks get None, and ignore `out`. They could not take part in a backward pass, so `backward()`
+    through the result raises an error.
     """
 
     def forward(inputs: Sequence[Any]) -> list[Any]:

@@ -33,10 +33,10 @@ def _average_of_integers(
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Start the Average or Sum of a sparse COO tensor.
+    """Start to all-reduce a sparse COO tensor with `Average` or `Sum`.
 
-    Returns a function, not a handle. It waits and gives all members' entries, uncoalesced
-    except in an Average of integers.
+    It returns a function, not a handle. That function waits, and returns a sparse tensor with all ranks'
+    entries. The result is not coalesced, except in an `Average` of integers.
     """
     if not (isinstance(tensor, Tensor) and tensor.is_sparse):
         raise ValueError(

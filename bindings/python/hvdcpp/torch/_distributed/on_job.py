@@ -22,10 +22,12 @@ _CONNECT_SECONDS = 5
 
 
 def init_process_group(backend: str = "hvdcpp", *, timeout: timedelta | None = None, **options: Any) -> None:
-    """Start torch.distributed with this job's ranks, under any launcher or none. Every rank calls this.
+    """Start `torch.distributed` on this job's ranks, under any launcher or none. Every rank calls it.
 
-    It calls `init` if need be, and does nothing if torch.distributed is already running on these ranks.
-    The arguments go to `torch.distributed.init_process_group`, so `backend` may be "cpu:hvdcpp,cuda:nccl".
+    Use it for libraries that need `torch.distributed`, such as torchmetrics. It calls `init` if need be, and
+    does nothing if `torch.distributed` already runs on these ranks. The arguments go to
+    `torch.distributed.init_process_group`, so `backend` may be `"cpu:hvdcpp,cuda:nccl"`. See
+    docs/torch-distributed.md.
     """
     if given := sorted(options.keys() & {"init_method", "rank", "store", "world_size"}):
         raise TypeError(f"init_process_group: the job decides {' and '.join(given)}. Leave that out.")

@@ -18,6 +18,8 @@ from hvdcpp.torch._optimizer.wrapped import WrappedOptimizer, innermost_step_hoo
 # Gradients are local, so a GradScaler would otherwise skip step() on only the ranks that overflow.
 @_compat.unscaling_in_step
 class AdasumOptimizer(WrappedOptimizer):
+    """The type of what `DistributedOptimizer` returns for `op=Adasum`."""
+
     def synchronize(self) -> None:
         """Does nothing: the gradients stay local."""
 

@@ -162,15 +162,26 @@ def DistributedOptimizer(
 ) -> WrappedOptimizer:
     """Make `optimizer` data-parallel, in place, and return it. Every member of `process_set` calls this.
 
-    From now on the gradients are averaged over the ranks when `backward()` returns: from a step's
-    `backward_passes_per_step`th pass on, and never inside `no_sync()`. `step()` reduces what is still local.
-    `groups` is checked but changes nothing, since gradients always travel in buckets.
+    From now on, the gradients are averaged over the ranks by the time `backward()` returns. `step()` first
+    reduces any gradients that are still local. It does not copy the weights, so also call
+    `broadcast_parameters`. See docs/torch.md.
 
-    With `shard=True`, each rank keeps the state of only its share of the parameters and updates only those;
-    `state_dict()` then needs `consolidate_state_dict()` first. An optimizer from outside `torch.optim` is
-    sharded only if a trial shows that its results stay the same; `shard="force"` leaves the trial out.
-
-    With `op=Adasum`, gradients and state stay local, and the ranks' updates are combined.
+    - `named_parameters`, usually `model.named_parameters()`, gives the names that errors and the timeline
+      use.
+    - `compression` is a value of `Compression`, which makes the gradients travel in fewer bits.
+    - `backward_passes_per_step` is for gradient accumulation. With N, the first N - 1 backward passes of a
+      step only accumulate on this rank, as do all passes inside `no_sync()`.
+    - `op` is `Average`, `Sum` or `Adasum`. With `Adasum`, gradients and optimizer state stay local, and the
+      ranks' weight updates are combined.
+    - `gradient_predivide_factor` divides the gradients before they are summed, and multiplies the average
+      afterwards. That keeps a sum in float16 from overflowing.
+    - `groups`, and its old name `num_groups`, are checked but change nothing, since gradients always travel
+      in buckets.
+    - `sparse_as_dense` sends sparse gradients as dense tensors.
+    - `shard=True` makes each rank keep the optimizer state of only its share of the parameters, and update
+      only those, as in ZeRO stage 1. Call `consolidate_state_dict()` before `state_dict()`. An optimizer from
+      outside `torch.optim` is sharded only if a trial run shows that its results stay the same;
+      `shard="force"` skips the trial. See docs/sharding.md.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(

@@ -44,7 +44,10 @@ def check_options(op: int, predivide: float, passes: int) -> None:
 
 
 class WrappedOptimizer(Optimizer):
-    """The type of what `DistributedOptimizer` returns. Such an optimizer keeps its own type as well."""
+    """The type of what `DistributedOptimizer` returns, for annotations and `isinstance`.
+
+    A wrapped optimizer is also still an instance of its own class.
+    """
 
     # These methods come before those of the plain class. The prefix keeps them from hiding its private ones.
     _registration: Registration
@@ -89,12 +92,15 @@ class WrappedOptimizer(Optimizer):
         return self._registration.names
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Reduce from a step's `passes`th backward on, counting from now."""
+        """Change `backward_passes_per_step`, and start to count the passes anew."""
         self.backward_passes_per_step = passes
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside it, `backward()` only accumulates on this rank. Ranks may differ in how often they do so."""
+        """Return a context in which `backward()` only accumulates gradients on this rank, as in DDP.
+
+        Ranks may differ in how many passes they run inside it.
+        """
         was_syncing = self._registration.syncing
         self._registration.set_syncing(False)
         try:
@@ -109,12 +115,12 @@ class WrappedOptimizer(Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Accepted for Horovod's sake: `step` never reduces a gradient twice."""
+        """Return a context for Horovod's scripts. It is not needed: `step` never reduces a gradient twice."""
         yield
 
     @skip_function
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Complete the reduction, then step. A closure's loss is reduced like the gradients."""
+        """Reduce the gradients that are still local, then step. A closure's loss is reduced too."""
         return self._hvd_enter_step(super().step, *args, **kwargs)
 
     # The plain class's step runs the user's step hooks; this keeps torch from running them here as well.
@@ -227,19 +233,23 @@ class WrappedOptimizer(Optimizer):
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Every member calls this together, with the same parameters."""
+        """Add a group of parameters. All ranks call it together, with the same parameters."""
         super().add_param_group(param_group)
         self._registration.on_add_param_group()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """With `Compression.int8` it has this rank's residuals, and after a consolidation those of all."""
+        """Return the optimizer's state. With `shard=True`, call `consolidate_state_dict` first.
+
+        With `Compression.int8` it includes this rank's residuals, the rounding errors that later steps make
+        up for. After `consolidate_state_dict` it includes those of all ranks.
+        """
         state = super().state_dict(*args, **kwargs)
         if (held := self._registration.residuals) is not None:
             state.update(held.save(self._registration.in_groups(), with_others=True))
         return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Loads on this rank alone; `broadcast_optimizer_state` gives the state to the others."""
+        """Load a state on this rank alone. `broadcast_optimizer_state` gives it to the others."""
         state = args[0] if args else kwargs.get("state_dict")
         shares.refuse_share(state)
         held, parameters = self._registration.residuals, self._registration.in_groups()
@@ -250,10 +260,11 @@ class WrappedOptimizer(Optimizer):
         self._registration.restart(self.backward_passes_per_step)
 
     def consolidate_state_dict(self, to: int | None = None) -> None:
-        """Every member calls this before any calls `state_dict()`. Only `shard=True` needs it.
+        """Gather a sharded optimizer's state, so that `state_dict()` can return it. All ranks call it.
 
-        All members get the whole state until the next step, or with `to` only the one of that global rank.
-        With `Compression.int8`, the whole state has the residuals of all hosts.
+        Only `shard=True` needs it. Every rank gets the whole state and keeps it until the next step. With
+        `to`, only that global rank gets it. With `Compression.int8`, the whole state includes the residuals
+        of all hosts.
         """
         is_rank = isinstance(to, numbers.Integral) and not isinstance(to, bool)
         if to is not None and not (is_rank and to in self.process_set.ranks):
@@ -269,9 +280,10 @@ class WrappedOptimizer(Optimizer):
         """Gathers the plain optimizer's state, if it is sharded."""
 
     def state_dict_share(self) -> dict[str, Any]:
-        """This rank's share of `state_dict()`, for `merge_state_dict_shares`. Nothing is sent.
+        """Return this rank's share of `state_dict()`, to save in a file of its own. Nothing is sent.
 
-        Without `shard=True`, the first member's share holds all of the state.
+        `merge_state_dict_shares` puts the shares together again. Without `shard=True`, the first member's
+        share holds all of the state.
         """
         members = self.process_set.ranks if self.process_set.included() else [rank()]
         position = members.index(rank())

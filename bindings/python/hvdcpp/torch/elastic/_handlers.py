@@ -30,9 +30,11 @@ _CHANGED_BY_ANY_STEP = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau, to
 
 
 class StateHandler(Restorable):
-    """Looks after one object of a `TorchState`. Subclasses define `save`, `restore` and `sync`.
+    """Saves, restores and synchronizes one object of a `TorchState`, which it has as `self.value`.
 
-    Whatever `save` puts into attributes of the handler is there again when the next process calls `restore`.
+    To support a type of your own, define `save`, `restore` and `sync` in a subclass, and register it with
+    `set_handler_registry`. What `save` puts into attributes of the handler is there again when `restore` is
+    called, even in a new process.
     """
 
     _packed_copy: Saved | None = None
@@ -87,7 +89,7 @@ class StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(StateDictHandler):
-    """After a restart each rank has its own buffers back, such as BatchNorm's statistics."""
+    """The handler of a module. After a restart each rank has its own buffers back, such as BatchNorm's."""
 
     def restore(self) -> None:
         state = self._packed_copy.load(unpack_in_place)
@@ -121,7 +123,7 @@ class ModelStateHandler(StateDictHandler):
 
 
 class OptimizerStateHandler(StateDictHandler):
-    """With `shard=True`, all ranks must save together."""
+    """The handler of an optimizer. With `shard=True`, all ranks must save together."""
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, root_rank=0)
@@ -165,7 +167,7 @@ class OptimizerStateHandler(StateDictHandler):
 
 
 class SamplerStateHandler(StateDictHandler):
-    """After a restart the sampler yields only what is left of its epoch."""
+    """The handler of an `ElasticSampler`, which after a restart yields only the rest of its epoch."""
 
     def _own_state(self) -> Any:
         return self.value._position() if isinstance(self.value, ElasticSampler) else None

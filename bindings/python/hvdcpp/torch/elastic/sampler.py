@@ -50,21 +50,23 @@ class ElasticSampler(Sampler[int]):
             self._is_in_loop = False
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Count a batch of every rank as done. It changes the iteration only after a `reset` or a restart."""
+        """Count one batch of every rank as done. After a `reset` or a restart, its samples are left out."""
         if operator.index(batch_size) < 0:
             raise ValueError(f"record_batch: batch_size is {batch_size}. Pass the size of this rank's batch.")
         self.processed_num = min(len(self.dataset), self.processed_num + int(batch_size) * self.num_replicas)
 
     def set_epoch(self, epoch: int) -> None:
-        """Start an epoch, with a new order. Naming the epoch that a restart has just resumed does nothing."""
+        """Start an epoch, with a new order. If a restart has just resumed that epoch, it does nothing."""
         if self._has_just_resumed and epoch == self.epoch:
             return
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def state_dict(self) -> dict[str, int]:
+        """Return the epoch and the progress within it."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Continue from the result of `state_dict`."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self._has_just_resumed, self._generators_to_reinstate = False, {}
         self.reset()

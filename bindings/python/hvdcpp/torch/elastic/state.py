@@ -60,11 +60,15 @@ def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) ->
 
 
 class TorchState(ObjectState):
-    """The state of a training loop. Keywords become attributes, and it saves when it is built.
+    """The training state of a PyTorch loop: its model, its optimizer, and whatever you pass by keyword.
+
+    Each keyword becomes an attribute, as in `TorchState(model, optimizer, epoch=0)`. The state is saved for
+    the first time when it is made.
 
     Modules, optimizers, samplers, random number generators, parameters and whatever has a `state_dict` are
-    restored in place, and assigning another one to its attribute saves that. The rest return as copies.
-    Such objects, except generators, may also lie inside another value, or take the place of None later.
+    restored in place, so your own references to them stay valid. If you assign another such object to the
+    attribute, that one is saved. Except for generators, these objects may also be inside another value, such
+    as a list, or replace an attribute that was None. All other values come back as copies.
     """
 
     def __init__(
