@@ -60,6 +60,16 @@ def test_each_way_of_waiting_holds_back_the_current_stream(how):
         assert tensor.tolist() == [dist.get_world_size()] * 1000
 
 
+@in_world
+def test_a_future_that_is_asked_for_after_a_wait_holds_back_other_streams():
+    consumer, tensor = torch.cuda.Stream(), late_on_rank_0()
+    work = dist.all_reduce(tensor, async_op=True)
+    work.wait()
+    with torch.cuda.stream(consumer):
+        work.get_future().wait()
+        assert tensor.tolist() == [dist.get_world_size()] * 1000
+
+
 @pytest.mark.parametrize("hook", [None, "allreduce", "fp16_compress"])
 @in_world
 def test_ddp(hook):

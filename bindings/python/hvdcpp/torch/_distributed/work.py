@@ -165,7 +165,8 @@ class Work(c10d.Work):
     def _settle(self) -> None:
         """The transfer must be done."""
         with self._lock:
-            if not self._is_settled:
+            # A future takes its event from the current stream, which an earlier wait may not have concerned.
+            if self._error is None and (not self._is_settled or self._promise is not None):
                 try:
                     self._transfer.wait()
                     if self._finish is not None:
