@@ -26,13 +26,13 @@ RECEIVE: int
 ANY_SOURCE: int
 
 class HorovodInternalError(RuntimeError):
-    """A collective has failed, because the ranks disagreed or one of them is gone.
+    """The `RuntimeError` of a collective that has failed, because the ranks disagreed or one of them is gone.
 
     After a disagreement, such as one on a shape, the job can go on. After the loss of a rank it cannot.
     """
 
 class HorovodTimeoutError(TimeoutError, HorovodInternalError):
-    """The `timeout` of `synchronize` has passed. The call is still pending."""
+    """The `timeout` of `synchronize` has passed. The call is still pending. It is also a `TimeoutError`."""
 
 class Pending:
     def poll(self) -> bool: ...

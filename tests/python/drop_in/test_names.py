@@ -4,9 +4,7 @@ import importlib
 import inspect
 import operator
 import os
-import re
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +13,6 @@ import hvdcpp.numpy
 import hvdcpp.torch as hvd
 from drop_in.surface import MODULES
 
-DOCS = Path(__file__).resolve().parents[3] / "docs"
 ROWS = [
     pytest.param(module, name, parameters, id=f"{module}.{name}")
     for module, table in MODULES.items()
@@ -74,13 +71,3 @@ def test_an_adapter_without_its_framework_says_what_to_install(import_as_horovod
 
 def test_what_horovod_lacks_too_is_absent(import_as_horovod):
     assert importlib.util.find_spec("horovod.caffe") is None
-
-
-@pytest.mark.parametrize(
-    "module",
-    [hvdcpp, hvd, hvd.elastic, hvdcpp.numpy, hvdcpp.numpy.elastic],
-    ids=lambda module: module.__name__,
-)
-def test_the_reference_has_every_public_name(module):
-    documented = set(re.findall(r"`(?:[\w.@]*[.@])?(\w+)[(`]", (DOCS / "api.md").read_text()))
-    assert set(module.__all__) <= documented

@@ -2,7 +2,9 @@ import pytest
 
 from manual import pages, running
 
-PAGES = [running.ROOT / "README.md", *sorted(running.ROOT.glob("docs/*.md"))]
+# The code blocks of the reference are signatures.
+GUIDES = set(running.ROOT.glob("docs/*.md")) - set(running.ROOT.glob("docs/api*.md"))
+PAGES = [running.ROOT / "README.md", *sorted(GUIDES)]
 
 
 @pytest.mark.root

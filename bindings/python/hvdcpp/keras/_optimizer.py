@@ -45,8 +45,8 @@ def DistributedOptimizer(
       calls, and the last of them reduces and applies the sum. `average_aggregated_gradients` divides that sum
       by N.
     - `process_set` has the ranks that train together. Any other rank trains on its own gradients.
-    - `scale_local_gradients` divides the gradients of local weights, which are not reduced, by the number of
-      ranks.
+    - `scale_local_gradients` divides the gradients of local weights, which are not reduced, by the number
+      of ranks. The optimizer's `register_local_var(variable)` makes a weight local.
     - `sparse_as_dense` sends an embedding's gradient as a dense tensor on TensorFlow. The other backends
       always do.
     - `groups` and `num_groups` choose which gradients travel together on TensorFlow. The other backends send

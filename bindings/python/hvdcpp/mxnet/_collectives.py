@@ -15,9 +15,9 @@ from hvdcpp.mxnet._errors import mxnet_errors
 from hvdcpp.numpy._arrays import Array
 
 allgather_object = mxnet_errors()(host.allgather_object)
-"""Return a list of every rank's Python object, in rank order: `allgather_object(obj, name=None)`."""
+"""Return a list of every rank's object, in rank order. Its arguments are as in the other adapters."""
 broadcast_object = mxnet_errors()(host.broadcast_object)
-"""Return the root's Python object on every rank. It takes the arguments of the shared function."""
+"""Return the root's Python object on every rank. Its arguments are as in the other adapters."""
 
 
 def _group(tensors: Iterable[Any]) -> list[Any]:

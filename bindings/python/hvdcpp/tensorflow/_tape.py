@@ -105,7 +105,7 @@ def DistributedGradientTape(
       old name.
     - `process_set` has the ranks that train together. Any other rank keeps its own gradients.
     - `scale_local_gradients` divides the gradients of local variables, which are not reduced, by the number
-      of ranks.
+      of ranks. The tape's `register_local_source(variable)` makes a variable local.
     """
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"gradtape is {type(gradtape).__name__}. Pass a tf.GradientTape.")
