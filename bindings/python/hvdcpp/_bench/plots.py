@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
@@ -24,6 +25,13 @@ def can_write(path: Path) -> bool:
 def _size_label(size: float, _position: object) -> str:
     power = max(0, min(3, (int(size).bit_length() - 1) // 10))
     return f"{size / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def label_sizes(axes: Axes) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FuncFormatter(_size_label))
+    axes.set_xlabel("size")
+    axes.grid(alpha=0.3)
 
 
 def draw_sweep(rows: Sequence[sweep.Row], title: str, path: Path) -> None:
@@ -44,10 +52,7 @@ def draw_sweep(rows: Sequence[sweep.Row], title: str, path: Path) -> None:
         time.plot(list(points), [point.time_us for point in points.values()], ".-", label=label)
         bandwidth.plot(list(points), [point.busbw for point in points.values()], ".-")
     for axes in (time, bandwidth):
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(_size_label))
-        axes.set_xlabel("size")
-        axes.grid(alpha=0.3)
+        label_sizes(axes)
     bandwidth.set_ylim(bottom=0)
     time.legend()
     figure.savefig(path)

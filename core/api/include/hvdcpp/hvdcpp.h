@@ -30,8 +30,9 @@ struct Received {
 
 /// This process's part in a job, started by hvdrun, by mpirun or srun, or alone as its only rank.
 ///
-/// Any thread may call it. It installs no signal handler and never ends the process. In a forked child only
-/// the ranks and sizes can be asked.
+/// Any thread may call it. In a forked child only the ranks and sizes can be asked. It leaves signals and the
+/// end of the process to the program, except in a job on several hosts that no MPI launcher started. There it
+/// handles SIGSEGV inside MPI's calls, and exits if MPI is stuck waiting for a dead rank.
 ///
 /// A form with an `output` writes the result there, so that must have the result's dtype and shape. A root, a
 /// destination and a source are global ranks, in a process set too.
