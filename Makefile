@@ -37,7 +37,7 @@ SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
 LLVM := 14
 
-.PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format clean
+.PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format docs clean
 .PHONY: prepared emulator build-packages host-packages java-packages lint-packages
 
 help: ## Lists these targets
@@ -126,6 +126,7 @@ lint-format:
 	ruff format --check
 	.venv/bin/python tools/ptx.py --check
 	.venv/bin/python tools/settings.py --check
+	.venv/bin/python tools/api.py --check
 
 lint-python:
 	ruff check
@@ -152,6 +153,10 @@ lint-programs:
 format: lint-packages build/stamps/dev ## Formats all C++ and Python
 	clang-format-$(LLVM) -i $(CPP_FILES)
 	ruff format
+
+docs: build/stamps/sphinx ## Builds the manual as a site, whose first page is build/docs/index.html
+	rm -rf build/docs
+	build/sphinx/bin/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/docs
 
 ptx: .venv/bin/uv ## Compiles the GPU kernels into ops/cuda/kernels.ptx
 	.venv/bin/python tools/ptx.py
@@ -216,6 +221,11 @@ endif
 build/stamps/installed: build/stamps/wheel
 	$(UV) pip install --python .venv --reinstall-package hvdcpp $(WHEEL)
 	touch $@
+
+build/stamps/sphinx: pyproject.toml | .venv/bin/uv
+	$(UV) venv --allow-existing --python '>=3.11' build/sphinx
+	$(UV) pip install --python build/sphinx --group docs
+	mkdir -p $(@D) && touch $@
 
 build/stamps/no-torch: build/stamps/wheel
 	$(UV) venv --allow-existing --python .venv build/no-torch

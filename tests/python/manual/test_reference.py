@@ -27,7 +27,7 @@ def test_each_public_name_is_there_with_its_parameters(adapter):
         assert f"### `{name}`" in own or f"[`{name}`](api.md#" in own
         value = getattr(module, name)
         if inspect.isfunction(value):
-            written = re.search(rf"(?s)```python\n{name}\((.*?)\)\n```", own + shared)[1]
+            written = re.search(rf"(?s)\n### `{name}`\s+```python\n{name}\((.*?)\)\n```", own + shared)[1]
             parameters = re.findall(r"(?:^|,)[\s*]*([a-z]\w*)", written)
             assert parameters == list(inspect.signature(value).parameters), name
 
