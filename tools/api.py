@@ -142,7 +142,7 @@ def class_members(cls: griffe.Class) -> Iterator[str]:
         is_override = bool(cls.bases) or name in ("compress", "decompress")
         is_method = member.is_function or "property" in member.labels
         if member.docstring or (is_method and not is_override):
-            yield from (f"#### `{cls.name}.{name}`", *signature(name, member), description(member))
+            yield from (f"#### `.{name}`", *signature(name, member), description(member))
 
 
 def paragraphs(entry: Entry, entries: dict[str, Entry]) -> Iterator[str]:

@@ -147,10 +147,18 @@ def variable_of(setting: Setting) -> str:
 def entry(flag: Flag) -> Iterator[str]:
     """Its heading is the flag, or else the variable."""
     setting, names = flag.setting, flag.names
-    title = f"{names[0]} {flag.metavar or ''}".strip() if names else setting.variable if setting else ""
+    # A short flag says little, so a long one stands beside it.
+    shown = next((index + 1 for index, name in enumerate(names) if name.startswith("--")), 1)
+    title = (
+        f"{', '.join(names[:shown])} {flag.metavar or ''}".strip()
+        if names
+        else setting.variable
+        if setting
+        else ""
+    )
     values = {
         "Default": flag.default,
-        "Also accepted": code(names[1:]),
+        "Also accepted": code(names[shown:]),
         "To turn it off": code(flag.negations),
         "Variable": variable_of(setting) if setting else "",
         "Config key": code([setting.key]) if setting else "",
