@@ -35,6 +35,12 @@ SHARED_SECTIONS = {
     "What is available": r"_core\.capabilities\.",
     "Starting a job from Python": r"runner\.run$|_as_horovod\.",
 }
+# The names by which users know some default values.
+PUBLIC_DEFAULTS = {
+    "=NoneCompressor": "=Compression.none",
+    "=_core.rank": "=rank",
+    "=broadcast_packed": "=...",
+}
 # What a module's `__getattr__` supplies, and where that is defined.
 LAZY_NAMES = {
     "hvdcpp.tensorflow": {"SyncBatchNormalization": "tensorflow.sync_batch_norm.SyncBatchNormalization"},
@@ -129,7 +135,7 @@ def signature(name: str, function: griffe.Object) -> Iterator[str]:
             words.append("*")
         default = "" if stars or parameter.default is None else f"={parameter.default}"
         if parameter.name not in ("self", "cls"):
-            words.append(stars + parameter.name + default.replace("NoneCompressor", "Compression.none"))
+            words.append(stars + parameter.name + PUBLIC_DEFAULTS.get(default, default))
     text = f"{name}({', '.join(words)})"
     yield "\n".join(["```python", *textwrap.wrap(text, SIGNATURE_COLUMNS, subsequent_indent="    "), "```"])
 

@@ -160,7 +160,8 @@ class ObjectState(State):
     """A training state of plain Python values, such as `ObjectState(step=0)`.
 
     Each keyword becomes an attribute. Only those attributes are saved, as deep copies. When training starts
-    or resumes, all ranks take the values of rank 0.
+    or resumes, all ranks take the values of rank 0. `bcast_object` replaces the function that sends them,
+    and `get_rank` the one that gives this rank; scripts rarely pass either.
     """
 
     def __init__(
