@@ -1,4 +1,7 @@
-"""SyncBatchNorm on CUDA tensors, against BatchNorm in one process and in float64."""
+"""SyncBatchNorm on CUDA tensors, against BatchNorm in one process and in float64.
+
+The reference runs on the CPU. On CUDA, torch's BatchNorm has no gradient for a bias without a weight.
+"""
 
 import pytest
 import torch
@@ -24,15 +27,16 @@ def compare(layer, dtype, rows, extent=(), arrange=lambda batch: batch):
 
     def assert_close(actual, expected):
         tolerance = max(TOLERANCES[dtype], TOLERANCES[actual.dtype])
-        torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(actual.double().cpu(), expected, rtol=tolerance, atol=tolerance)
 
     def mine(tensor):
         return tensor.detach().split(rows)[hvd.rank()]
 
-    state = {name: tensor.double() for name, tensor in layer.state_dict().items()}
+    state = {name: tensor.double().cpu() for name, tensor in layer.state_dict().items()}
     weights = [state[name].requires_grad_() for name, _ in layer.named_parameters()]
-    joined, incoming = (1 + 2 * torch.randn(2, sum(rows), CHANNELS, *extent)).to(dtype).double()
-    own = arrange(mine(joined).to(dtype)).requires_grad_()
+    joined, incoming = (1 + 2 * torch.randn(2, sum(rows), CHANNELS, *extent, device="cpu")).to(dtype).double()
+    own, own_incoming = (mine(tensor).to(dtype).cuda() for tensor in (joined, incoming))
+    own = arrange(own).requires_grad_()
     names = "running_mean", "running_var", "weight", "bias"
     expected = functional.batch_norm(joined.requires_grad_(), *map(state.get, names), True, 0.1, layer.eps)
     actual = layer(own)
@@ -41,7 +45,7 @@ def compare(layer, dtype, rows, extent=(), arrange=lambda batch: batch):
     for name in state.keys() & names[:2]:
         assert_close(getattr(layer, name), state[name])
 
-    of_batch, *of_weights = torch.autograd.grad(actual, [own, *layer.parameters()], mine(incoming).to(dtype))
+    of_batch, *of_weights = torch.autograd.grad(actual, [own, *layer.parameters()], own_incoming)
     assert_close(of_batch, mine(torch.autograd.grad(expected, joined, incoming, retain_graph=True)[0]))
     if weights:
         local = torch.autograd.grad(expected.split(rows)[hvd.rank()], weights, mine(incoming))
