@@ -118,6 +118,14 @@ def shares_memory(tensor: Tensor) -> bool:
     return any(each_shares_memory([tensor]))
 
 
+_count_references = _require("torch:Tensor._use_count")
+
+
+def any_has_second_owner(gradients: Iterable[Tensor]) -> bool:
+    """Whether more than a parameter and the Python object refer to one of these very tensors."""
+    return max(map(_count_references, gradients), default=0) > 2
+
+
 # Exchanges two storages' memory, its ownership, and whether they can be resized. Older versions lack it.
 swap_memory: Callable[[UntypedStorage, UntypedStorage], object] = _require(
     "torch:UntypedStorage._swap_data_ptr_"

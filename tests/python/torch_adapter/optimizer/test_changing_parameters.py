@@ -14,7 +14,14 @@ import hvdcpp.torch as hvd
 from hvdcpp.torch._optimizer.registration import Registration
 from support.job import on_ranks
 from support.tensors import all_ranks
-from support.training import FEATURES, batch_loss, matches_one_process, network, with_average_and_sum
+from support.training import (
+    FEATURES,
+    batch_loss,
+    matches_one_process,
+    network,
+    with_average_and_sum,
+    with_both_bucket_sizes,
+)
 
 
 def plain_sgd(parameters):
@@ -191,3 +198,35 @@ def test_gradients_that_overlap_in_part(others):
     total = sum(all_ranks()) + hvd.size()
     expected = [[total]] * 2 + [[own if others == "not wrapped" else total]] * 2
     assert [weight.grad.unique().tolist() for weight in first + second] == expected
+
+
+@pytest.mark.parametrize("optimizers", [1, 2])
+@with_both_bucket_sizes
+@on_ranks
+def test_one_tensor_that_is_assigned_as_two_gradients_is_summed_once(optimizers):
+    weights = [nn.Parameter(torch.zeros(50_000)) for _ in range(2)]
+    groups = [weights[first::optimizers] for first in range(optimizers)]
+    wrapped = [hvd.DistributedOptimizer(plain_sgd(group), op=hvd.Sum) for group in groups]
+    for _ in range(2):
+        loss = ((weights[0] + weights[1]) * torch.full((50_000,), hvd.rank() + 1.0)).sum()
+        weights[0].grad, weights[1].grad = torch.autograd.grad(loss, weights)
+        assert weights[0].grad is weights[1].grad
+        for optimizer in wrapped:
+            optimizer.step()
+        assert [weight.grad.unique().tolist() for weight in weights] == [[sum(all_ranks()) + hvd.size()]] * 2
+
+
+@with_average_and_sum
+@matches_one_process
+def test_a_master_copy_keeps_sharing_the_gradient_of_its_original(run, op):
+    model = network()
+    optimizer = run.wrap(plain_sgd(model.parameters()), model, op=op)
+    masters = optimizer.param_groups[0]["params"] = [nn.Parameter(p.detach()) for p in model.parameters()]
+    for step in range(3):
+        model.zero_grad(set_to_none=False)
+        run.backward(model, step)
+        if step == 0:
+            for master, original in zip(masters, model.parameters()):
+                master.grad = original.grad
+        optimizer.step()
+    return model.state_dict()

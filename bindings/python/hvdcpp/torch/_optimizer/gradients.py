@@ -11,6 +11,7 @@ import ctypes
 import functools
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
@@ -23,7 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from hvdcpp import _native
 from hvdcpp._core import ProcessSet
 from hvdcpp.torch import _compat, _digests
-from hvdcpp.torch._collectives import Compressor, sparse_allreduce_async
+from hvdcpp.torch._collectives import Average, Compressor, sparse_allreduce_async
 from hvdcpp.torch._optimizer.loans import Loan
 from hvdcpp.torch._optimizer.overlaps import Overlaps
 from hvdcpp.torch._optimizer.passes import passes
@@ -134,10 +135,13 @@ class Gradients:
         copies: Container[Tensor],
         written: set[Tensor],
     ) -> None:
-        """`copies` are not reduced until autograd writes to them, which adds them to `written`."""
+        """`copies` are master copies. When autograd writes to one, that adds it to `written`."""
         self._all.add(self)
         # By their ids, since a tensor's hash is Python code.
-        self._copies = {id(p): index for index, p in enumerate(parameters) if p in copies}
+        self._all_copies = {id(p): index for index, p in enumerate(parameters) if p in copies}
+        # These are not reduced until they are written, since their gradients may have been taken from reduced
+        # ones. Only an average can safely be repeated.
+        self._copies = {} if settings.op == Average else self._all_copies
         self._written = written
         self.parameters = parameters
         self.hyperparameters = hyperparameters
@@ -208,6 +212,8 @@ class Gradients:
         return list(map(others.get, indices, forms))
 
     def lend(self, indices: list[int], in_pass: bool) -> Loan:
+        if not in_pass:
+            self._copy_those_assigned_twice(indices)
         gradients = dict(zip(indices, self._at(indices)))
         in_use: list[int] = []
         stores: list[Callable[[], None]] = []
@@ -224,6 +230,20 @@ class Gradients:
             gradients = dict(zip(indices, map(gradients.__getitem__, indices)))
         self._reduced.update(zip(indices, map(_identity, gradients.values())))
         return Loan(gradients, self.settings.compression, in_use, stores)
+
+    def _copy_those_assigned_twice(self, indices: list[int]) -> None:
+        """`autograd.grad` gives both sides of a sum the same tensor, whose storage then has only one user."""
+        gradients = self._at(indices)
+        if not _compat.any_has_second_owner(filter(_exists, gradients)):
+            return
+        hooked = list(self._hooked_by_any_optimizer())
+        # A master copy may share its original's gradient for good.
+        is_copy = map(self._all_copies.__contains__, map(id, hooked))
+        held = map(_gradient_of, compress(hooked, map(operator.not_, is_copy)))
+        owners = Counter(map(id, filter(_exists, held)))
+        is_repeated = map(operator.gt, map(owners.get, map(id, gradients), repeat(0)), repeat(1))
+        for index, gradient in compress(zip(indices, gradients), is_repeated):
+            self.parameters[index].grad = gradient.clone()
 
     @staticmethod
     def _make_lendable(parameter: Tensor, overlaps: Overlaps) -> tuple[Tensor, bool]:

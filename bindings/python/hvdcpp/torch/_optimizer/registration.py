@@ -17,7 +17,7 @@ from hvdcpp import _native
 from hvdcpp._core import id_of
 from hvdcpp._core.compression import is_int8
 from hvdcpp._core.session import is_initialized, session
-from hvdcpp.torch._collectives import Adasum, Average, kernel_form
+from hvdcpp.torch._collectives import Adasum, kernel_form
 from hvdcpp.torch._compile.overlap import forget_parameters, note_parameters
 from hvdcpp.torch._optimizer.following import followers
 from hvdcpp.torch._optimizer.gradients import Gradients, Settings
@@ -178,8 +178,7 @@ class Registration:
             )
         group_of = self._to_reduce(groups, master_copies)
         registered = self._registered or self._register(set_id)
-        # The copies' gradients may have been taken from local ones. Only an average can safely be repeated.
-        copies = {copy for each in master_copies for copy in each.copies if settings.op != Average}
+        copies = {copy for each in master_copies for copy in each.copies}
         gradients = Gradients(
             registered, list(group_of), settings, self._hyperparameters, copies, self._written
         )
