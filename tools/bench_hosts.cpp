@@ -1,5 +1,5 @@
 // Times four collectives of the C++ API and MPI's blocking ones in turns, for jobs on many hosts.
-// docs/scaling.md says how to build and read it.
+// docs/performance.md says how to build and read it.
 //
 //     mpirun -H ... ./bench_hosts [allreduce|allgather|reducescatter|broadcast ...] [BYTES...]
 
