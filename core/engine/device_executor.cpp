@@ -72,11 +72,12 @@ void DeviceExecutor::run(std::span<const Task> tasks, const SetContext& set) {
         all_events.push_back(task.operation->events.get());
     }
     for (const StreamEvents* events : all_events) events->ready->hold_back(gpu->stream());
-    gpu->set_caller(all_events.empty() ? nullptr : all_events[0]->producer);
+    caller_ = {.stream = all_events.empty() ? nullptr : all_events[0]->producer};
+    gpu->set_caller(caller_);
     execute(tasks, set, ops::cuda::GpuMemory(gpu), backend);
     const auto finished = std::make_shared<const ops::cuda::Event>(gpu, gpu->stream());
     for (StreamEvents* events : all_events) events->finished = finished;
-    if (routes_.at(set.id).communicator) queue_.add(tasks, set, finished);
+    if (routes_.at(set.id).communicator) queue_.add(tasks, set, std::move(caller_.awaited), finished);
     if (gpu->has_spilled()) end_spill(*gpu, tasks);
   });
   is_launching_ = false;
@@ -135,7 +136,7 @@ void DeviceExecutor::check_health() {
     const Clock::time_point now = Clock::now();
     if (is_blocked_ || now < next_update_) return;
     next_update_ = now + kCheckInterval / 2;
-    queue_.update();
+    queue_.update(check_peers_);
   });
 }
 
@@ -176,14 +177,14 @@ void DeviceExecutor::apply(const Decision& decision) {
 void DeviceExecutor::close(const std::vector<int>& sets) {
   naming_culprit([&] {
     streams_.gpu()->drain(check_);  // The stall limits apply, however far the GPU is behind.
+    queue_.update(check_peers_);
   });
-  queue_.clear();
   for (const int set : sets) {
     if (const auto& communicator = routes_.at(set).communicator) communicator->close();
   }
   // The job's work is done, so no time limit of the user's applies. But other ranks' messages must get
   // through.
-  drop(sets, Clock::now() + kTeardownPatience, [this] { transport_.check_peers(); });
+  drop(sets, Clock::now() + kTeardownPatience, check_peers_);
   last_closed_ = Clock::now();
 }
 
@@ -239,7 +240,7 @@ void DeviceExecutor::free_gpu(const Error& reason) {
   if (!failure_) {
     failure_ = reason;
     try {
-      if (!gpu.is_idle()) warn_of_abort();
+      if (!queue_.empty() || !gpu.is_idle()) warn_of_abort();
     } catch (const Error&) {  // A GPU that has failed was not idle.
       warn_of_abort();
     }
@@ -250,7 +251,7 @@ void DeviceExecutor::free_gpu(const Error& reason) {
     gpu.drain(with_deadline(kAbortPatience, "the GPU is still busy"));
   } catch (const Error& error) {
     // A long kernel of the application will end by itself, unless that is what has stalled the job.
-    queue_.update();
+    queue_.update([] {});
     if (queue_.has_started() || (!queue_.empty() && reason.code() == ErrorCode::kStall))
       end_process("its GPU still hangs");
     options_.warn(cat("rank ", rank_, " could not wait for its GPU: ", error.what()));

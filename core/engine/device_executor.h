@@ -75,8 +75,10 @@ class DeviceExecutor {
   const Options options_;
   const Check check_;
   const Check check_in_background_;
+  const Check check_peers_ = [this] { transport_.check_peers(); };
   std::map<int, Route> routes_;
   DeviceQueue queue_;
+  ops::cuda::Caller caller_;
   Clock::time_point next_update_;
   Clock::time_point last_closed_;
   /// Why the communicators are aborted, and until when the GPU may take to come free.

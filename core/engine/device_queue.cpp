@@ -6,7 +6,8 @@
 
 namespace hvd::core {
 
-void DeviceQueue::add(std::span<const Task> tasks, const SetContext& set, SharedEvent finished) {
+void DeviceQueue::add(std::span<const Task> tasks, const SetContext& set, SharedEvent awaited,
+                      SharedEvent finished) {
   Entry entry{.key = tasks[0].decision->key, .members = set.members, .finished = std::move(finished)};
   for (const Task& task : tasks) {
     if (task.operation == nullptr || !task.operation->events) continue;
@@ -15,16 +16,20 @@ void DeviceQueue::add(std::span<const Task> tasks, const SetContext& set, Shared
     if (limit > Duration() && (entry.time_limit == Duration() || limit < entry.time_limit))
       entry.time_limit = limit;
   }
+  if (awaited) entry.inputs.push_back(std::move(awaited));
   entries_.push_back(std::move(entry));
 }
 
-void DeviceQueue::update() {
+void DeviceQueue::update(const ops::Check& check_peers) {
   is_outdated_ = false;
   if (entries_.empty()) return;
   // They end in order, so a few queries serve any number of them.
   const auto first_open =
       std::ranges::partition_point(entries_, [](const Entry& entry) { return entry.finished->has_passed(); });
-  if (first_open != entries_.begin()) last_progress_ = Clock::now();
+  if (first_open != entries_.begin()) {
+    check_peers();
+    last_progress_ = Clock::now();
+  }
   entries_.erase(entries_.begin(), first_open);
   if (entries_.empty()) return;
   std::vector<SharedEvent>& inputs = entries_.front().inputs;

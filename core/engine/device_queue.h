@@ -14,10 +14,12 @@ class DeviceQueue {
  public:
   using SharedEvent = std::shared_ptr<const ops::cuda::Event>;
 
-  /// Fused tasks count as one collective, which ends at `finished`.
-  void add(std::span<const Task> tasks, const SetContext& set, SharedEvent finished);
-  /// Asks the GPU how far it has come.
-  void update();
+  /// Fused tasks count as one collective, which ends at `finished`. Besides their inputs it waits for
+  /// `awaited`, which may be null.
+  void add(std::span<const Task> tasks, const SetContext& set, SharedEvent awaited, SharedEvent finished);
+  /// Asks the GPU how far it has come. The kernels of a rank that aborts can end those of its peers, with
+  /// wrong results and no error. So collectives that have ended stay here if `check_peers` then throws.
+  void update(const ops::Check& check_peers);
   /// Until the next `update`, `age` finds nothing. The GPU cannot be asked while a launch is blocked, and the
   /// operation of that launch is still open, so the watchdog sees it instead.
   void mark_outdated() { is_outdated_ = true; }

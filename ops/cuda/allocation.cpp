@@ -8,11 +8,11 @@ Allocation::Allocation(SharedGpu gpu, size_t size, Use use)
     : gpu_(std::move(gpu)), use_(use), stream_(gpu_->stream()) {
   const Gpu::Scope scope(*gpu_);
   size = std::max<size_t>(size, 1);
-  if (!take_block(size, use == Use::kResult ? gpu_->caller_ : gpu_->stream())) {
+  if (!(use == Use::kResult ? take_callers_block(size) : take_block(size, gpu_->stream()))) {
     take_from_pool(size);
   } else if (data_ == nullptr && use == Use::kBuffer) {
     // What is idle between a stream's tensors is for that stream alone. This costs the caller its overlap.
-    take_block(size, gpu_->caller_);
+    take_callers_block(size);
   }
   if (data_ == nullptr && use == Use::kBuffer) spill(size);
 }
@@ -21,13 +21,23 @@ bool Allocation::take_block(size_t size, Stream stream) {
   auto block = gpu_->allocator_ ? gpu_->allocator_(size, gpu_->index(), stream) : std::nullopt;
   if (!block) return false;
   gpu_->keeps_stream_ = true;
-  if (stream != gpu_->stream()) {
-    // The block may have been freed after the submission, with work on it still queued.
-    Event(gpu_, stream).hold_back(gpu_->stream());
-  }
   stream_ = stream;
   block_ = std::move(*block);
   data_ = static_cast<std::byte*>(block_.get());
+  return true;
+}
+
+bool Allocation::take_callers_block(size_t size) {
+  Caller& caller = *gpu_->caller_;
+  // A capture may have begun since the submission. The block and the collective would become part of its
+  // graph.
+  if (!gpu_->allocator_ || gpu_->is_capturing(caller.stream) || !take_block(size, caller.stream))
+    return false;
+  if (data_ == nullptr) return true;
+  // The block may have been freed after the submission, with work on it still queued.
+  const auto freed = std::make_shared<const Event>(gpu_, caller.stream);
+  freed->hold_back(gpu_->stream());
+  if (!caller.awaited) caller.awaited = freed;
   return true;
 }
 

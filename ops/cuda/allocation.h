@@ -10,12 +10,10 @@ class Allocation {
  public:
   enum class Use : uint8_t {
     /// It may be destroyed as soon as the last work that uses it has been queued. If the GPU is full, it
-    /// spills
-    /// to pinned host memory: the other ranks may be in the collective already, and cannot be told.
+    /// spills to pinned host memory: the other ranks may be in the collective already, and cannot be told.
     kBuffer,
     /// It has no `data` if the GPU is full. A block of the framework's belongs to the caller's stream, as if
-    /// the
-    /// caller had made it, so that stream must wait for the work before the block is dropped.
+    /// the caller had made it, so that stream must wait for the work before the block is dropped.
     kResult,
   };
 
@@ -36,8 +34,9 @@ class Allocation {
   }
 
  private:
-  /// False if there is no allocator to ask.
+  /// These two are false if no allocator can be asked.
   bool take_block(size_t size, Stream stream);
+  bool take_callers_block(size_t size);
   void take_from_pool(size_t size);
   void spill(size_t size);
 

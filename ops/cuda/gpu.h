@@ -12,6 +12,15 @@
 
 namespace hvd::ops::cuda {
 
+class Event;
+
+/// The submitter of the work that is being queued. An Allocation may take blocks of its stream.
+struct Caller {
+  Stream stream = nullptr;
+  /// The point of that stream for which the first such block has made the work wait. Null without one.
+  std::shared_ptr<const Event> awaited;
+};
+
 /// A GPU with the runtime's own stream, memory pool and kernels. It works in the device's primary context,
 /// which it shares with the framework. Thread-safe.
 class Gpu {
@@ -58,9 +67,8 @@ class Gpu {
 
   bool is_idle() const;
 
-  /// The stream of the caller whose work is being queued, whose blocks an Allocation may take. Only the
-  /// driver calls this.
-  void set_caller(Stream stream) const { caller_ = stream; }
+  /// Only the driver calls this. `caller` must live while it makes an Allocation.
+  void set_caller(Caller& caller) const { caller_ = &caller; }
   /// Whether an Allocation has spilled to host memory. That cannot be freed in stream order, so
   /// `free_spilled` drains first. Only the driver calls these.
   bool has_spilled() const { return !spilled_.empty(); }
@@ -80,7 +88,7 @@ class Gpu {
   const Allocator allocator_;
   /// Whether the framework may know the stream, which must then never be destroyed.
   mutable bool keeps_stream_ = false;
-  mutable Stream caller_ = nullptr;
+  mutable Caller* caller_ = nullptr;
   mutable std::vector<void*> spilled_;
   int device_ = 0;
   CUctx_st* context_ = nullptr;

@@ -50,6 +50,28 @@ TEST(GpuFailure, AnAsynchronousErrorAbortsEveryCommunicatorAndNamesTheRankThatSa
   });
 }
 
+TEST(GpuFailure, ACollectiveThatAPeersAbortHasEndedDoesNotPassForASuccess) {
+  const ChosenNccl nccl({.abort_releases_peers = true});
+  const std::string job = unique_job();
+  std::promise<void> queued;
+  on_threads(2, [&](int rank) {
+    GpuRank self(launch_of(job, rank, 2), rank);
+    self.warm_up();
+    emulator::hang_nccl(self.gpu);
+    const Tensor loss = self.upload({1.0F});
+    self.perform({.inputs = {loss}});
+    if (rank == 0) {
+      queued.set_value();
+    } else {
+      queued.get_future().wait();
+      emulator::break_nccl(self.gpu);
+    }
+    EXPECT_THAT(self.read(loss), ElementsAre(1));
+    self.runtime->shutdown();
+    EXPECT_THAT(self.warnings, ElementsAre(HasSubstr("undefined"), HasSubstr("Do not trust")));
+  });
+}
+
 TEST(GpuFailure, ABufferThatFitsNeitherTheGpuNorTheHostNamesTheRankAndTheWayOut) {
   GpuRank self({}, 0);
   Tensor expanded = self.upload({1.0F});

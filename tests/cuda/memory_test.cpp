@@ -122,6 +122,55 @@ TEST(GpuStreams, AResultWaitsForWorkThatTheCallerQueuedOnItsBlockAfterTheSubmiss
   });
 }
 
+/// An allgather of a one, which can only run once the last rank has called `meanwhile` after its submission.
+Handle allgather_around(GpuRank& self, const std::function<void()>& meanwhile) {
+  const Collective allgather{.kind = Kind::kAllgather, .inputs = {self.upload({1.0F})}, .name = "features"};
+  Handle operation;
+  if (self.rank == self.size - 1) {
+    operation = self.runtime->submit(Collective(allgather));
+    meanwhile();
+  }
+  self.runtime->barrier();
+  if (!operation) operation = self.runtime->submit(Collective(allgather));
+  EXPECT_TRUE(eventually([&] { return self.runtime->poll(*operation); }));
+  return operation;
+}
+
+TEST(GpuStall, NamesTheRankWhoseLaterKernelHoldsUpTheBlockOfAResult) {
+  CachingAllocator allocator;
+  std::atomic<bool> has_warned = false;
+  Cluster cluster = allocator.cluster(2);
+  cluster.options.stall_warning = std::chrono::milliseconds(200);
+  cluster.on_warning = [&](const std::string& text) {
+    if (text.find("'features' on its GPU for rank 1.") != std::string::npos) has_warned = true;
+  };
+  on_gpus(cluster, [&](GpuRank& self) {
+    self.warm_up();
+    std::optional<Gate> gate;
+    const Handle operation = allgather_around(self, [&] { gate = self.stall(self.main); });
+    if (gate) {
+      EXPECT_TRUE(eventually([&] { return has_warned.load(); }));
+      gate->open();
+    }
+    self.runtime->wait(*operation);
+    EXPECT_THAT(self.read(operation->results[0].view), ElementsAre(1, 1));
+  });
+}
+
+TEST(GpuMemory, AResultKeepsOutOfACaptureThatItsCallerHasBegunSinceTheSubmission) {
+  CachingAllocator allocator;
+  on_gpus(allocator.cluster(2), [&](GpuRank& self) {
+    self.warm_up();
+    const Handle operation = allgather_around(self, [&] {
+      self.in_context([&] { cuStreamBeginCapture(self.main, CU_STREAM_CAPTURE_MODE_GLOBAL); });
+    });
+    if (self.rank == 1) self.in_context([&] { cuStreamEndCapture(self.main, nullptr); });
+    self.runtime->wait(*operation);
+    EXPECT_EQ(operation->results[0].device_memory->block() == nullptr, self.rank == 1);
+    EXPECT_THAT(self.read(operation->results[0].view), ElementsAre(1, 1));
+  });
+}
+
 TEST(GpuStreams, ABufferOnAFullGpuTakesAnIdleBlockOfTheCallersWhichWaitsBeforeItReusesIt) {
   CachingAllocator allocator;
   on_gpus(allocator.cluster(2), [&](GpuRank& self) {

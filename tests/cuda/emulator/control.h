@@ -50,6 +50,9 @@ struct NcclTraits {
   std::chrono::milliseconds teardown{};
   /// A launch blocks while this many kernels have not ended.
   int queue_depth = 1024;
+  /// Whether an abort also ends the hung kernels of the other members in this process, with no result and no
+  /// error. NCCL's aborted kernels skip their copies, but go on telling their peers that data has come.
+  bool abort_releases_peers = false;
   /// Runs with the GPU's number before a communicator is made, and before it connects at a first use.
   std::function<void(int gpu)> before_connecting;
 };

@@ -243,6 +243,7 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+  require(!stream_of(stream).capturing, "no event is recorded in a capture, which its waiters would join");
   const auto passing = std::make_shared<std::promise<void>>();
   event->passed = passing->get_future();
   return enqueue(stream, [passing] { passing->set_value(); });

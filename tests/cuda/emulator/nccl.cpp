@@ -20,6 +20,7 @@ namespace hvd::emulator {
 
 /// Outlives its handle while kernels are queued.
 struct Link {
+  std::string id;
   int gpu = 0;
   int size = 0;
   int rank = 0;
@@ -28,6 +29,7 @@ struct Link {
   std::atomic<bool> hangs = false;
   std::atomic<bool> outlasts_abort = false;
   std::atomic<bool> aborted = false;
+  std::atomic<bool> released = false;
   std::atomic<int> queued_kernels = 0;
   /// One for the kernels, and one for the hosts.
   std::optional<Mesh> mesh;
@@ -136,9 +138,10 @@ void run_calls(Link& link, const std::vector<Call>& calls) {
 }
 
 void run_kernel(Link& link, const std::vector<Call>& calls) {
-  sleep_while([&] { return link.outlasts_abort || ((link.broken || link.hangs) && !link.aborted); });
+  const auto gives_up = [&] { return link.aborted || link.released; };
+  sleep_while([&] { return link.outlasts_abort || ((link.broken || link.hangs) && !gives_up()); });
   try {
-    if (!link.aborted) run_calls(link, calls);
+    if (!gives_up()) run_calls(link, calls);
   } catch (const Mesh::Aborted&) {
   }
   --link.queued_kernels;
@@ -192,8 +195,9 @@ void break_nccl(int gpu) {
 using namespace hvd::emulator;
 
 struct ncclComm {
-  explicit ncclComm(bool is_blocking) : is_blocking(is_blocking) {
+  ncclComm(const ncclUniqueId& id, bool is_blocking) : is_blocking(is_blocking) {
     const std::scoped_lock lock(links_mutex);
+    link->id = id.internal;
     link->gpu = callers_gpu();
     require(is_blocking || !std::exchange(has_communicator, true),
             "a thread serves one non-blocking communicator");
@@ -333,7 +337,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   require(config.magic == 0xcafebeef && config.version >= NCCL_VERSION(2, 14, 0),
           "a configuration is initialised");
   const char* forced = std::getenv("NCCL_COMM_BLOCKING");
-  auto* made = new ncclComm((forced != nullptr ? std::stoi(forced) : config.blocking) != 0);
+  auto* made = new ncclComm(id, (forced != nullptr ? std::stoi(forced) : config.blocking) != 0);
   Link& link = *made->link;
   link.size = size;
   link.rank = rank;
@@ -386,6 +390,10 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
           "a non-blocking communicator is aborted on the thread that holds its unfinished call");
   trace(comm->link->gpu, "ncclCommAbort");
   comm->link->aborted = true;
+  if (comm->traits.abort_releases_peers) {
+    const std::scoped_lock lock(links_mutex);
+    for (Link* link : links) link->released = link->released || link->id == comm->link->id;
+  }
   ncclGroupStart();
   if (comm->traits.version >= kGroupedAbortVersion) {
     group.aborted.push_back(comm);
