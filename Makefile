@@ -38,7 +38,7 @@ SIDE_BY_SIDE := --no-print-directory --output-sync=target
 LLVM := 14
 
 .PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format docs clean
-.PHONY: prepared emulator build-packages host-packages java-packages lint-packages
+.PHONY: prepared emulator build-packages host-packages java-packages slurm-packages lint-packages
 
 help: ## Lists these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-20s%s\n", $$1, $$2 }' Makefile
@@ -67,7 +67,7 @@ test-numpy: prepared build/stamps/no-torch ## hvdcpp.numpy, in an environment wi
 test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod's surface, hvdbench
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
 
-test-all: build-packages host-packages java-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
+test-all: build-packages host-packages java-packages slurm-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SECOND_SUITES)
 
@@ -89,7 +89,7 @@ test-frameworks: prepared host-packages build/stamps/frameworks ## TensorFlow, K
 test-oldest-frameworks: prepared host-packages build/stamps/oldest-frameworks ## TensorFlow 2.16 and MXNet, likewise
 	tests/hosts/offline build/oldest-frameworks/bin/python -m $(PYTEST) -m oldest $(FRAMEWORKS)/mxnet_adapter $(FRAMEWORKS)/tensorflow_adapter $(FRAMEWORKS)/keras_adapter
 
-test-manual: prepared host-packages java-packages emulator $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
+test-manual: prepared host-packages java-packages slurm-packages emulator $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
 	$(PYTEST) tests/python/manual
 
 test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers
@@ -186,6 +186,9 @@ host-packages:
 
 java-packages:
 	@tools/install-system-packages default-jre-headless
+
+slurm-packages:
+	@tools/install-system-packages slurm-client slurmctld slurmd
 
 lint-packages: build-packages
 	@tools/install-system-packages clang-format-$(LLVM) clang-tidy-$(LLVM) libbenchmark-dev
