@@ -41,7 +41,7 @@ LLVM := 14
 .PHONY: prepared emulator build-packages host-packages java-packages slurm-packages lint-packages
 
 help: ## Lists these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-20s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-24s%s\n", $$1, $$2 }' Makefile
 
 demo: build/stamps/demo build/stamps/installed ## Trains on scikit-learn's digits with RANKS ranks
 	hvdrun -np $(RANKS) examples/digits.py

@@ -380,6 +380,18 @@ TEST_F(Training, ASharedParameterIsReducedOnceAndNotAfterItsOptimizersAreGone) {
   EXPECT_EQ(gradient(), rank + 1);
 }
 
+TEST_F(Training, OneTensorThatIsAssignedAsTwoGradientsIsReducedOnce) {
+  for (const Op op : {Op::kAverage, Op::kSum}) {
+    const at::Tensor first = zeros({50'000}).requires_grad_();
+    const at::Tensor second = zeros({50'000}).requires_grad_();
+    DistributedOptimizer optimizer(runtime, SGD({first, second}, 1), {.op = op});
+    first.mutable_grad() = second.mutable_grad() = zeros({50'000}).add_(rank + 1);
+    optimizer.step();
+    EXPECT_THAT(values(first), Each(op == Op::kSum ? -6 : -2));
+    EXPECT_THAT(values(second), Each(op == Op::kSum ? -6 : -2));
+  }
+}
+
 TEST_F(Training, AModelMayChangeItsDtypeAfterWrapping) {
   Model model;
   DistributedOptimizer optimizer(runtime, sgd(model));

@@ -152,7 +152,26 @@ class Gradients {
     return false;
   }
 
+  /// autograd::grad gives both sides of a sum the same tensor, which must not be summed in place twice.
+  void copy_those_assigned_twice(c_abi::Indices indices) {
+    const auto has_other_owner = [&](size_t index) { return gradient(index).use_count() > 1; };
+    if (std::none_of(indices.begin(), indices.end(), has_other_owner)) return;
+    std::unordered_map<const c10::TensorImpl*, int> owners;
+    table_.for_each_parameter(
+        [&](const at::Tensor& each) { ++owners[each.mutable_grad().unsafeGetTensorImpl()]; });
+    // A master copy may share its original's gradient for good.
+    for (const Parameter& each : parameters_) {
+      if (each.is_copy) --owners[each.tensor.mutable_grad().unsafeGetTensorImpl()];
+    }
+    for (const size_t index : indices) {
+      at::Tensor& grad = gradient(index);
+      if (grad.defined() && owners[grad.unsafeGetTensorImpl()] > 1) grad = grad.clone();
+    }
+  }
+
   void lend(c_abi::Indices indices, bool in_pass, c_abi::Tensor* views, c_abi::Loan* result) {
+    // An average can safely be repeated.
+    if (!in_pass && options_.op != Op::kAverage) copy_those_assigned_twice(indices);
     const at::ScalarType narrow = options_.compression == Compression::kFloat16 ? at::kHalf : at::kBFloat16;
     auto loan = std::make_unique<Loan>();
     std::optional<Overlaps> overlaps;
