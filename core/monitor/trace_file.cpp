@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 namespace hvd::core {
 namespace {
 
@@ -29,6 +31,12 @@ size_t character_length(std::string_view text) {
 std::string as_microseconds(Duration time) {
   const int64_t count = std::max<int64_t>(time.count(), 0);
   return cat(count / 1000, ".", cat(1000 + count % 1000).substr(1));
+}
+
+std::string row_name(const Span& span) {
+  if (is_point_to_point(span.kind)) return span.name;  // Such as "send to rank 1 on process set 2".
+  return cat(name_of(span.kind), span.name.empty() ? "" : ".", span.name,
+             span.set == kGlobalSet ? "" : cat(" (process set ", span.set, ")"));
 }
 
 }  // namespace
@@ -72,22 +80,29 @@ TraceFile::TraceFile(std::string path, int ranks, Duration origin)
 
 std::string TraceFile::microseconds_at(Duration time) const { return as_microseconds(time - origin_); }
 
-/// The fields that put an event on its tensor's row.
-std::string TraceFile::place(int rank, const Span& span) {
-  const std::string row = cat(name_of(span.kind), span.name.empty() ? "" : ".", span.name,
-                              span.set == kGlobalSet ? "" : cat(" (process set ", span.set, ")"));
-  const size_t hash = std::hash<std::string>()(cat(rank, " ", row));
-  std::string fields = cat(R"("pid":)", rank, R"(,"tid":)", (hash >> 34) + (size_t{1} << 30));
-  if (named_rows_.size() == kMostNamedRows) named_rows_.clear();
-  if (named_rows_.insert(hash).second) {
+/// The fields that put an event on its tensor's row. Perfetto nests slices that overlap on one row, so
+/// spans that are pending together, such as several sends to one rank, get further rows of the same name.
+std::string TraceFile::place(int rank, const Span& span, Duration offset) {
+  const std::string name = row_name(span);
+  const size_t hash = std::hash<std::string>()(cat(rank, " ", name));
+  if (row_ends_.size() == kMostNamedRows && !row_ends_.contains(hash)) row_ends_.clear();
+  std::vector<Duration>& ends = row_ends_[hash];
+  const auto vacant =
+      std::ranges::find_if(ends, [&](Duration end) { return end <= span.submitted + offset; });
+  const auto row = static_cast<size_t>(vacant - ends.begin());
+  constexpr size_t kFirstId = size_t{1} << 30;
+  std::string fields = cat(R"("pid":)", rank, R"(,"tid":)", kFirstId + ((hash >> 34) + row) % kFirstId);
+  if (row == ends.size()) {
+    ends.emplace_back();
     unwritten_ += cat(",\n", R"({"name":"thread_name","ph":"M",)", fields, R"(,"args":{"name":)",
-                      json_string(row), "}}");
+                      json_string(name), "}}");
   }
+  ends[row] = span.ended + offset;
   return fields;
 }
 
 void TraceFile::add(int rank, const Span& span, Duration offset) {
-  const std::string row = place(rank, span);
+  const std::string row = place(rank, span, offset);
   const auto add_slice = [&](const std::string& name, Duration from, Duration to, const std::string& args) {
     from = std::max(from + offset, origin_);
     unwritten_ += cat(",\n", R"({"name":")", name, R"(","ph":"X",)", row, R"(,"ts":)", microseconds_at(from),

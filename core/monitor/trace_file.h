@@ -1,7 +1,8 @@
 #pragma once
 
 #include <string>
-#include <unordered_set>
+#include <unordered_map>
+#include <vector>
 
 #include "core/negotiation/request.h"
 #include "ops/base/file.h"
@@ -38,7 +39,7 @@ class TraceFile {
   void write();
 
  private:
-  std::string place(int rank, const Span& span);
+  std::string place(int rank, const Span& span, Duration offset);
   std::string microseconds_at(Duration time) const;
 
   std::string path_;
@@ -46,7 +47,8 @@ class TraceFile {
   Duration origin_;
   size_t length_ = 0;  // Without the closing bracket.
   std::string unwritten_;
-  std::unordered_set<size_t> named_rows_;
+  /// By the hash of a rank and a name: when the last slice ends, on each row of that name.
+  std::unordered_map<size_t, std::vector<Duration>> row_ends_;
 };
 
 /// `text` as a JSON string. Bytes that are not UTF-8 become U+FFFD.

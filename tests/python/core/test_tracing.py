@@ -1,6 +1,7 @@
 """hvdrun's timeline and report, in jobs that end well and badly."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import time
 import numpy as np
 import pytest
 
+import hvdcpp.numpy as hvd_numpy
 from hvdcpp import _core as hvd
 from mpi.commands import fails, hvdrun, on_hosts, succeeds
 from mpi.rank import allreduce, say, total
@@ -52,6 +54,32 @@ def test_the_trace_is_whole_after_a_crash(tmp_path):
     output = fails(on_one_host("--timeline-filename", str(path)), crash_once_the_trace_has_caught_up, path)
     assert "SIGKILL" in output
     assert transfers_by_rank(path) == [100, 100]
+
+
+def send_three_at_a_time():
+    hvd.init()
+    for _ in range(2):
+        if hvd.rank() == 0:
+            handles = [hvd_numpy.send_async(np.zeros(10), 1) for _ in range(3)]
+            hvd_numpy.barrier()
+        else:
+            hvd_numpy.barrier()
+            handles = [hvd_numpy.recv_async(np.zeros(10), 0) for _ in range(3)]
+        for handle in handles:
+            hvd_numpy.synchronize(handle)
+
+
+def test_operations_that_are_pending_together_get_rows_of_their_own(tmp_path):
+    """Perfetto cannot show slices that overlap on one row."""
+    succeeds(on_one_host("--timeline-filename", str(tmp_path / "trace.json")), send_three_at_a_time)
+    events = [event for event in json.loads((tmp_path / "trace.json").read_text()) if event["pid"] == 0]
+    rows = [e["tid"] for e in events if e["name"] == "thread_name" and e["args"]["name"] == "send to rank 1"]
+    assert len(set(rows)) == 3
+    for row in rows:
+        slices = [event for event in events if event["ph"] == "X" and event["tid"] == row]
+        assert [event["name"] for event in slices] == ["NEGOTIATE_SEND", "SEND"] * 2
+        for earlier, later in itertools.pairwise(slices):
+            assert earlier["ts"] + earlier["dur"] <= later["ts"] + 0.0005
 
 
 def fill_the_disk():
