@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 #include <pthread.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <array>
@@ -343,11 +344,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   link.rank = rank;
   __atomic_store_n(comm, made, __ATOMIC_RELEASE);  // Before it blocks, as in NCCL.
   trace(link.gpu, "ncclCommInitRankConfig");
+  utsname machine{};
+  uname(&machine);
   const char* host = std::getenv("NCCL_HOSTID");
-  const ncclResult_t result = made->run_or_defer([made, id, host = std::string(host != nullptr ? host : "")] {
-    if (made->traits.before_connecting) made->traits.before_connecting(made->link->gpu);
-    return connect(*made->link, id.internal, host);
-  });
+  const ncclResult_t result =
+      made->run_or_defer([made, id, host = std::string(host != nullptr ? host : machine.nodename)] {
+        if (made->traits.before_connecting) made->traits.before_connecting(made->link->gpu);
+        return connect(*made->link, id.internal, host);
+      });
   if (made->is_blocking) link.state = result;
   return result;
 }

@@ -1,6 +1,7 @@
 """hvdbench's branches for CUDA, beside torch's own backend "nccl", on the host emulation."""
 
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -41,7 +42,7 @@ def test_ranks_on_one_gpu_meet_nccl_only_as_different_hosts():
     try:
         with torch.device("cpu"), mock.patch.object(torch.cuda, "device_count", return_value=1):
             with mock.patch.dict(os.environ, NCCL_HOSTID="one host"):
-                assert "DDP needs NCCL, but it needs a GPU for each rank" in bench("train")[3]
+                assert re.search("DDP needs NCCL, but .*it needs a GPU for each rank", bench("train")[3])
             with mock.patch.dict(os.environ, NCCL_HOSTID=f"host {hvd.rank()}"):
                 code, rows, comments, _ = bench("allreduce", *QUICK)
     finally:

@@ -21,7 +21,11 @@ def added_work(loop, count):
     """What the wrapper adds to a step that compares the replicas, and to the steady step after it."""
     plain = work_of(Trainer(loop, count, is_wrapped=False).take_steps(1).step)
     wrapped = Trainer(loop, count).take_steps(STEPS_BEFORE_CHECK)
-    return work_of(wrapped.step) - plain, work_of(wrapped.step) - plain
+    checking, steady = work_of(wrapped.step) - plain, work_of(wrapped.step) - plain
+    if hvd.local_size() < hvd.size():
+        # MPI can only be polled, so a rank sleeps while it waits for another host to make the same call.
+        del checking["sleep"], steady["sleep"]
+    return checking, steady
 
 
 @with_four_buckets
