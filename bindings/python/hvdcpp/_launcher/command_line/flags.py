@@ -105,7 +105,7 @@ _FLAGS_WITHOUT_VARIABLE: dict[Group, tuple[Flag, ...]] = {
         Flag(("--as-torchrun",), "run a torch.distributed script, with hvdcpp in place of Gloo",
              field="as_torchrun",
              details="The ranks get the variables that torchrun would set, so a DDP script runs unchanged. "
-                     "See [coming from DDP](from-ddp.md)."),
+                     "See [torch.distributed](torch-distributed.md)."),
         Flag(("--real-gloo",), "with `--as-torchrun`, keep torch's own Gloo", field="real_gloo"),
     ),
     "hosts": (
