@@ -284,7 +284,8 @@ void TwoLevelBackend::alltoall_uniform(std::span<const ConstBytes> in, std::span
   const auto for_each_cell = [&](const auto& parts, size_t step, const auto& visit) {
     for (size_t host = 0; host < hosts_.count(); ++host) {
       std::byte* next = own.data() + host * most * cell;
-      for (const auto part : hosts_.places_of(host).of(parts.data()))
+      const Extent places = hosts_.places_of(host);
+      for (const auto part : places.of(parts.data()))
         visit(chunk_of(part, step, cell), std::exchange(next, next + cell));
     }
   };
