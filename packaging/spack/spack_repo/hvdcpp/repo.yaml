@@ -1,0 +1,3 @@
+repo:
+  namespace: hvdcpp
+  api: v2.0
