@@ -63,8 +63,11 @@ add_library(hvdcpp_ops STATIC
 target_include_directories(hvdcpp_ops PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(hvdcpp_ops PUBLIC HVDCPP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hvdcpp_ops PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# A fused multiply-add would make the bits depend on the processor.
-set_source_files_properties(cpu/int8.cpp cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# A fused multiply-add would make the bits depend on the processor. Compilers use it by default on aarch64, and on x86
+# with -march=native.
+target_compile_options(hvdcpp_ops PRIVATE -ffp-contract=off)
+# These take the longest, so they compile beside the rest.
+set_source_files_properties(cpu/int8.cpp cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The GPU kernels ship as PTX, which the driver compiles, so a build needs no CUDA.
 file(READ cuda/kernels.ptx ptx)

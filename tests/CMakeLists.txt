@@ -1,14 +1,19 @@
+function(hvdcpp_compile_as_tests target)
+  # Optimising the tests themselves costs far more time than it saves.
+  target_compile_options(${target} PRIVATE -O0)
+endfunction()
+
+if(CMAKE_CROSSCOMPILING)
+  add_subdirectory(aarch64)
+  return()
+endif()
+
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 if(NOT TARGET hvdcpp_tbb)
   message(FATAL_ERROR "The tests need oneTBB: install libtbb-dev.")
 endif()
-
-function(hvdcpp_compile_as_tests target)
-  # Optimising the tests themselves costs far more time than it saves.
-  target_compile_options(${target} PRIVATE -O0)
-endfunction()
 
 # Makes the executable hvdcpp_<label>_tests, whose cases carry the ctest label <label>.
 function(hvdcpp_add_tests label)
@@ -51,6 +56,7 @@ hvdcpp_add_tests(pure
 
 hvdcpp_add_tests(threaded
   ops/cpu/adasum_test.cpp
+  ops/cpu/same_bits_test.cpp
   core/engine/coordinator_test.cpp
   core/engine/fast_path_test.cpp
   core/groups_test.cpp

@@ -16,6 +16,8 @@ using Duration = std::chrono::nanoseconds;
 /// there is no driver, the background thread is woken to become one.
 ///
 /// Publish a message by a sequentially consistent store before ringing, and look for it by such a load.
+/// Release and acquire are not enough: each side stores and then loads, and if both loads passed their
+/// stores, the driver would sleep on a message for which nobody wakes it.
 class alignas(64) Doorbell {
  public:
   /// No ring is lost: either a thread is woken, or the driver's `leave` reports the ring. It costs no system

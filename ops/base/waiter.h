@@ -117,7 +117,9 @@ class Waiter {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+    // `yield` does nothing on cores without hardware threads, such as Graviton's and Grace's, so the spins
+    // would end far sooner than on x86. `isb` waits for the pipeline to drain, much as `pause` does.
+    asm volatile("isb");
 #endif
   }
 

@@ -2,13 +2,17 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "ops/cpu/half.h"
 #include "ops/cpu/kernels.h"
 
 /// `run<Kernel>(isa, ...)` calls a copy of a kernel's plain loops that is compiled for that instruction set.
-/// A file that uses it needs -ffp-contract=off.
+///
+/// A framework can switch denormal numbers off for one thread. The result must not depend on which thread
+/// reduces, so `run` sets the default floating-point mode while the kernel runs.
 namespace hvd::ops::cpu {
 
 struct PortableHalves {
@@ -51,8 +55,6 @@ template <class Kernel, class... Args>
   Kernel::template run<F16cHalves>(args...);
 }
 
-/// A framework can switch denormal numbers off for one thread. The result must not depend on which thread
-/// reduces, so the kernels set the mode themselves.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
@@ -76,6 +78,49 @@ void run(Isa isa, const Args&... args) {
     case Isa::kAvx2: return run_avx2<Kernel>(args...);
     case Isa::kPortable: return Kernel::template run<PortableHalves>(args...);
   }
+}
+
+#elif defined(__aarch64__)
+
+struct NeonHalves {
+  static void widen(const Float16* in, float* out, size_t count) {
+    size_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      vst1q_f32(out + i, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&in[i].bits))));
+    }
+    PortableHalves::widen(in + i, out + i, count - i);
+  }
+  static void narrow(const float* in, Float16* out, size_t count) {
+    size_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      vst1_u16(&out[i].bits, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(in + i))));
+    }
+    PortableHalves::narrow(in + i, out + i, count - i);
+  }
+};
+
+/// Every bit of the control register, FPCR, is zero in the default mode.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    if (saved_ != 0) set(0);
+  }
+  ~DefaultFloatMode() {
+    if (saved_ != 0) set(saved_);
+  }
+
+ private:
+  /// The clobber keeps the kernel's loads and stores, and so its arithmetic, between the two calls.
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+  uint64_t saved_ = 0;
+};
+
+/// Every aarch64 processor has NEON, so there is one copy.
+template <class Kernel, class... Args>
+void run(Isa /*isa*/, const Args&... args) {
+  const DefaultFloatMode mode;
+  Kernel::template run<NeonHalves>(args...);
 }
 
 #else

@@ -9,6 +9,7 @@
 /// Element-wise work on host memory. Sizes are in bytes. Every instruction set gives the same bits.
 namespace hvd::ops::cpu {
 
+/// `kPortable` is what the compiler targets by default: SSE2 on x86-64, and NEON on aarch64.
 enum class Isa : uint8_t { kPortable, kAvx2, kAvx512 };
 
 /// The widest instruction set of this processor.

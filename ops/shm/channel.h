@@ -51,7 +51,7 @@ class Channel {
     for_each_peer([&](size_t peer) { readers += reads(peer) ? 1 : 0; });
     if (readers == 0) return;
     SlotHeader& own = header(self_, step);
-    own.readers.store(readers, std::memory_order_relaxed);
+    own.readers.store(readers, std::memory_order_relaxed);  // The stamp publishes it, with the buffer.
     own.stamp.store(stamp(step));
     for_each_peer([&](size_t peer) {
       if (reads(peer)) doorbell(peer).wake_driver();

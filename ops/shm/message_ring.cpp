@@ -65,6 +65,7 @@ std::optional<MessageRing::Message> MessageRing::read() {
     const size_t sender = source.sender;
     const bool last = source.last;
     fragments_[sender].append(source.text.data(), source.size);
+    // This frees the cell, so it must follow the reads. A peer that sees it late only waits or rings in vain.
     host_.member(host_.self()).ring_cursor.store(++cursor_, std::memory_order_release);
     if (last) {
       message_.swap(fragments_[sender]);

@@ -11,7 +11,16 @@
 #include "ops/base/file.h"
 
 /// The layout of a host's shared memory. Zeroed memory is its valid initial state.
+///
+/// Plain data changes hands only through an atomic that is stored after the last access and loaded before the
+/// first. That holds for handing a buffer back too, since Arm, unlike x86, lets a load pass a later store.
+///
+/// Cache lines have 64 bytes on x86, Graviton and Grace; longer ones would cost only speed. Nothing depends
+/// on the size of a page, which is often 64 KiB on Arm: the memory is mapped whole.
 namespace hvd::ops::shm {
+
+// An atomic that needs a lock would take one that other processes do not see.
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
 
 inline constexpr size_t kSlotCount = 8;
 inline constexpr size_t kSlotSize = size_t{1} << 20;

@@ -7,12 +7,9 @@
 #include <functional>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 #include "ops/base/text.h"
 #include "ops/cpu/half.h"
+#include "tests/support/float_mode.h"
 #include "tests/support/random.h"
 
 namespace hvd::test {
@@ -273,23 +270,20 @@ TEST(Kernels, NotANumberWinsFromEitherSide) {
   }
 }
 
-#if defined(__x86_64__)
 TEST(Kernels, IgnoreAndKeepTheThreadsFloatMode) {
   const Memory tiny = stored(DType::kFloat32, std::vector<Number>(70, 0x1p-140));
   const Memory twice = stored(DType::kFloat32, std::vector<Number>(70, 0x1p-139));
-  constexpr unsigned kFlushDenormals = 0x8040;
-  const unsigned usual = _mm_getcsr();
-  _mm_setcsr(usual | kFlushDenormals);
+  const FlushDenormals mode;
   for (const Isa isa : usable_isas()) {
     EXPECT_TRUE(reduced({}, {tiny, tiny}, isa) == twice);
     Memory scaled = tiny;
     ops::cpu::scale(DType::kFloat32, scaled.data(), scaled.data(), scaled.size(), 2.0, isa);
     EXPECT_TRUE(scaled == twice);
   }
-  EXPECT_EQ(_mm_getcsr() & kFlushDenormals, kFlushDenormals);
-  _mm_setcsr(usual);
+  const volatile float denormal = 0x1p-140F;
+  const volatile float sum = denormal + denormal;
+  EXPECT_EQ(std::bit_cast<uint32_t>(float{sum}), 0U);
 }
-#endif
 
 /// Every finite value, by the format's definition, and the floats on and beside each point of rounding.
 template <class Half>
