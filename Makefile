@@ -31,14 +31,14 @@ JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp 
 
 # The longest first. Tests often wait, so three suites side by side keep two cores busy.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-dist test-oldest-torch test-threads test-emulated
+SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-dist test-aarch64 test-oldest-torch test-threads test-emulated
 LINTS := lint-programs lint-library lint-python lint-format lint-workflows
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
 LLVM := 14
 
-.PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu ptx lint $(LINTS) format docs clean
-.PHONY: prepared emulator build-packages host-packages java-packages slurm-packages lint-packages
+.PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu test-recipes ptx lint $(LINTS) format docs clean
+.PHONY: prepared emulator build-packages host-packages java-packages aarch64-packages slurm-packages lint-packages
 
 help: ## Lists these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-24s%s\n", $$1, $$2 }' Makefile
@@ -67,7 +67,7 @@ test-numpy: prepared build/stamps/no-torch ## hvdcpp.numpy, in an environment wi
 test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod's surface, hvdbench
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
 
-test-all: build-packages host-packages java-packages slurm-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
+test-all: build-packages host-packages java-packages aarch64-packages slurm-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SECOND_SUITES)
 
@@ -107,6 +107,13 @@ test-threads: build-packages build/stamps/dev ## The threaded GoogleTests under 
 	$(call sanitized,thread,-DHVDCPP_SANITIZE=thread,threaded)
 	$(CTEST) build/thread -L threaded
 
+test-aarch64: aarch64-packages build/stamps/dev ## Cross-compiles for aarch64, and tests the kernels and the negotiation under qemu
+	$(CMAKE) -B build/aarch64 --toolchain cmake/aarch64-linux-gnu.cmake -DCMAKE_BUILD_TYPE=None -DHVDCPP_PYTHON=ON \
+		-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
+		-DPython_INCLUDE_DIR=$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+	nice cmake --build build/aarch64 --parallel $(JOBS)
+	$(CTEST) build/aarch64
+
 # Every tensor of these tests goes down the CUDA path, on a host emulation. It is no GPU test.
 EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter rooted send_recv beyond_gloo messages outputs join compression sparse sync_batch_norm state_broadcasts training_loops
 # Some run across two test hosts too, and with HVDCPP_TEST_EVERY_BACKEND=1 all of them do.
@@ -117,6 +124,9 @@ test-emulated: prepared host-packages emulator ## The CUDA path on an emulated G
 
 test-gpu: ## The checks that need a GPU; installs nothing, uses the torch of PYTHON, and takes FLAGS
 	PYTHON=$(PYTHON) tools/test-gpu $(FLAGS)
+
+test-recipes: build/conda/rattler-build ## Builds the conda package into build/recipes and runs its tests; needs micromamba
+	$</bin/rattler-build build --recipe packaging/conda --output-dir build/recipes
 
 lint: lint-packages build/stamps/dev build/mpi/mpich ## Runs clang-format, clang-tidy, ruff and mypy, and checks generated files
 	$(MAKE) $(SIDE_BY_SIDE) -j2 $(LINTS)
@@ -189,6 +199,9 @@ java-packages:
 
 slurm-packages:
 	@tools/install-system-packages slurm-client slurmctld slurmd
+
+aarch64-packages:
+	@tools/install-system-packages g++-aarch64-linux-gnu googletest qemu-user
 
 lint-packages: build-packages
 	@tools/install-system-packages clang-format-$(LLVM) clang-tidy-$(LLVM) libbenchmark-dev
@@ -267,6 +280,7 @@ CONDA_PLATFORM := $(subst x86_64,64,linux-$(shell uname -m))
 build/conda/compiler: PACKAGES := gxx_impl_$(CONDA_PLATFORM)=12.4 sysroot_$(CONDA_PLATFORM)=2.28
 build/conda/actionlint: PACKAGES := actionlint=1.7.12
 build/conda/bubblewrap: PACKAGES := bubblewrap
+build/conda/rattler-build: PACKAGES := rattler-build
 build/conda/python-%: PACKAGES = $(subst -,=,$(@F))
 build/conda/%:
 	tools/conda-environment $@ $(PACKAGES)
