@@ -48,6 +48,8 @@ def run(
     emulation = [ROOT / "tests/cuda/with-emulation"] if emulates_gpus else []
     command = [mpi.WITH_HOSTS, hosts, "--", "env", "-C", folder, *emulation, "bash", "-ex", script]
     variables = {"PATH": os.pathsep.join(map(str, [*path, os.environ["PATH"]]))}
+    # The pages set no time limits, and on a loaded machine the check of the hosts can outlast its default.
+    variables["HOROVOD_START_TIMEOUT"] = str(TIME_LIMIT)
     process = processes.start(list(map(str, command)), log, variables)
     try:
         failure = process.wait(time_limit) and f"a command failed with exit code {process.returncode}"

@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[3]
-NOT_SOURCES = r"build|dist|__pycache__|.*\.egg-info|\.(?!ci|github).*"
+# While an sdist is being built, a copy of the sources comes and goes in hvdcpp-VERSION.
+NOT_SOURCES = r"build|dist|hvdcpp-[\d.]+|__pycache__|.*\.egg-info|\.(?!ci|github).*"
 MARKDOWN = MarkdownIt().enable("table")
 
 

@@ -34,8 +34,8 @@ class RayExecutor:
       it calls the function again in new actors.
 
     Each actor takes `cpus_per_worker` CPUs. With `use_gpu` it also takes `gpus_per_worker` GPUs, by default
-    one. With `use_current_placement_group`, a job of `num_workers` actors uses the placement group that the
-    caller runs in, if there is one.
+    one. With `use_current_placement_group`, a job of `num_workers` or of `num_hosts` uses the placement group
+    that the caller runs in, if there is one.
 
     These arguments are for elastic jobs:
 

@@ -171,8 +171,8 @@ def DistributedOptimizer(
     - `compression` is a value of `Compression`, which makes the gradients travel in fewer bits.
     - `backward_passes_per_step` is for gradient accumulation. With N, the first N - 1 backward passes of a
       step only accumulate on this rank, as do all passes inside `no_sync()`.
-    - `op` is `Average`, `Sum` or `Adasum`. With `Adasum`, gradients and optimizer state stay local, and the
-      ranks' weight updates are combined.
+    - `op` is usually `Average` or `Sum`, and may be any op but the bitwise ones. With `Adasum`, gradients and
+      optimizer state stay local, and the ranks' weight updates are combined.
     - `gradient_predivide_factor` divides the gradients before they are summed, and multiplies the average
       afterwards. That keeps a sum in float16 from overflowing.
     - `groups`, and its old name `num_groups`, are checked but change nothing, since gradients always travel
