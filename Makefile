@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv installs torch several times faster than pip. Like pip here, it should trust the system's certificates.
 UV := .venv/bin/uv --quiet --system-certs
 WHEEL := build/dist/*.whl
-SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings cmake core ops -type f -not -name '*.pyc')
+SOURCES := CMakeLists.txt pyproject.toml setup.py $(shell find bindings cmake core ops -type f -not -name '*.pyc' -not -path '*.egg-info/*')
 CPP_FILES = $(shell find bindings core examples ops tests tools -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.cu')
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
@@ -41,7 +41,7 @@ LLVM := 14
 .PHONY: prepared emulator build-packages host-packages java-packages aarch64-packages slurm-packages lint-packages
 
 help: ## Lists these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-24s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-24s%s\n", $$1, $$2 }' Makefile
 
 demo: build/stamps/demo build/stamps/installed ## Trains on scikit-learn's digits with RANKS ranks
 	hvdrun -np $(RANKS) examples/digits.py
