@@ -70,3 +70,10 @@ def test_a_failure_stays_the_last_line(workspace, body, has_notice, has_hint):
     done = workspace.run("-np", "2", workspace.script(body))
     assert "exited with code 1" in last_line(done)
     assert (NOTICE in done.stderr, "add --as-torchrun" in last_line(done)) == (has_notice, has_hint)
+
+
+def test_it_is_left_out_when_python_finds_no_script(workspace):
+    done = workspace.run("-np", "2", sys.executable, "absent.py")
+    assert "can't open file" in done.stderr
+    assert "exited with code 2" in last_line(done)
+    assert "--as-torchrun" not in done.stderr

@@ -36,6 +36,10 @@ from hvdcpp._core import (
     stop_timeline,
 )
 from hvdcpp.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from hvdcpp.keras._framework import backend as _backend
+
+# isort: split
+# Keras comes first, since it brings NumPy: where both are missing, the error should name Keras.
 from hvdcpp.keras import callbacks, elastic
 from hvdcpp.keras._collectives import (
     allgather,
@@ -44,7 +48,6 @@ from hvdcpp.keras._collectives import (
     broadcast_global_variables,
     reducescatter,
 )
-from hvdcpp.keras._framework import backend as _backend
 from hvdcpp.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
 
 Compression = _backend.adapter.Compression

@@ -95,6 +95,7 @@ def test_bad_arguments():
     ("preparation", "legacy", "advice"),
     [
         ("hide('keras')", "0", "pip install keras"),
+        ("hide('keras', 'numpy')", "0", "pip install keras"),
         ("hide('tf_keras')", "1", "pip install tf-keras"),
         (
             "sys.modules['keras'] = types.SimpleNamespace(__version__='2.15.0', __spec__=None)",
@@ -103,7 +104,7 @@ def test_bad_arguments():
         ),
         ("hide('tensorflow', 'jax', 'torch')", "0", "pip install tensorflow"),
     ],
-    ids=["missing", "missing-tf-keras", "too-old", "missing-backend"],
+    ids=["missing", "missing-with-numpy", "missing-tf-keras", "too-old", "missing-backend"],
 )
 def test_one_line_says_what_to_install(preparation, legacy, advice):
     program = f"import sys, types; from worker import hide; {preparation}; import hvdcpp.keras"

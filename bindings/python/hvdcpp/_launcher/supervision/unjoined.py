@@ -32,7 +32,9 @@ class UnjoinedNotice:
         interpreter = os.fsdecode(program[2:].partition(b"\n")[0]).split() if program[:2] == b"#!" else []
         # The agents find Python behind other programs.
         self._is_python_command = any(map(is_python, [command[0], *interpreter]))
-        texts = [program, *(_start_of(word) for word in command[1:] if word.endswith(".py"))]
+        scripts = [word for word in command[1:] if word.endswith(".py")]
+        self._lacks_script = bool(scripts) and not any(map(os.path.exists, scripts))
+        texts = [program, *map(_start_of, scripts)]
         texts += map(os.fsencode, command)  # As with `python -c`.
         self._means_to_join = not expects_hook and any(map(_IMPORTS_HVDCPP.search, texts))
         self._expects_hook = expects_hook
@@ -57,7 +59,7 @@ class UnjoinedNotice:
         return self._take(size) if are_all_unaware and not self._means_to_join else None
 
     def at_end(self, size: int, has_failed: bool) -> str | None:
-        if has_failed and (self._means_to_join or self._expects_hook):
+        if has_failed and (self._means_to_join or self._expects_hook or self._lacks_script):
             return None  # The ranks may just not have come that far.
         return self._take(size) if self._is_python_command or len(self._python_ranks) > 1 else None
 
