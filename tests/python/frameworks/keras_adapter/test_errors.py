@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -107,10 +108,11 @@ def test_bad_arguments():
     ids=["missing", "missing-with-numpy", "missing-tf-keras", "too-old", "missing-backend"],
 )
 def test_one_line_says_what_to_install(preparation, legacy, advice):
-    program = f"import sys, types; from worker import hide; {preparation}; import hvdcpp.keras"
+    imports = "import sys, types; from frameworks.keras_adapter.worker import hide"
+    program = f"{imports}; {preparation}; import hvdcpp.keras"
     finished = subprocess.run(
         [sys.executable, "-c", program],
-        cwd=os.path.dirname(__file__),
+        cwd=Path(__file__).parents[2],  # The worker imports `support` from there.
         env={**os.environ, "KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": legacy},
         capture_output=True,
         text=True,
