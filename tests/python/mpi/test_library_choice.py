@@ -93,7 +93,8 @@ def test_check_build_finds_the_mpi_of_the_prefix_that_hvdcpp_is_installed_in(tmp
     prefix = tmp_path / "user"
     packages = prefix / "lib" / "python3.11" / "site-packages"
     packages.mkdir(parents=True)
-    (packages / "hvdcpp").symlink_to(Path(hvd.__file__).parents[1])
+    for name in ("hvdcpp", "packaging"):
+        (packages / name).symlink_to(Path(hvd.__file__).parents[2] / name)
     (prefix / "bin").symlink_to(mpi.prefix("mpich") / "bin")
     for name in ("libmpi.so.12", "mpich"):
         (prefix / "lib" / name).symlink_to(mpi.prefix("mpich") / "lib" / name)
