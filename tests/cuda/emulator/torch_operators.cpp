@@ -26,23 +26,23 @@ namespace {
 using Names = std::set<std::string>;
 
 /// These launch no kernel, so torch's own code serves. So it does for views.
-const Names kUnchanged = {"_efficientzerotensor",
-                          "_local_scalar_dense",
-                          "empty",
-                          "empty_strided",
-                          "is_set_to",
-                          "record_stream",
-                          "resize_",
-                          "set_"};
+const Names unchanged_operators = {"_efficientzerotensor",
+                                   "_local_scalar_dense",
+                                   "empty",
+                                   "empty_strided",
+                                   "is_set_to",
+                                   "record_stream",
+                                   "resize_",
+                                   "set_"};
 /// These have no entry for CUDA, but call a kernel themselves.
-const Names kComposite = {"copy_"};
+const Names composite_operators = {"copy_"};
 /// The kernels of sparse tensors. The other operators on them work on their indices and values.
-const Names kSparse = {"_coalesce", "add", "add_", "mul", "mul_", "sparse_mask"};
+const Names sparse_operators = {"_coalesce", "add", "add_", "mul", "mul_", "sparse_mask"};
 /// On a GPU, these make the host wait for their result or its size.
-const Names kWaiting = {"_coalesce", "_to_sparse",    "_unique2", "bincount",
-                        "equal",     "masked_select", "nonzero",  "unique_consecutive"};
+const Names waiting_operators = {"_coalesce", "_to_sparse",    "_unique2", "bincount",
+                                 "equal",     "masked_select", "nonzero",  "unique_consecutive"};
 /// These take CPU tensors beside CUDA tensors. Elsewhere only a scalar may be on the CPU.
-const Names kMixing = {"_foreach_copy_", "_index_put_impl_", "copy_", "index"};
+const Names mixing_operators = {"_foreach_copy_", "_index_put_impl_", "copy_", "index"};
 
 void wait_for_stream(c10::Device device) {
   CUcontext context = nullptr;
@@ -76,12 +76,12 @@ class HostCall {
     if (value.isDevice() && value.toDevice().is_cuda()) return c10::Device(at::kCPU);
     return each_tensor(value, [&](const at::Tensor& tensor) {
       if (!tensor.is_cuda()) {
-        TORCH_CHECK(kMixing.contains(name_) || (tensor.dim() == 0 && !is_written),
+        TORCH_CHECK(mixing_operators.contains(name_) || (tensor.dim() == 0 && !is_written),
                     "Expected all tensors to be on the same device, but ", name_, " got ", device_,
                     " and cpu");
         return tensor;
       }
-      TORCH_CHECK(tensor.device() == device_ || kMixing.contains(name_),
+      TORCH_CHECK(tensor.device() == device_ || mixing_operators.contains(name_),
                   "Expected all tensors to be on the same device, but ", name_, " got two GPUs");
       at::Tensor& alias = aliases_[tensor.unsafeGetTensorImpl()];
       if (!alias.defined()) alias = tensor.is_sparse() ? tensor.cpu() : on_host(tensor);
@@ -171,7 +171,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::Device device = call.find_device(torch::jit::last(*stack, count));
   trace(device.index(), schema.name());
 
-  bool waits = kWaiting.contains(name);
+  bool waits = waiting_operators.contains(name);
   if (name == "copy_") {
     at::Tensor to = arguments[0].toTensor();
     const at::Tensor from = arguments[1].toTensor();
@@ -226,16 +226,17 @@ bool replace_kernels() {
   for (const c10::OperatorName& full_name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(full_name);
     const std::string name = short_name(full_name);
-    if (!op || !full_name.name.starts_with("aten::") || kUnchanged.contains(name) || is_view(op->schema()))
+    if (!op || !full_name.name.starts_with("aten::") || unchanged_operators.contains(name) ||
+        is_view(op->schema()))
       continue;
     const auto replace = [&](c10::DispatchKey key) {
       library->impl(c10::toString(full_name).c_str(),
                     torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&run_on_host>()));
     };
     if (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
-        (kComposite.contains(name) && full_name.overload_name.empty()))
+        (composite_operators.contains(name) && full_name.overload_name.empty()))
       replace(c10::DispatchKey::CUDA);
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::SparseCUDA) && kSparse.contains(name))
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::SparseCUDA) && sparse_operators.contains(name))
       replace(c10::DispatchKey::SparseCUDA);
   }
   library->impl("native_dropout", torch::dispatch(c10::DispatchKey::CUDA, &dropout));
@@ -248,7 +249,7 @@ bool replace_kernels() {
   return true;
 }
 
-const bool kAreReplaced = replace_kernels();
+const bool are_replaced = replace_kernels();
 
 }  // namespace
 }  // namespace hvd::emulator
