@@ -37,10 +37,11 @@ Finding probe_ccl() try {
 Finding probe_tbb() {
   const std::string& failure = ops::cpu::Workers::unavailable();
   if (failure.empty()) return {"oneTBB", true, "large reductions use all of a rank's cores"};
-  return {"oneTBB", false,
-          cat(failure,
-              ". Reductions use one core a rank. Install oneTBB (pip install tbb, or apt install libtbb-dev); "
-              "if libhvdcpp_tbb.so is what is missing, then build hvdcpp again from source.")};
+  return {
+      "oneTBB", false,
+      cat(failure,
+          ". Reductions use one core a rank. Install oneTBB (pip install tbb, or apt install libtbb-dev); "
+          "if libhvdcpp_tbb.so is what is missing, then build hvdcpp again from source.")};
 }
 
 Finding probe_cuda() try {

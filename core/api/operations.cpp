@@ -30,7 +30,10 @@ Failure* hvdcpp_check_adasum(Runtime* runtime, int32_t set, bool on_gpu) noexcep
   return current_failure(runtime);
 }
 
-Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** submitted) noexcept try {
+namespace {
+
+Failure* submit_collective(Runtime* runtime, const Collective* given, bool lacks_memory,
+                           Operation** submitted) noexcept try {
   const Collective asked = api::read_struct(given);
   core::Collective collective{.kind = api::to_core(asked.kind),
                               .inputs = api::to_core(asked.inputs),
@@ -42,7 +45,7 @@ Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** su
                               .postscale = asked.postscale,
                               .root = asked.root,
                               .tolerates_join = asked.tolerates_join,
-                              .lacks_memory = asked.lacks_memory};
+                              .lacks_memory = lacks_memory};
   if (asked.kind == Kind::kSend || asked.kind == Kind::kReceive) collective.tag = asked.tag;
   if (asked.splits.count > 0) collective.splits.emplace(asked.splits.begin(), asked.splits.end());
   // Allocated first: once it is submitted, the caller must get the means to wait for it.
@@ -53,6 +56,17 @@ Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** su
   return nullptr;
 } catch (...) {
   return current_failure(runtime);
+}
+
+}  // namespace
+
+Failure* hvdcpp_submit(Runtime* runtime, const Collective* given, Operation** submitted) noexcept {
+  return submit_collective(runtime, given, /*lacks_memory=*/false, submitted);
+}
+
+Failure* hvdcpp_submit_out_of_memory(Runtime* runtime, const Collective* given,
+                                     Operation** submitted) noexcept {
+  return submit_collective(runtime, given, /*lacks_memory=*/true, submitted);
 }
 
 Failure* hvdcpp_poll(Operation* operation, bool* is_done) noexcept try {

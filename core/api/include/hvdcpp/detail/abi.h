@@ -137,8 +137,6 @@ struct Collective {
   bool is_awaited_at_once = false;
   /// Read only for a send or a receive. In programs that know neither, these bytes are padding.
   int32_t tag = 0;
-  /// The GPU had no room for the outputs, so the call is to fail on all members.
-  bool lacks_memory = false;
 };
 
 /// Something that must be the same on all ranks, in words for an error.
@@ -272,6 +270,8 @@ Failure* hvdcpp_stop_timeline(Runtime*) noexcept;
 /// Fails if Adasum is not defined for this set and this number of ranks. hvdcpp_submit does not check that.
 Failure* hvdcpp_check_adasum(Runtime*, int32_t set, bool on_gpu) noexcept;
 Failure* hvdcpp_submit(Runtime*, const Collective*, Operation**) noexcept;
+/// For a call whose outputs found no room on the GPU. The operation fails on all members.
+Failure* hvdcpp_submit_out_of_memory(Runtime*, const Collective*, Operation**) noexcept;
 Failure* hvdcpp_poll(Operation*, bool* is_done) noexcept;
 Failure* hvdcpp_wait(Operation*) noexcept;
 /// If it fails with kTimeout, the operation may still be pending.

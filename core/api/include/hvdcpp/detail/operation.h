@@ -70,6 +70,8 @@ struct Call {
 
   c_abi::Collective collective;
   const std::optional<ProcessSet>& process_set;
+  /// The GPU had no room for the outputs, so the call is to fail on all members.
+  bool lacks_memory = false;
 };
 
 /// A submitted collective. Destroying it waits, because it writes to memory that it does not own.
@@ -85,7 +87,8 @@ class Operation {
       const bool on_gpu = !inputs.empty() && inputs[0].device.is_cuda();
       check(c_abi::hvdcpp_check_adasum(session_->runtime(), call.collective.set, on_gpu));
     }
-    check(c_abi::hvdcpp_submit(session_->runtime(), &call.collective, &operation_));
+    const auto submit = call.lacks_memory ? c_abi::hvdcpp_submit_out_of_memory : c_abi::hvdcpp_submit;
+    check(submit(session_->runtime(), &call.collective, &operation_));
   }
   Operation(Operation&& other) noexcept
       : session_(std::move(other.session_)),

@@ -116,7 +116,7 @@ Pending<Result> start_into_new(const SharedSession& session, Call call, const Te
     for (const at::Tensor& input : inputs)
       outputs.push_back(has_result ? at::empty_like(input) : at::Tensor());
   } catch (const c10::OutOfMemoryError&) {
-    call.collective.lacks_memory = true;
+    call.lacks_memory = true;
     outputs.clear();
   }
   Holds holds(call, inputs);
