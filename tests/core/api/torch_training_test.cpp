@@ -545,7 +545,7 @@ TEST(EndOfJob, WeightsAreCompared) {
   const at::Tensor weight = zeros({1}).requires_grad_();
   DistributedOptimizer optimizer(runtime, SGD({weight}, 1));
   optimizer.step();
-  *weight.data_ptr<float>() = is_apart ? 1 : 0;
+  weight.variable_data().fill_(is_apart ? 1 : 0);  // This leaves its version as it is.
   // This rank leaves after another, so it is the one that learns of the difference.
   if (is_apart) message_of<Error>([&] { runtime.barrier(); });
   const std::string said = warnings_of([&] { runtime.shutdown(); });
