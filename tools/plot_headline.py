@@ -33,7 +33,7 @@ def draw_training(axes: Axes, races: Sequence[dict[str, Any]]) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.set(title="A training step (longer is better)", xlabel="hvdcpp's speedup")
-    axes.legend(title="model", frameon=False)
+    axes.legend(title="model", loc="upper right", frameon=False)
 
 
 def draw_allreduce(axes: Axes, sweep: dict[str, Any]) -> None:
@@ -43,6 +43,7 @@ def draw_allreduce(axes: Axes, sweep: dict[str, Any]) -> None:
         }
         axes.plot(list(times), list(times.values()), ".-", color=color, label=library)
     label_sizes(axes)
+    axes.set_xticks(list(times)[::3])
     axes.set(title="An all-reduce (lower is better)", ylabel="time (\N{MICRO SIGN}s)", yscale="log")
     axes.legend(frameon=False)
 
