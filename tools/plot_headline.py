@@ -31,7 +31,7 @@ def draw_training(axes: Axes, races: Sequence[dict[str, Any]]) -> None:
     axes.set_yticks(range(len(races)), [RACES[race["flags"]["framework"]] for race in races])
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
     axes.invert_yaxis()
-    axes.margins(x=0.15)
+    axes.margins(x=0.3)
     axes.set(title="A training step (longer is better)", xlabel="hvdcpp's speedup")
     axes.legend(title="model", loc="upper right", frameon=False)
 
