@@ -18,6 +18,7 @@ collect_ignore += ["gpu/test_libtorch.py", "gpu/test_race.py"]
 # On emulated GPUs, only the tests that send the most beside NCCL run across hosts too.
 _EMULATED_ACROSS_HOSTS = (
     r"test_(alltoall|join|messages|beyond_gloo)\.py|test_adasum\.py::test_(the_example|factors)"
+    r"|test_each_collective_is_right_beside_nccl"
 )
 
 

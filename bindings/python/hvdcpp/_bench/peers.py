@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import re
 import tempfile
@@ -114,6 +115,9 @@ class Peers:
             options: dict[str, Any] = {"timeout": _PATIENCE}
             if name == "NCCL":  # hvdcpp's stream has a high priority too.
                 options["pg_options"] = _nccl_options()
+                # torch would take the GPU from the global rank, which is wrong if a host has spare GPUs.
+                if store is not None or "device_id" in inspect.signature(dist.new_group).parameters:
+                    options["device_id"] = self._device
             if store is None:
                 group = dist.new_group(backend=backend, **options)
             else:
