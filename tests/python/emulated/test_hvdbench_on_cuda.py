@@ -16,6 +16,7 @@ from support.job import on_ranks
 QUICK = ["-e", "1K", "-n", 1, "--rounds", 1, "--compare"]
 
 
+@pytest.mark.every_backend
 @on_ranks
 def test_each_collective_is_right_beside_nccl():
     for collective in flags.COLLECTIVES:
