@@ -16,12 +16,19 @@ add_executable(plain_tests collectives_test.cpp lifecycle_test.cpp messages_test
 target_link_libraries(plain_tests PRIVATE hvdcpp::hvdcpp GTest::gmock_main)
 target_compile_definitions(plain_tests PRIVATE PACKAGE_VERSION="${hvdcpp_VERSION}")
 
-add_executable(torch_tests torch_collectives_test.cpp torch_int8_test.cpp torch_streams_test.cpp
-  torch_training_test.cpp torch_unwrapped_test.cpp)
+add_executable(torch_tests
+  torch_checks_test.cpp
+  torch_collectives_test.cpp
+  torch_digest_test.cpp
+  torch_int8_test.cpp
+  torch_state_test.cpp
+  torch_streams_test.cpp
+  torch_training_test.cpp
+  torch_unwrapped_test.cpp)
 target_link_libraries(torch_tests PRIVATE hvdcpp::torch GTest::gmock_main)
 
 # Most of the time goes into headers.
-set_target_properties(plain_tests torch_tests PROPERTIES UNITY_BUILD ON)
+set_target_properties(plain_tests torch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # With the string ABI that old builds of LibTorch force on an application.
 add_executable(beside_python beside_python.cpp)
