@@ -1,11 +1,15 @@
 // The calls of cuda.h that the runtime and the tests make. The real header gives each its name and signature.
 
+#include <sys/utsname.h>
+
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <future>
 #include <map>
 #include <set>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -135,7 +139,14 @@ CUresult cuDeviceGetCount(int* count) { return give(count, kGpus); }
 CUresult cuDeviceGet(CUdevice* device, int gpu) {
   return gpu >= 0 && gpu < kGpus ? give(device, gpu) : CUDA_ERROR_INVALID_DEVICE;
 }
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice gpu) { return give(uuid, {{'g', static_cast<char>(gpu)}}); }
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice gpu) {
+  // GPU 0 of one test host is not GPU 0 of another.
+  utsname machine{};
+  uname(&machine);
+  const std::array<size_t, 2> words{std::hash<std::string_view>()(machine.nodename),
+                                    static_cast<size_t>(gpu)};
+  return give(uuid, std::bit_cast<CUuuid>(words));
+}
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice gpu) {
   const std::scoped_lock lock(context_mutex);

@@ -40,14 +40,11 @@ def test_training_reaches_the_weights_of_ddp_on_nccl():
 
 @on_ranks
 def test_ranks_on_one_gpu_meet_nccl_only_as_different_hosts():
-    try:
-        with torch.device("cpu"), mock.patch.object(torch.cuda, "device_count", return_value=1):
-            with mock.patch.dict(os.environ, NCCL_HOSTID="one host"):
-                assert re.search("DDP needs NCCL, but .*it needs a GPU for each rank", bench("train")[3])
-            with mock.patch.dict(os.environ, NCCL_HOSTID=f"host {hvd.rank()}"):
-                code, rows, comments, _ = bench("allreduce", *QUICK)
-    finally:
-        torch.cuda.set_device(hvd.rank())
+    with torch.device("cpu"), mock.patch.object(torch.cuda, "device_count", return_value=1):
+        with mock.patch.dict(os.environ, NCCL_HOSTID="one host"):
+            assert re.search("DDP needs NCCL, but .*it needs a GPU for each rank", bench("train")[3])
+        with mock.patch.dict(os.environ, NCCL_HOSTID=f"host {hvd.rank()}"):
+            code, rows, comments, _ = bench("allreduce", *QUICK)
     assert (code, [row[13] for row in rows]) == (0, ["hvdcpp", "NCCL"])
     assert "# Ranks share a GPU" in comments
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 
@@ -22,6 +23,15 @@ def prepare(rank: int, size: int) -> None:
         from support import batch_norm_kernels
 
         batch_norm_kernels.install()
+
+
+def restored() -> contextlib.AbstractContextManager:
+    """On leaving, go back to the current GPU, so that no test depends on which tests ran before it."""
+    if DEVICE == "cpu":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.cuda.device(torch.cuda.current_device())
 
 
 def keep_busy(seconds: float) -> None:

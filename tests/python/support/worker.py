@@ -72,7 +72,8 @@ def run_call(
         runtime = sharing.shared()
         if USES_TORCH:
             torch.manual_seed(0)
-        result = pickle.loads(call)()
+        with devices.restored() if USES_TORCH else contextlib.nullcontext():
+            result = pickle.loads(call)()
         if gpus.IDS and USES_TORCH and torch.cuda.is_initialized():
             torch.cuda.synchronize()  # A kernel's fault or hang belongs to this call, and not to the next.
         hvd.barrier()
