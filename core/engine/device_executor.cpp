@@ -226,6 +226,7 @@ void DeviceExecutor::abort(const Error& reason) {
   if (!routes_.empty()) {
     free_gpu(reason);
     std::vector<int> sets;
+    sets.reserve(routes_.size());
     for (const auto& [set, route] : routes_) sets.push_back(set);
     drop(sets, abort_deadline_, [] {});
   }

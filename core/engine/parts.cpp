@@ -142,6 +142,7 @@ std::vector<TensorSpec> plan_parts(const Collective& collective, const ProcessSe
                  operation.received, members};
   cut_sides(collective.kind, in, out, self, root);
   std::vector<TensorSpec> specs;
+  specs.reserve(operation.sent.size() / members);
   for (size_t round = 0; round < operation.sent.size() / members; ++round) {
     specs.push_back(describe_round(in, out, round, self, root));
   }

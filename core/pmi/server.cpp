@@ -32,6 +32,7 @@ Server::Server(const Rendezvous& rendezvous, int size, Socket own_rank, Limits l
 void Server::serve() {
   for (send_replies(); sockets_.contains(kOwnRank); send_replies()) {
     std::vector<pollfd> requests;
+    requests.reserve(sockets_.size());
     for (const auto& [connection, socket] : sockets_) requests.push_back({socket.descriptor(), POLLIN, 0});
     requests.push_back({service_.is_admitted(kOwnRank) ? listener_.descriptor() : -1, POLLIN, 0});
     constexpr int kExpiryMilliseconds = 100;

@@ -109,6 +109,7 @@ bool Service::admit(int connection, Peer& peer, const Message& message) {
 void Service::start() {
   std::map<std::string, int> numbers;
   std::vector<int> hosts;
+  hosts.reserve(connections_.size());
   for (const auto& [rank, connection] : connections_) {
     hosts.push_back(numbers.emplace(peers_.at(connection).host, numbers.size()).first->second);
   }

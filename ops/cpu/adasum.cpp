@@ -103,6 +103,7 @@ class AdasumBackend final : public Backend {
  private:
   std::vector<Bytes> equal_parts(std::byte* data, size_t size) const {
     std::vector<Bytes> parts;
+    parts.reserve(members_);
     for (size_t member = 0; member < members_; ++member) parts.emplace_back(data + member * size, size);
     return parts;
   }

@@ -61,6 +61,7 @@ void Allocation::spill(size_t size) {
   data_ = static_cast<std::byte*>(pinned);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): driver() throws only while it loads, before any Gpu exists.
 Allocation::~Allocation() {
   const Gpu::Scope scope(*gpu_);
   if (is_pooled_) driver().free.call(data_, stream_);

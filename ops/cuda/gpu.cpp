@@ -49,6 +49,7 @@ Gpu::Scope::Scope(const Gpu& gpu) : pushed_(driver().push_context.call(gpu.conte
   driver().exchange_capture_mode.call(&capture_mode_);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): driver() throws only while it loads, before any Gpu exists.
 Gpu::Scope::~Scope() {
   driver().exchange_capture_mode.call(&capture_mode_);
   CUctx_st* popped = nullptr;

@@ -49,6 +49,7 @@ struct GpuTrainer {
         registry(std::make_shared<OptimizerRegistry>(*self.runtime, Blocking())),
         optimizer(std::make_shared<RegisteredOptimizer>(registry, kGlobalSet, OptimizerInfo{options})) {
     std::vector<ParameterInfo> parameters;
+    parameters.reserve(kParameterCount);
     for (size_t p = 0; p < kParameterCount; ++p) parameters.push_back({.key = p, .bytes = sizeof(float)});
     optimizer->connect(parameters, std::unique_ptr<Gradients>(gradients));
     gradients->tensors = {view_of(on_host), self.upload({0.0F}), self.upload({0.0F}), self.upload({0.0F})};

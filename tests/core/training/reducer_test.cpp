@@ -21,6 +21,7 @@ struct FakeGradients final : Gradients {
   struct FakeLoan final : Loan {
     std::vector<Tensor> tensors() override {
       std::vector<Tensor> views;
+      views.reserve(lent.size());
       for (const Gradient& gradient : lent) views.push_back(view_of(*gradient));
       return views;
     }
