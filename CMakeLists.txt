@@ -38,6 +38,8 @@ if(HVDCPP_TESTS)
 endif()
 if(HVDCPP_SANITIZE)
   add_compile_options(-fsanitize=${HVDCPP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # The runtime declares the functions of CUDA and NCCL with types of its own, which Clang takes for wrong ones.
+  add_compile_options($<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
   add_link_options(-fsanitize=${HVDCPP_SANITIZE})
 endif()
 

@@ -7,6 +7,8 @@ JOBS ?= $(shell nproc)
 DIST_PYTHON := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 # With TESTED_WHEEL=dist the tests install the wheel of `make dist`, and not one from this machine's compiler.
 TESTED_WHEEL ?= local
+# The compiler of the tests' longest builds. Clang takes half the time of GCC. After a change, remove build/address.
+export TEST_CXX ?= c++
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Every rank imports torch, which takes twice as long without cached bytecode.
@@ -19,6 +21,7 @@ CPP_FILES = $(shell find bindings core examples ops tests tools -name '*.cpp' -o
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DHVDCPP_TESTS=ON
 # The real cuda.h, nccl.h and libnccl.so.2 come with torch.
 NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packages/nvidia)
+ADDRESS := -DCMAKE_CXX_COMPILER=$(TEST_CXX) -DHVDCPP_SANITIZE=address,undefined $(NVIDIA)
 
 MPIS := build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich build/mpi/intel
 PYTEST := pytest -q --durations=5
@@ -29,13 +32,14 @@ FRAMEWORKS := tests/python/frameworks
 # These folders have targets of their own.
 JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks manual packages)
 
-# The longest first. Tests often wait, so three suites side by side keep two cores busy.
+# Tests often wait, so several suites run side by side. The longest start first, and those that only compile end the run.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
-SECOND_SUITES := test-slow-jobs test-manual test-frameworks test-clusters test-api test-clients test-slow-torch test-oldest-frameworks test-dist test-aarch64 test-oldest-torch test-threads test-emulated
+SECOND_SUITES := test-slow-jobs test-frameworks test-manual test-slow-torch test-clusters test-emulated test-api test-clients test-oldest-frameworks test-oldest-torch test-threads test-dist test-aarch64
 LINTS := lint-programs lint-library lint-python lint-format lint-workflows
 SIDE_BY_SIDE := --no-print-directory --output-sync=target
 # The linters are pinned, here and in pyproject.toml, so that a new release of one cannot fail an old commit.
-LLVM := 14
+CLANG_FORMAT := clang-format-14
+TIDY := build/conda/clang-tidy/bin/clang-tidy
 
 .PHONY: help dist demo test test-all $(FIRST_SUITES) $(SECOND_SUITES) test-gpu test-recipes ptx lint $(LINTS) format docs clean
 .PHONY: prepared emulator build-packages host-packages java-packages aarch64-packages slurm-packages lint-packages
@@ -55,7 +59,7 @@ test: build-packages ## Runs the first tier of tests, the next four targets; nee
 	$(MAKE) $(SIDE_BY_SIDE) -j3 $(FIRST_SUITES)
 
 test-cpp: build-packages build/stamps/dev ## GoogleTest for ops/ and core/, under AddressSanitizer and UBSan
-	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),pure threaded)
+	$(call sanitized,address,$(ADDRESS),pure threaded)
 	$(CTEST) build/address -L 'pure|threaded'
 
 test-torch: prepared ## hvdcpp.torch, on the newest torch
@@ -69,7 +73,7 @@ test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod'
 
 test-all: build-packages host-packages java-packages aarch64-packages slurm-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
 	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
-	$(MAKE) $(SIDE_BY_SIDE) -j3 $(SECOND_SUITES)
+	$(MAKE) $(SIDE_BY_SIDE) -j4 $(SECOND_SUITES)
 
 test-slow-jobs: prepared host-packages ## The jobs that are costly or need root: faults, test hosts, stress
 	$(PYTEST) $(SECOND_TIER) $(JOB_TESTS)
@@ -118,7 +122,7 @@ test-aarch64: aarch64-packages build/stamps/dev ## Cross-compiles for aarch64, a
 EMULATED := overlaps adasum sharding allreduce allgather alltoall broadcast reducescatter rooted send_recv beyond_gloo messages outputs join compression sparse sync_batch_norm state_broadcasts training_loops
 # Some run across two test hosts too, and with HVDCPP_TEST_EVERY_BACKEND=1 all of them do.
 test-emulated: prepared host-packages emulator ## The CUDA path on an emulated GPU, from C++ and through the torch adapter
-	$(call sanitized,address,-DHVDCPP_SANITIZE=address$(COMMA)undefined $(NVIDIA),emulated guarded)
+	$(call sanitized,address,$(ADDRESS),emulated guarded)
 	$(CTEST) build/address -L emulated
 	tests/cuda/with-emulation $(PYTEST) tests/python/emulated tests/python/gpu $(foreach name,$(EMULATED),$(shell find tests/python/torch_adapter -name test_$(name).py))
 
@@ -132,7 +136,7 @@ lint: lint-packages build/stamps/dev build/mpi/mpich ## Runs clang-format, clang
 	$(MAKE) $(SIDE_BY_SIDE) -j2 $(LINTS)
 
 lint-format:
-	clang-format-$(LLVM) --dry-run --Werror $(CPP_FILES)
+	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	.venv/bin/python tools/ptx.py --check
 	.venv/bin/python tools/settings.py --check
@@ -145,23 +149,22 @@ lint-python:
 lint-workflows: build/conda/actionlint
 	$</bin/actionlint -shellcheck= -pyflakes= .github/workflows/*.yml
 
-lint-library:
+lint-library: build/conda/clang-tidy
 	$(CMAKE) $(NVIDIA) -B build/lint -DHVDCPP_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	run-clang-tidy-$(LLVM) -clang-tidy-binary clang-tidy-$(LLVM) -quiet -j $(JOBS) -p build/lint '^(?!.*hvdcpp_guarded_tests)'
+	$</bin/run-clang-tidy -clang-tidy-binary $(TIDY) -quiet -j $(JOBS) -p build/lint '^(?!.*hvdcpp_guarded_tests)'
 
 # What the CMake project does not build. Headers take most of the time, so the API's tests join the examples.
 TORCH = $(wildcard .venv/lib/python3*/site-packages/torch)
 AS_A_USER = -std=c++20 -I. -Icore/api/include -Ibindings/torch/include -DDIGITS_CSV='""' -DPACKAGE_VERSION='""' \
 	$(addprefix -isystem ,build/mpi/mpich/include $(TORCH)/include $(TORCH)/include/torch/csrc/api/include $(wildcard $(TORCH)/../nvidia/cu[0-9]*/include))
 API_TESTS := $(wildcard tests/core/api/*_test.cpp)
-TIDY := clang-tidy-$(LLVM) --quiet
-lint-programs:
-	$(TIDY) examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)) tests/cuda/emulator/torch_operators.cpp)
-	$(TIDY) examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/core/api/torch_%,$(API_TESTS)))
-	$(TIDY) $(filter %.cc tools/%,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
+lint-programs: build/conda/clang-tidy
+	$(TIDY) --quiet examples/cpp/digits.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter tests/core/api/torch_%,$(API_TESTS)) tests/cuda/emulator/torch_operators.cpp)
+	$(TIDY) --quiet examples/cpp/allreduce.cpp -- $(AS_A_USER) $(addprefix -include ,$(filter-out tests/core/api/torch_%,$(API_TESTS)))
+	$(TIDY) --quiet $(filter %.cc tools/%,$(CPP_FILES)) $(filter-out $(API_TESTS),$(wildcard tests/core/api/*.cpp)) -- $(AS_A_USER)
 
 format: lint-packages build/stamps/dev ## Formats all C++ and Python
-	clang-format-$(LLVM) -i $(CPP_FILES)
+	$(CLANG_FORMAT) -i $(CPP_FILES)
 	ruff format
 
 docs: build/stamps/sphinx ## Builds the manual as a site, whose first page is build/docs/index.html
@@ -175,7 +178,6 @@ clean: ## Removes .venv and build/
 	rm -rf .venv build
 
 # $(call sanitized,FOLDER,SETTINGS,LABELS) builds the GoogleTests with those labels in build/FOLDER.
-COMMA := ,
 CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 define sanitized
 $(CMAKE) -B build/$1 -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-g1 $2
@@ -204,7 +206,7 @@ aarch64-packages:
 	@tools/install-system-packages g++-aarch64-linux-gnu googletest qemu-user
 
 lint-packages: build-packages
-	@tools/install-system-packages clang-format-$(LLVM) clang-tidy-$(LLVM) libbenchmark-dev
+	@tools/install-system-packages $(CLANG_FORMAT) libbenchmark-dev
 
 .venv/bin/uv:
 	$(PYTHON) -m venv .venv
@@ -280,6 +282,8 @@ CONDA_PLATFORM := $(subst x86_64,64,linux-$(shell uname -m))
 build/conda/compiler: PACKAGES := gxx_impl_$(CONDA_PLATFORM)=12.4 sysroot_$(CONDA_PLATFORM)=2.28
 build/conda/actionlint: PACKAGES := actionlint=1.7.12
 build/conda/bubblewrap: PACKAGES := bubblewrap
+# From version 22 on it skips system headers, which take most of an older version's time.
+build/conda/clang-tidy: PACKAGES := clang-tools=22.1.0 clang-22=22.1.0
 build/conda/rattler-build: PACKAGES := rattler-build
 build/conda/python-%: PACKAGES = $(subst -,=,$(@F))
 build/conda/%:

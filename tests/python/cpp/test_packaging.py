@@ -5,14 +5,25 @@ import sys
 
 import pytest
 
-from cpp.building import PROGRAMS, ROOT, build, configure, lines_with, may_build, package_folder, pi_on, run
+from cpp.building import (
+    PROGRAMS,
+    QUICK_COMPILER,
+    ROOT,
+    build,
+    configure,
+    lines_with,
+    may_build,
+    package_folder,
+    pi_on,
+    run,
+)
 from support.setups import shared_memory
 
 pytestmark = may_build
 
 PARENT = PROGRAMS / "parent"
 # No optimisation, which takes most of a build's time.
-QUICK = {"CMAKE_BUILD_TYPE": "None"}
+QUICK = {"CMAKE_BUILD_TYPE": "None", **QUICK_COMPILER}
 
 
 def expect_pi(folder):

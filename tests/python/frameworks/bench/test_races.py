@@ -1,7 +1,6 @@
 """`hvdbench train` on TensorFlow and JAX, with tiny models. A process can start each peer only once."""
 
 import json
-import os
 import sys
 from unittest import mock
 
@@ -27,7 +26,6 @@ def race_without_torch(framework, path):
     sys.modules["torch"] = None
     sizes.VOCABULARY, sizes.CONTEXT, sizes.WIDTH = 32, 8, 16
     sizes.DENOISERS["wide"] = sizes.DENOISERS["deep"]
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling takes most of the time.
     race = engines.race
 
     def cheat_on_deep(name, options, peers, make_engine):
