@@ -24,6 +24,7 @@ NVIDIA := -DHVDCPP_NVIDIA_WHEELS=$$(echo $(CURDIR)/.venv/lib/python3*/site-packa
 ADDRESS := -DCMAKE_CXX_COMPILER=$(TEST_CXX) -DHVDCPP_SANITIZE=address,undefined $(NVIDIA)
 
 MPIS := build/mpi/openmpi build/mpi/openmpi4 build/mpi/mpich build/mpi/intel
+ENVIRONMENTS := $(addprefix build/stamps/,clusters frameworks oldest-frameworks)
 PYTEST := pytest -q --durations=5
 # A test belongs to the second tier if it is marked so; see tests/python/conftest.py.
 FIRST_TIER := -m 'not slow and not root'
@@ -33,6 +34,7 @@ FRAMEWORKS := tests/python/frameworks
 JOB_TESTS := $(addprefix --ignore=tests/python/,torch_adapter numpy_adapter cpp clients clusters frameworks manual packages)
 
 # Tests often wait, so several suites run side by side. The longest start first, and those that only compile end the run.
+# make starts a suite last if it has to wait for a prerequisite, so test-all makes the shared ones beforehand.
 FIRST_SUITES := test-jobs test-cpp test-torch test-numpy
 SECOND_SUITES := test-slow-jobs test-frameworks test-manual test-slow-torch test-clusters test-emulated test-api test-clients test-oldest-frameworks test-oldest-torch test-threads test-dist test-aarch64
 LINTS := lint-programs lint-library lint-python lint-format lint-workflows
@@ -72,7 +74,7 @@ test-jobs: prepared ## Whole jobs: the launcher, MPI, elastic training, Horovod'
 	$(PYTEST) $(FIRST_TIER) $(JOB_TESTS)
 
 test-all: build-packages host-packages java-packages aarch64-packages slurm-packages ## Runs all other tests, the targets down to test-emulated; needs root for its test hosts
-	$(MAKE) $(SIDE_BY_SIDE) -j2 prepared
+	$(MAKE) $(SIDE_BY_SIDE) -j4 prepared emulator $(ENVIRONMENTS)
 	$(MAKE) $(SIDE_BY_SIDE) -j4 $(SECOND_SUITES)
 
 test-slow-jobs: prepared host-packages ## The jobs that are costly or need root: faults, test hosts, stress
@@ -93,7 +95,7 @@ test-frameworks: prepared host-packages build/stamps/frameworks ## TensorFlow, K
 test-oldest-frameworks: prepared host-packages build/stamps/oldest-frameworks ## TensorFlow 2.16 and MXNet, likewise
 	tests/hosts/offline build/oldest-frameworks/bin/python -m $(PYTEST) -m oldest $(FRAMEWORKS)/mxnet_adapter $(FRAMEWORKS)/tensorflow_adapter $(FRAMEWORKS)/keras_adapter
 
-test-manual: prepared host-packages java-packages slurm-packages emulator $(addprefix build/stamps/,frameworks oldest-frameworks clusters) ## The examples of the README and of docs/, as they are written
+test-manual: prepared host-packages java-packages slurm-packages emulator $(ENVIRONMENTS) ## The examples of the README and of docs/, as they are written
 	$(PYTEST) tests/python/manual
 
 test-api: prepared emulator ## C++ and LibTorch programs, built against the installed package and the released headers
@@ -214,6 +216,8 @@ lint-packages: build-packages
 
 build/stamps/demo build/stamps/dev: build/stamps/%: pyproject.toml | .venv/bin/uv
 	$(UV) pip install --python .venv --group $*
+	@# The first ranks to start would each compile torch's bytecode.
+	.venv/bin/python -c 'import torch._dynamo'
 	mkdir -p $(@D) && touch $@
 
 build/stamps/dist-$(DIST_PYTHON): $(SOURCES) tools/build-dist | build/conda/compiler build/conda/python-$(DIST_PYTHON) .venv/bin/uv

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[3]
 PROGRAMS = ROOT / "tests" / "core" / "api"
 TIME_LIMIT = 900
 # For the long builds whose subject is not the compiler. The Makefile describes the variable.
-QUICK_COMPILER = {"CMAKE_CXX_COMPILER": os.environ.get("TEST_CXX", "c++")}
+TEST_CXX = os.environ.get("TEST_CXX", "c++")
 
 # A test's time includes that of the builds which it is the first to need.
 may_build = pytest.mark.timeout(2 * TIME_LIMIT)

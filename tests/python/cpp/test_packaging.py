@@ -7,8 +7,8 @@ import pytest
 
 from cpp.building import (
     PROGRAMS,
-    QUICK_COMPILER,
     ROOT,
+    TEST_CXX,
     build,
     configure,
     lines_with,
@@ -23,7 +23,7 @@ pytestmark = may_build
 
 PARENT = PROGRAMS / "parent"
 # No optimisation, which takes most of a build's time.
-QUICK = {"CMAKE_BUILD_TYPE": "None", **QUICK_COMPILER}
+QUICK = {"CMAKE_BUILD_TYPE": "None", "CMAKE_CXX_COMPILER": TEST_CXX}
 
 
 def expect_pi(folder):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from cpp.building import QUICK_COMPILER, ROOT, build, configure, may_build, package_folder, run
+from cpp.building import ROOT, TEST_CXX, build, configure, may_build, package_folder, run
 from support.setups import shared_memory
 
 pytestmark = may_build
@@ -47,7 +47,7 @@ def test_the_released_suites_pass_on_this_library(release):
         shutil.copytree(release / headers, package / "include", dirs_exist_ok=True)
     for library in package_folder().parent.glob("libhvdcpp*"):
         (package / library.name).symlink_to(library)
-    configure(release / "tests/api", programs, hvdcpp_DIR=package / "cmake", **QUICK_COMPILER)
+    configure(release / "tests/api", programs, hvdcpp_DIR=package / "cmake", CMAKE_CXX_COMPILER=TEST_CXX)
     build(programs)
 
     setup, flags = shared_memory(3), ["--gtest_brief=1", f"--gtest_filter=-{':'.join(LEFT_OUT)}"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cpp.building import PROGRAMS, ROOT, build, configure, lines_with, may_build, pi_on, run
+from cpp.building import PROGRAMS, ROOT, TEST_CXX, build, configure, lines_with, may_build, pi_on, run
 
 pytestmark = may_build
 
@@ -105,10 +105,10 @@ def test_the_sdist_has_what_the_makefile_needs_and_no_binary():
     assert [name for name in names if re.search(r"\.(so[.0-9]*|o|pyc)$", name)] == []
 
 
-def test_the_sdist_builds_with_the_systems_compiler_and_trains_on_the_oldest_python(tmp_path):
+def test_the_sdist_builds_with_a_compiler_of_the_system_and_trains_on_the_oldest_python(tmp_path):
     run(*UV, "venv", "--python", CONDA / "python-3.9", tmp_path)
     # Optimisation takes most of a build's time. A copy is new to uv, which would reuse an earlier build.
-    unoptimised = {"CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
+    unoptimised = {"CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None", "CXX": TEST_CXX}
     sdist = shutil.copy(only("*.tar.gz"), tmp_path)
     run(*UV, "pip", "install", "--python", tmp_path, f"{sdist}[numpy]", environment=unoptimised)
     python = tmp_path / "bin" / "python"
